@@ -77,6 +77,7 @@ class Scheduler:
                     self.preempt(request)
         if stuck is None and self.counters.preemptions == preemptions:
             stuck = self._admit(context)
+        self.tables.unwritten.clear()
         if self._chunks:
             self.counters.peak_blocks = max(self.counters.peak_blocks, self.tables.num_in_use)
             self.counters.peak_running = max(self.counters.peak_running, len(self._chunks))

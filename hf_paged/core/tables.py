@@ -16,6 +16,7 @@ class BlockTables:
         self.pools = pools
         self.swap_pools = swap_pools
         self.moves: list[Move | Prune] = []
+        self.unwritten: set[bytes] = set()  # hashes that were indexed for the step being planned
 
     @property
     def num_in_use(self) -> int:
@@ -91,6 +92,7 @@ class BlockTables:
             for index, digest in enumerate(self._hashes(sequence, count)[sequence.num_hashed :], sequence.num_hashed):
                 for pool, table in zip(self.pools, sequence.tables, strict=True):
                     pool.publish(table[index], digest)
+                self.unwritten.add(digest)
             sequence.num_hashed = count
 
     def _hashes(self, sequence: Sequence, count: int) -> list[bytes]:
@@ -193,10 +195,12 @@ class BlockTables:
             )
             for g in range(len(sources))
         ]
-        # A block that is already there is pinned first, so that making room for the others cannot reuse it.
+        # A block that is already there is pinned first, so that making room for the others cannot reuse it. One that
+        # this step has yet to write does not count: it might be copied or pruned, and moves come before the forward.
         found: list[dict[int, int]] = []
         for source, target, blocks in zip(sources, targets, held, strict=True):
-            there = ((block, target.block_of.get(source.hash_of.get(block, b""))) for block in blocks)
+            hashes = ((block, source.hash_of.get(block, b"")) for block in blocks)
+            there = ((block, target.block_of.get(digest)) for block, digest in hashes if digest not in self.unwritten)
             found.append({block: target.share(twin) for block, twin in there if twin is not None})
         counts = [len(blocks) - len(twins) for blocks, twins in zip(held, found, strict=True)]
         fits = self.reserve(counts) if request.swapped else self._reserve_swap(counts)

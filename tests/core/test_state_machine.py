@@ -164,5 +164,19 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert not any(pool.num_in_use for pool in self.scheduler.tables.pools + self.scheduler.tables.swap_pools)
 
 
+def test_a_swapped_request_does_not_copy_a_block_that_the_same_step_has_yet_to_write():
+    machine = SchedulerMachine()
+    machine.start(4, (None,), slots=60, shared_cap=False, budget=20, max_running=8, swap=True, max_cached=0)
+    machine.add([1] * 8, new=1, context=False, parks=True)
+    machine.run_step()
+    machine.scheduler.displace_parked()
+    machine.run_step()
+    machine.memory = {key: content for key, content in machine.memory.items() if key[0]}  # all but the swap space
+    machine.add([1] * 8, new=1, context=False, parks=False)
+    machine.wake(0, crop=2, tokens=[0])
+    assert len(machine.run_step().chunks) == 2
+    machine.teardown()
+
+
 TestScheduler = SchedulerMachine.TestCase
 TestScheduler.settings = settings(max_examples=400, stateful_step_count=40, derandomize=True, deadline=None)
