@@ -22,7 +22,7 @@ from benchmarks import kernel, report
 from benchmarks.engines import run_stock
 from benchmarks.throughput import compare
 from benchmarks.workloads import Workload
-from hf_paged.patches.install import portable
+from hf_paged.patches.pickling import portable
 
 SHAPES = {  # hidden, MLP, layers, heads, KV heads, vocabulary
     "llama-8b": (4096, 14336, 32, 32, 8, 128256),

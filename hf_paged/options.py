@@ -66,6 +66,10 @@ class Options:
         return self.block_size or 16
 
     @property
+    def running_limit(self) -> int:
+        return self.max_running or 256
+
+    @property
     def max_bytes(self) -> int | None:
         return None if self.max_kv_memory is None else parse_bytes(self.max_kv_memory, "max_kv_memory")
 

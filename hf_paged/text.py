@@ -22,8 +22,8 @@ from hf_paged.errors import CapacityError
 from hf_paged.options import Options
 from hf_paged.patches.batching import in_order
 from hf_paged.patches.inputs import check_rows
-from hf_paged.patches.install import portable
 from hf_paged.patches.lookup import installed, require_runtime, unwrap
+from hf_paged.patches.pickling import State, portable
 from hf_paged.patches.runtime import Snapshot
 from hf_paged.patches.streaming import stream_tokens
 from hf_paged.prompts import Prompt, as_list, checked, decode, decode_pieces, encode, is_single
@@ -135,7 +135,7 @@ class TextGenerator:
         elif os.path.isdir(self._source):
             files = sorted(path for path in Path(self._source).iterdir() if path.is_file())
             state["_files"] = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-        return state
+        return State(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from hf_paged.engine.engine import MAX_RUNNING
 from hf_paged.patches.continuous import Submission
-from hf_paged.patches.generate import Intercept, Submitted, intercept
+from hf_paged.patches.interception import Intercept, Submitted, intercept
 from hf_paged.patches.progress import Progress
 from hf_paged.patches.runtime import Runtime
 
@@ -50,11 +49,11 @@ def in_order(
     runtime: Runtime, functions: Iterable[Callable[[], Any]], total: int | None, interrupted: Callable[[], bool] = bool
 ) -> Iterator[Any]:
     """Yield what each function returns. An exception comes out in its place, after the results before it."""
-    width = runtime.options.max_running or MAX_RUNNING
+    width = runtime.options.running_limit
     source: Iterator[Callable[[], Any]] | None = iter(functions)
     queue: deque[Started] = deque()
     finished = tokens = 0
-    engine = None
+    engine, closed = None, False
     try:
         with Progress(runtime, total, "prompt") as progress:
             while (source or queue) and not interrupted():
@@ -78,20 +77,18 @@ def in_order(
                 )
                 while queue and queue[0].done:
                     item = queue.popleft()
-                    finished, tokens = (
-                        finished + 1,
-                        tokens + (item.submission.call.num_generated if item.submission else 0),
-                    )
+                    finished += 1
+                    tokens += item.submission.call.num_generated if item.submission else 0
                     yield item.finish()
     except GeneratorExit:
-        engine = None  # this may be a finalizer, which must not wait for the engine
+        closed = True  # perhaps by a finalizer
         raise
     finally:
         for item in queue:
             if item.submission is not None:
                 item.submission.engine.drop_later(item.submission.call.jobs)
         if engine is not None:
-            engine.rest()
+            engine.rest(wait=not closed)
 
 
 def _is_direct(queue: deque[Started]) -> bool:

@@ -116,7 +116,7 @@ class PagedCache(DynamicCache):
 
     def _adopt(self, snapshot: Snapshot, tokens: list[list[int]], mask: Tensor) -> None:
         """Stand for these tokens. They are computed, mostly from the prefix cache, if the cache is ever used."""
-        self._rows = Rows(snapshot.engine, snapshot.context, [snapshot.salt() for _ in tokens], tokens)
+        self._rows = Rows.of(snapshot.engine, snapshot.context, [snapshot.salt() for _ in tokens], tokens)
         self._state = snapshot.state
         self._set_mask(mask)
 
@@ -126,7 +126,7 @@ class PagedCache(DynamicCache):
         tokens = unpad(input_ids, mask[:, past:])
         check_rows(snapshot, tokens, mask.sum(1).tolist())
         if self._rows is None:
-            rows = Rows(snapshot.engine, snapshot.context, [snapshot.salt() for _ in tokens], [[] for _ in tokens])
+            rows = Rows.of(snapshot.engine, snapshot.context, [snapshot.salt() for _ in tokens], [[] for _ in tokens])
         else:
             rows = self._rows
             if self._state != snapshot.state:

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
 from hf_paged.engine.gathered import GatheredRows
+from hf_paged.errors import PagedError
 
 
 class PagedLayer(DynamicLayer):
@@ -25,7 +26,9 @@ class PagedLayer(DynamicLayer):
 
     @property
     def rows(self) -> GatheredRows:
-        if self.length_in_place and (cache := self._cache()) is not None:
+        if self.length_in_place:
+            if (cache := self._cache()) is None:
+                raise PagedError("this layer's PagedCache is gone, and its KV with it: keep the cache in a variable")
             cache._start_gathering()
         return self._rows
 

@@ -1,21 +1,17 @@
 """Notices when a model has changed, cheaply enough to ask at every call."""
 
-import functools
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 from transformers import PreTrainedConfig
 
 SAMPLE_SIZE = 32  # values read from each parameter and buffer
-LIBRARIES = ("transformers.", "accelerate.", "peft.", "trl.", "torch.distributed.", "torch.amp.", "hf_paged.")
-PREVIOUS = "_hf_paged_forward"  # holds a `forward` that was set on the model before ours
 PLAIN = {bool, int, float, str, type(None), torch.dtype, torch.device}
 # Attributes that no forward depends on, or that are covered elsewhere.
 IGNORED = set(vars(nn.Module())) - {"training"} | {
@@ -71,27 +67,6 @@ def weights_digest(modules: list[nn.Module]) -> bytes:
     return digest.digest()
 
 
-def foreign_hook(modules: list[nn.Module]) -> str | None:
-    """Describe a hook or a wrapper that expects the batch as the user gave it, if there is one."""
-    for name, hook in _hooks(modules):
-        if is_foreign(hook):
-            function = getattr(hook, "func", hook)
-            return f"{name} has the forward hook {getattr(function, '__name__', type(function).__name__)}"
-    for module in modules:
-        state = vars(module)
-        for forward in (state["forward"], state.get(PREVIOUS)) if "forward" in state else ():
-            if not all(author.startswith(LIBRARIES) for author in _authors(forward, type(module).forward)):
-                return f"the forward of {type(module).__name__} has been replaced"
-    return None
-
-
-def is_foreign(hook: Any) -> bool:
-    function = hook.func if isinstance(hook, functools.partial) else hook
-    owner = getattr(function, "__module__", None) or ""
-    per_row = owner.startswith("peft.") and function is not hook  # adapter_names and the like
-    return per_row or not owner.startswith(LIBRARIES)
-
-
 def walk(model: nn.Module) -> list[nn.Module]:
     """As `model.modules()`, without building names."""
     modules = [model]
@@ -102,25 +77,6 @@ def walk(model: nn.Module) -> list[nn.Module]:
                 seen.add(id(child))
                 modules.append(child)
     return modules
-
-
-def _authors(forward: Any, original: Any) -> Iterator[str]:
-    """The modules in which the layers of a wrapped forward were written. `functools.wraps` hides `__module__`."""
-    while forward is not None:
-        function = getattr(forward, "func", forward)
-        function = getattr(function, "__func__", function)
-        if function is original:
-            return
-        yield getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
-        forward = getattr(forward, "__wrapped__", None)
-
-
-def _hooks(modules: list[nn.Module]) -> Iterator[tuple[str, Any]]:
-    for hook in (*torch_module._global_forward_hooks.values(), *torch_module._global_forward_pre_hooks.values()):
-        yield "every module", hook
-    for module in modules:
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-            yield type(module).__name__, hook
 
 
 def _sample(tensor: Tensor) -> Tensor:

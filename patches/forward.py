@@ -11,7 +11,7 @@ import torch
 from hf_paged.patches.attention import current_view
 from hf_paged.patches.cache import PagedCache
 from hf_paged.patches.compat import CACHE, CACHE_NAMES
-from hf_paged.patches.fingerprint import PREVIOUS
+from hf_paged.patches.hooks import PREVIOUS
 from hf_paged.patches.inputs import token_mask, why_not_packable
 from hf_paged.patches.runtime import Snapshot
 

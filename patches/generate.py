@@ -1,44 +1,25 @@
 """The patched `generate`. Transformers prepares the call; we take over where its decoding loop would start."""
 
+import functools
 import inspect
 from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin, StoppingCriteriaList
+from transformers import GenerationMixin
 
-from hf_paged.patches.cache import PagedCache
 from hf_paged.patches.compat import CACHE
 from hf_paged.patches.continuous import Submission
+from hf_paged.patches.interception import Intercept, Submitted, intercept
+from hf_paged.patches.loops import run_loop, run_over_cache
 from hf_paged.patches.progress import Progress
-from hf_paged.patches.routing import LOOP_ARGUMENTS, LOOPS, Prepared, Route, choose_route, slowest_route, why_stock
+from hf_paged.patches.routing import LOOP_ARGUMENTS, LOOPS, Prepared, choose_route, slowest_route, why_stock
 from hf_paged.patches.runtime import Runtime, Snapshot
-from hf_paged.patches.sharding import SharedCriteria, run_together, shared_randomness
+from hf_paged.patches.sharding import run_together, shared_randomness
 from hf_paged.patches.view import shallow_copy
 
 PARAMETERS = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]  # those that may come by position
-
-
-@dataclass
-class Intercept:
-    """Lets a client submit a call and collect it later. It applies to the next `generate` on this thread."""
-
-    snapshot: Snapshot | str | None = None  # taken a moment ago; filled in if not
-    result: Any = None  # to be returned at once
-    batched_only: bool = False  # unwind without running a call that takes another route
-
-
-class Submitted(BaseException):
-    """Unwinds an intercepted `generate`, and whatever called it, once the engine has the call."""
-
-    def __init__(self, submission: Submission | None) -> None:
-        self.submission = submission
-
-
-intercept: ContextVar[Intercept | None] = ContextVar("hf_paged_intercept", default=None)
 
 
 def generate(
@@ -49,12 +30,14 @@ def generate(
         intercept.set(None)
         if client.result is not None:
             return client.result
+    run = functools.partial(_generate, runtime, previous, args, kwargs, client)
     if runtime.world.size == 1:
-        return _generate(runtime, previous, args, kwargs, client)
-    arguments = dict(zip(PARAMETERS, args, strict=False)) | kwargs
-    return run_together(
-        runtime.world, runtime.model, arguments, lambda: _generate(runtime, previous, args, kwargs, client)
-    )
+        return run()
+    return run_together(runtime.world, runtime.model, _by_name(args, kwargs), run)
+
+
+def _by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(PARAMETERS, args, strict=False)) | kwargs
 
 
 def _generate(
@@ -64,7 +47,7 @@ def _generate(
     kwargs: dict[str, Any],
     client: Intercept | None,
 ) -> Any:
-    model, arguments = runtime.model, dict(zip(PARAMETERS, args, strict=False)) | kwargs
+    model, arguments = runtime.model, _by_name(args, kwargs)
     reason: str | None
     if previous is not None or arguments.get("custom_generate") is not None or len(args) >= len(PARAMETERS):
         reason = "a custom generate function is in use"
@@ -116,9 +99,9 @@ def _run(runtime: Runtime, call: Prepared, client: Intercept | None) -> Any:
     if route.name != "continuous" and client is not None and client.batched_only:
         raise Submitted(None)
     if route.name == "stock":
-        return _run_loop(runtime, call, call.cache, call.criteria)
+        return run_loop(runtime, call, call.cache, call.criteria)
     if route.name != "continuous" or route.snapshot is None:
-        return _run_over_cache(runtime, call, route)
+        return run_over_cache(runtime, call, route)
     submission = Submission(runtime, route.snapshot, call)
     streamer = call.loop_arguments.get("streamer")
     if client is not None and streamer is None:
@@ -143,55 +126,3 @@ def _wait(runtime: Runtime, submission: Submission) -> None:
         while not submission.done:
             submission.engine.advance(lambda: submission.done)
             progress.update(call.num_finished, call.num_generated)
-
-
-def _run_over_cache(runtime: Runtime, call: Prepared, route: Route) -> Any:
-    """`lockstep` and `cache` are both Transformers' own loop. They differ in who reads the cache."""
-    cache = PagedCache(runtime) if call.owns_cache else call.cache
-    count, width = call.input_ids.shape[:2]
-    with Progress(runtime, call.config.max_length - width, "step", "streamer" in call.loop_arguments) as progress:
-
-        def tick(input_ids: Tensor, *_: Any, **__: Any) -> bool:
-            progress.update(input_ids.shape[1] - width, count * (input_ids.shape[1] - width))
-            return False
-
-        criteria = StoppingCriteriaList([*call.criteria, tick]) if progress.enabled else call.criteria
-        cache._weights = route.snapshot.weights if route.snapshot else None
-        cache._gathers_for = None if route.snapshot else route.reason
-        try:
-            result = _run_loop(runtime, call, cache, criteria)
-        except BaseException:
-            if call.owns_cache:
-                cache.reset()
-            raise
-        finally:
-            cache._weights = None
-    _count_tokens(runtime, call, getattr(result, "sequences", result))
-    if call.owns_cache and isinstance(result, Tensor):
-        cache.reset()
-    elif route.snapshot is not None:
-        route.snapshot.engine.rest()
-    return result
-
-
-def _run_loop(runtime: Runtime, call: Prepared, cache: Any, criteria: Any) -> Any:
-    if runtime.world.size > 1:
-        criteria = SharedCriteria(criteria, runtime.world)
-    with shared_randomness(runtime.world, runtime.model):
-        return getattr(type(runtime.model), call.loop)(
-            runtime.model,
-            call.input_ids,
-            logits_processor=call.processors,
-            stopping_criteria=criteria,
-            generation_config=call.config,
-            **call.loop_arguments,
-            **call.model_arguments,
-            **({} if cache is None else {CACHE: cache}),
-        )
-
-
-def _count_tokens(runtime: Runtime, call: Prepared, sequences: Tensor) -> None:
-    new, eos = sequences[:, call.input_ids.shape[1] :], call.config._eos_token_tensor
-    ends = torch.zeros_like(new) if eos is None else torch.isin(new, eos.to(new.device)).long()
-    runtime.counters.prompt_tokens += int(call.mask[:: call.repeats].sum())
-    runtime.counters.generated_tokens += int((ends.cumsum(1) == ends).sum())

@@ -1,6 +1,5 @@
 """Puts the patches on one model instance, and takes them off."""
 
-import copy
 import inspect
 from types import MethodType
 from typing import Any
@@ -9,12 +8,11 @@ from torch import nn
 
 from hf_paged.options import Options
 from hf_paged.patches import pipeline
-from hf_paged.patches.fingerprint import PREVIOUS, walk
 from hf_paged.patches.forward import make_forward
 from hf_paged.patches.generate import generate
-from hf_paged.patches.lookup import Installed, installed, unwrap
+from hf_paged.patches.hooks import PREVIOUS
+from hf_paged.patches.lookup import Installed, installed
 from hf_paged.patches.runtime import Runtime
-from hf_paged.patches.view import make_view
 
 
 class PagedGenerate(Installed):
@@ -66,19 +64,6 @@ def uninstall(model: Any) -> None:
             model.generate = patch.previous
     _unpatch_forward(model)
     _retire(patch)
-
-
-def portable(target: Any) -> Any:
-    """A stand-in that pickles to the same bytes in every process. A generation config holds a hash that does not."""
-    stand_in = make_view(target, attention=None)
-    for module in walk(stand_in):
-        if "generation_config" in vars(module) and module.generation_config is not None:
-            module.generation_config = copy.copy(module.generation_config)
-            vars(module.generation_config).pop("_original_object_hash", None)
-    if patch := installed(unwrap(target)):
-        model = unwrap(stand_in)
-        model.generate = model._hf_paged = PagedGenerate(model, patch.options, patch.previous)
-    return stand_in
 
 
 def _retire(patch: Installed) -> None:

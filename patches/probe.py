@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from hf_paged.core.types import Counters
@@ -15,19 +15,14 @@ from hf_paged.engine.engine import Engine
 from hf_paged.engine.memory import Account, is_out_of_memory
 from hf_paged.engine.rows import Rows
 from hf_paged.engine.runner import Context
-from hf_paged.engine.storage import Layer
 from hf_paged.engine.world import World
 from hf_paged.errors import UnsupportedError
-from hf_paged.kernels.selection import select_backend, select_fusions
 from hf_paged.options import Options
-from hf_paged.patches import attention, limits
-from hf_paged.patches.compat import CACHE
-from hf_paged.patches.fusion import candidates, fuse
+from hf_paged.patches.assembly import assemble, gpus, input_device, is_training, ordinary_tokens, stock_layers
 from hf_paged.patches.packed import PackedModel
-from hf_paged.patches.sharding import is_sharded, other_sharding
-from hf_paged.patches.survey import NotPageable, Survey
-from hf_paged.patches.tracing import tracing
-from hf_paged.patches.view import make_view, shallow_copy
+from hf_paged.patches.sharding import other_sharding
+from hf_paged.patches.survey import NotPageable
+from hf_paged.patches.view import shallow_copy
 
 LENGTHS = (7, 4)  # of the two prompts
 NUM_STEPS = 3
@@ -41,7 +36,7 @@ def probe(model: Any, options: Options, world: World) -> PackedModel | str:
     try:
         with _leaving_no_trace(model):
             _check_structure(model)
-            packed = _pack(model, options)
+            packed = assemble(model, options)
             _compare_with_stock(model, packed, options, world)
     except NotPageable as reason:
         return str(reason)
@@ -68,52 +63,13 @@ def _check_structure(model: Any) -> None:
         raise NotPageable("it takes no position_ids")
 
 
-def stock_layers(model: Any) -> list[Any]:
-    return DynamicCache(config=model.config.get_text_config(decoder=True)).layers
-
-
-def _pack(model: Any, options: Options) -> PackedModel:
-    view = make_view(model, attention.NAME)
-    applies_softcap = model.config.get_text_config(decoder=True)._attn_implementation != "sdpa"
-    input_ids = _tokens(model, 3)[None].to(_input_device(model))
-    positions = torch.arange(3, device=input_ids.device)[None]
-
-    selects = model._supports_logits_to_keep()
-    last = {"logits_to_keep": positions[0, 1:2]} if selects else {}
-    survey, before = Survey(applies_softcap), _random_state(model)
-    with tracing(candidates(view)) as traces:
-        output = attention.run_view(view, survey, input_ids, positions, use_cache=False, **last)
-    if not survey.calls:
-        raise NotPageable("it does not use Transformers' attention interface")
-    # Only in train mode, since another thread's draws would look the same.
-    if _is_training(model) and not all(map(torch.equal, before, _random_state(model))):
-        raise NotPageable("its forward draws random numbers, as dropout does in train mode")
-
-    def logits_at(cache_length: int) -> Tensor:
-        arguments = {CACHE: _EmptyCache(cache_length), "use_cache": True, **last}
-        return attention.run_view(view, Survey(applies_softcap), input_ids[:, :2], positions[:, :2], **arguments).logits
-
-    max_positions = limits.learned_positions(model)
-    reads_length = not torch.equal(logits_at(0), logits_at(1 << 20 if max_positions is None else 1))
-    lengths = survey.limits | limits.exact_lengths(model, survey, stock_layers(model), reads_length)
-
-    size = options.tokens_per_block
-    layers = tuple(Layer(spec, select_backend(options.backend, spec, size, w), w) for spec, w in survey.layers)
-    # Fusions are chosen by timing, so ranks might round differently.
-    uniform = len({(layer.backend, layer.spec.device) for layer in layers}) == 1 and not is_sharded(model)
-    if uniform and (fusions := select_fusions(layers[0].backend, layers[0].spec, size)):
-        fuse(view, traces, survey.calls, fusions)
-    vocab_size = model.get_input_embeddings().weight.shape[0]
-    return PackedModel(view, tuple(survey.calls), layers, lengths, vocab_size, max_positions, selects, type(output))
-
-
 def _compare_with_stock(model: Any, packed: PackedModel, options: Options, world: World) -> None:
     """Run stock `generate` on a padded batch, and feed its tokens through a small engine of our own."""
     width = min(max(LENGTHS), min(packed.limits, default=99) - NUM_STEPS)
     if width < 2:
         raise NotPageable(packed.limits[min(packed.limits)])
-    prompts = [tokens[:width].tolist() for tokens in _tokens(model, sum(LENGTHS)).split(LENGTHS)]
-    mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=_input_device(model))
+    prompts = [tokens[:width].tolist() for tokens in ordinary_tokens(model, sum(LENGTHS)).split(LENGTHS)]
+    mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=input_device(model))
     input_ids = torch.tensor([p[:1] * (width - len(p)) + p for p in prompts], device=mask.device)
     plain = shallow_copy(model)
     plain.generation_config = GenerationConfig(
@@ -124,7 +80,7 @@ def _compare_with_stock(model: Any, packed: PackedModel, options: Options, world
     private = Options(block_size=options.block_size, prefix_cache=False)
     engine = Engine(packed.layers, private, Account(exempt=True), Counters(), world)
     # The third row starts as the second does. Wherever they lie in the pack, their logits must be as good as equal.
-    rows, context = Rows(engine, Context(packed), [b"a", b"b", b"c"], [[], [], []]), Context(packed)
+    rows, context = Rows.of(engine, Context(packed), [b"a", b"b", b"c"], [[], [], []]), Context(packed)
     try:
         *first, echo = rows.extend(context, [*prompts, prompts[1] + prompts[1][:1]], [1, 1, 2])
         ours = [first]
@@ -152,54 +108,12 @@ def _relative_error(actual: Tensor, expected: Tensor) -> Tensor:
     return (actual - expected).norm(dim=-1) / (expected - expected.mean(-1, keepdim=True)).norm(dim=-1).clamp_min(1e-30)
 
 
-class _EmptyCache(DynamicCache):
-    """Holds nothing, but claims a length."""
-
-    def __init__(self, length: int) -> None:
-        super().__init__()
-        self.length = length
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        return keys, values
-
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.length
-
-
-def _tokens(model: Any, count: int) -> Tensor:
-    """Ordinary token ids, the same on every run."""
-    configs = (model.config, model.config.get_text_config(decoder=True))
-    special = {v for c in configs for name, v in vars(c).items() if "token_i" in name and isinstance(v, int)}
-    ordinary = [
-        token for token in range(min(model.get_input_embeddings().weight.shape[0], 2000)) if token not in special
-    ]
-    picks = torch.randint(len(ordinary), (count,), generator=torch.Generator().manual_seed(0), device="cpu")
-    return torch.tensor(ordinary, device="cpu")[picks]
-
-
-def _input_device(model: Any) -> torch.device:
-    device = model.get_input_embeddings().weight.device
-    return torch.device("cpu") if device.type == "meta" else device
-
-
-def _is_training(model: nn.Module) -> bool:
-    return any(module.training for module in model.modules())
-
-
-def _gpus(model: nn.Module) -> list[torch.device]:
-    return list({parameter.device for parameter in model.parameters() if parameter.is_cuda})
-
-
-def _random_state(model: nn.Module) -> list[Tensor]:
-    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus(model))]
-
-
 @contextmanager
 def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.random.fork_rng(devices=_gpus(model), enabled=_is_training(model)))
+        stack.enter_context(torch.random.fork_rng(devices=gpus(model), enabled=is_training(model)))
         for kind in ("cpu", "cuda"):
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))

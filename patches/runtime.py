@@ -21,6 +21,7 @@ from hf_paged.engine.runner import Context
 from hf_paged.errors import UnsupportedError
 from hf_paged.options import Options
 from hf_paged.patches import fingerprint
+from hf_paged.patches.hooks import foreign_hook
 from hf_paged.patches.packed import PackedModel
 from hf_paged.patches.probe import probe
 from hf_paged.patches.sharding import world_of
@@ -71,7 +72,7 @@ class Runtime:
     def snapshot(self, weights: bytes | None = None, despite_hooks: bool = False) -> Snapshot | str:
         """Or the reason why the model cannot run on the kernels. Give `weights` if they were read a moment ago."""
         modules = fingerprint.walk(self.model)
-        hook = self.world.any(fingerprint.foreign_hook(modules))
+        hook = self.world.any(foreign_hook(modules))
         if hook and not despite_hooks:
             return hook
         with self._lock:

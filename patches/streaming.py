@@ -3,12 +3,14 @@
 import queue
 import threading
 from collections.abc import Callable, Generator
+from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hf_paged.patches.batching import start
-from hf_paged.patches.generate import Intercept
+from hf_paged.patches.interception import Intercept
 
 JOIN_SECONDS = 10.0  # bounded, since a finalizer may be the one that waits
 
@@ -21,8 +23,10 @@ def stream_tokens(generate: Callable[..., Any]) -> Generator[int, None, None]:
         return
     try:
         yield from submission.tokens()
-    finally:
+    except BaseException:  # such as being closed, perhaps by a finalizer
         submission.engine.drop_later(submission.call.jobs)
+        submission.engine.rest(wait=False)
+        raise
     submission.engine.rest()
     submission.result()  # raises the call's error, if it has one
 
@@ -48,10 +52,14 @@ class _Streamer:
 def _stream_from_thread(generate: Callable[..., Any]) -> Generator[int, None, None]:
     """The other routes are Transformers' own loop, which pushes its tokens."""
     streamer = _Streamer()
+    autocast = [(kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
 
     def run() -> None:
         try:
-            generate(streamer=streamer)
+            with ExitStack() as stack:
+                for kind, dtype in autocast:
+                    stack.enter_context(torch.autocast(kind, dtype))
+                generate(streamer=streamer)
             streamer.items.put(None)
         except BaseException as error:
             streamer.items.put(error)

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedConfig
 
-from hf_paged.patches.fingerprint import foreign_hook, is_foreign, walk
+from hf_paged.patches.fingerprint import walk
+from hf_paged.patches.hooks import foreign_hook, is_foreign
 
 M = TypeVar("M", bound=nn.Module)
 

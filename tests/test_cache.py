@@ -10,6 +10,7 @@ from transformers import DynamicCache
 
 import hf_paged
 from hf_paged.engine.gathered import GatheredRows
+from hf_paged.engine.storage import Storage
 from hf_paged.patches.compat import CACHE
 from tests.models import assert_route, assert_same, batch, check, padded, pair, prompts, tiny
 
@@ -114,6 +115,7 @@ def test_gradients_flow_through_it():
         model(batch(6)["input_ids"], **{CACHE: cache})
         model(batch(2)["input_ids"], **{CACHE: cache}).logits.sum().backward()
     assert_same(paged.model.embed_tokens.weight.grad, stock.model.embed_tokens.weight.grad)
+    assert_route(paged, "cache")
 
 
 @pytest.mark.parametrize("route", ["auto", "lockstep", "cache"])
@@ -141,6 +143,7 @@ def test_a_prompt_cache_is_reused_through_deepcopy():
         inputs = padded([stem + ending]) | {"max_new_tokens": 1}
         assert torch.equal(paged.generate(**inputs, **{CACHE: copy.deepcopy(cache)}), stock.generate(**inputs))
     assert hf_paged.stats(paged).computed_tokens == 21 + 3 + 3
+    assert_route(paged, "lockstep")
 
 
 def test_old_kv_is_kept_across_a_weight_change_and_never_silently_recomputed():
@@ -150,9 +153,39 @@ def test_old_kv_is_kept_across_a_weight_change_and_never_silently_recomputed():
     for model in both.models:
         model.load_state_dict(tiny(seed=5).state_dict())
     both.feed(1, 4)
+    assert_route(paged, "lockstep")
     check(stock, paged, **batch(20, seed=9), eos_token_id=999)  # takes its blocks
     with pytest.raises(hf_paged.PagedError, match="have changed"):
         both.feed(1, 1)
+
+
+@torch.no_grad()
+def test_the_last_logits_of_a_batch_that_is_padded_on_the_right():
+    stock, paged = pair()
+    inputs = padded(prompts(7, 3), side="right") | {"position_ids": torch.arange(7)[None], "logits_to_keep": 1}
+    actual = paged(**inputs, **{CACHE: hf_paged.PagedCache(paged)}).logits
+    assert_route(paged, "lockstep")
+    assert_same(actual[0], stock(**inputs).logits[0])
+    assert not actual[1].any()
+
+
+def test_a_layer_that_outlives_its_cache_says_so():
+    layer = pair()[1].generate(**batch(5), max_new_tokens=2, return_dict_in_generate=True)[CACHE].layers[0]
+    gc.collect()
+    with pytest.raises(hf_paged.PagedError, match="keep the cache"):
+        _ = layer.keys
+
+
+def test_a_cache_that_is_collected_while_the_pool_shrinks_leaks_nothing(monkeypatch):
+    stock, paged = pair(route="cache")
+    held = [paged.generate(**batch(9), max_new_tokens=2, return_dict_in_generate=True) for _ in range(2)]
+    copy_to = Storage.copy_to
+    monkeypatch.setattr(Storage, "copy_to", lambda *arguments: held.clear() or copy_to(*arguments))
+    del held[0]
+    hf_paged.release(paged)
+    assert not held
+    assert hf_paged.stats(paged).blocks_in_use == 0
+    check(stock, paged, "cache", **batch(9))
 
 
 def test_bad_use():

@@ -94,6 +94,7 @@ def test_pruning_does_not_damage_shared_blocks():
     for _ in range(2):  # the second call starts from the prefix cache
         assert paged.generate(**padded(rows), **ENDLESS)[:, -30:].tolist() == expected
     assert hf_paged.stats(paged).cached_tokens > 100
+    assert_route(paged, "continuous")
 
 
 def test_pruned_blocks_stay_out_of_the_prefix_cache():
@@ -104,6 +105,7 @@ def test_pruned_blocks_stay_out_of_the_prefix_cache():
         before = hf_paged.stats(paged).cached_tokens
         assert paged.generate(**padded([output]), **ENDLESS)[0].tolist() == oracle(stock, output, 30)
         assert 0 < hf_paged.stats(paged).cached_tokens - before <= max(len(prompt), BUDGET + BLOCK)
+    assert_route(paged, "continuous")
 
 
 @pytest.mark.parametrize("preemption", ["swap", "recompute"])
@@ -129,6 +131,7 @@ def test_rows_that_replay_side_by_side_prune_only_what_is_computed():
     cache.crop(-2)  # evictions cannot be undone, so both rows start over
     hf_paged.release(paged)
     assert torch.equal(paged(tokens[:, 28:-1], **{CACHE: cache}).logits.argmax(-1), tokens[:, 29:])
+    assert_route(paged, "lockstep")
 
 
 def test_the_cache_that_generate_returns_goes_on_where_it_stopped():
@@ -137,6 +140,7 @@ def test_the_cache_that_generate_returns_goes_on_where_it_stopped():
     first = paged.generate(**padded([prompt]), **ENDLESS, return_dict_in_generate=True)
     output = paged.generate(first.sequences, **{CACHE: first[CACHE]}, **ENDLESS)
     assert output[0].tolist() == oracle(stock, prompt, 60)
+    assert_route(paged, "lockstep")
 
 
 def test_sliding_layers_keep_their_own_window():

@@ -9,11 +9,10 @@ from torch._inductor import config
 
 import hf_paged
 from hf_paged.kernels import flex
-from hf_paged.kernels.interface import LayerSpec
+from tests.kernels.test_flex import compiles
 from tests.models import batch, check, pair, tiny
 
-SPEC = LayerSpec(4, 2, 8, 8, torch.float32, torch.device("cpu"))
-pytestmark = pytest.mark.skipif(not flex.FlexBackend().supports(SPEC), reason="no FlexAttention kernel for this CPU")
+pytestmark = compiles
 slow = pytest.mark.skipif(os.environ.get("HF_PAGED_SLOW_TESTS") != "1", reason="set HF_PAGED_SLOW_TESTS=1")
 GEMMA = {"model_type": "gemma2", "sliding_window": 6, "attn_logit_softcapping": 2.0, "attention": "eager"}
 

@@ -65,6 +65,7 @@ def test_a_generator_is_read_with_bounded_look_ahead():
     results = iter(paged((str(number) for number in counter), **GREEDY))
     assert [next(results) for _ in range(3)] == stock(["0", "1", "2"], **GREEDY)
     assert next(counter) <= 3 + 2 * 4
+    assert_route(paged, "continuous")
     del results
     assert hf_paged.stats(paged).blocks_in_use == 0
 
@@ -73,6 +74,7 @@ def test_an_error_comes_out_in_its_place():
     stock, paged = pipelines()
     results = iter(paged((text for text in ["one", None]), **GREEDY))
     assert next(results) == stock("one", **GREEDY)
+    assert_route(paged, "continuous")
     with pytest.raises(TypeError):
         next(results)
 
@@ -82,6 +84,7 @@ def test_enabling_the_pipeline_itself():
     expected = stock(TEXTS, **GREEDY)
     assert hf_paged.enable(stock) is stock
     assert stock(TEXTS, **GREEDY) == expected
+    assert_route(stock, "continuous")
     assert hf_paged.stats(stock).peak_running == len(TEXTS)
     assert hf_paged.disable(stock)(TEXTS, **GREEDY) == expected
 

@@ -1,16 +1,20 @@
 """`TextGenerator`, alone and in `datasets.map`."""
 
 import asyncio
+import copy
+import pickle
 import subprocess
 import sys
 
 import pytest
 import torch
 from datasets import Dataset, load_from_disk
-from datasets.fingerprint import Hasher
+from datasets.fingerprint import Hasher, dumps
 
 import hf_paged
 from hf_paged import TextGenerator
+from hf_paged.patches.lookup import require_runtime
+from hf_paged.patches.runtime import Runtime
 from hf_paged.prompts import decode_pieces
 from tests.models import assert_route, batch, byte_tokenizer, pair, text_model
 
@@ -92,6 +96,32 @@ def test_a_second_map_hits_the_datasets_cache_until_something_changes(tmp_path):
     assert Hasher.hash(make()) != Hasher.hash(generator)
 
 
+def test_the_fingerprint_reads_every_byte_but_copies_no_weight():
+    def fingerprint(edit=lambda model, tokenizer: None):
+        model, tokenizer = text_model(hidden_size=256).bfloat16(), byte_tokenizer()
+        tokenizer.table = {str(index): index for index in range(2000)}
+        edit(model, tokenizer)
+        return dumps(TextGenerator(model, tokenizer))
+
+    edits = [
+        lambda model, _: model.lm_head.weight.data[-1, -1].neg_(),
+        lambda model, _: model.model.rotary_emb.inv_freq[1].neg_(),
+        lambda model, _: setattr(model.generation_config, "repetition_penalty", 1.1),
+        lambda model, _: model.lm_head.register_forward_hook(lambda *_: None),
+        lambda _, tokenizer: tokenizer.table.update({"7": 8}),
+    ]
+    assert len({fingerprint(), fingerprint(), *map(fingerprint, edits)}) == 1 + len(edits)
+    assert len(fingerprint()) < 259 * 256
+
+
+def test_a_pickled_generator_carries_its_weights():
+    generator = make()
+    Hasher.hash(generator)
+    for twin in (pickle.loads(pickle.dumps(generator)), copy.copy(generator), copy.deepcopy(generator)):
+        assert twin.generate(TEXTS) == [stock_completion(text) for text in TEXTS]
+        assert_route(twin._source, "continuous")
+
+
 def test_a_hand_written_function_hashes_the_same_after_generating():
     _, model = pair()
 
@@ -148,8 +178,29 @@ def test_streams(route):
     assert_route(generator._source, "continuous" if route == "auto" else route)
 
 
-def test_asyncio():
-    generator = make(paged_options={"strict": True})  # the calls run on other threads, whose route we cannot read
+def test_a_closed_stream_hands_its_memory_back():
+    generator = make(paged_options={"prefix_cache": False})
+    runtime, stream = require_runtime(generator._source), generator.stream("one", **LONG)
+    next(stream)
+    stream.close()
+    assert runtime.blocks_in_use() == 0  # `stats` would itself collect what was dropped
+
+
+def test_a_stream_on_a_slower_route_keeps_its_callers_autocast():
+    seen = set()
+
+    def processor(input_ids, scores):
+        seen.add(torch.is_autocast_enabled("cpu"))
+        return scores
+
+    with torch.autocast("cpu", torch.bfloat16):
+        list(make().stream("one", logits_processor=[processor]))
+    assert seen == {True}
+
+
+def test_asyncio(monkeypatch):
+    generator, routes = make(), set()  # the calls run on other threads, whose `stats` we cannot read
+    monkeypatch.setattr(Runtime, "record", lambda self, route, reason, backend: routes.add((route, backend)))
 
     async def collect(prompt, **arguments):
         return "".join([piece async for piece in generator.astream(prompt, **arguments)])
@@ -167,3 +218,4 @@ def test_asyncio():
             assert hf_paged.stats(generator._source).blocks_in_use == 0
 
     asyncio.run(main())
+    assert routes == {("continuous", "cpu")}

@@ -4,12 +4,16 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 
 import hf_paged
+from hf_paged.engine.engine import Engine
 from hf_paged.engine.runner import Context
+from hf_paged.patches.batching import start
+from hf_paged.patches.interception import Intercept
 from tests.models import assert_route, batch, pair, tiny
 from tests.test_routes import Streamer
 
@@ -28,14 +32,21 @@ def together(*functions):
         return [pool.submit(run, function) for function in functions]
 
 
+def continuously(paged, call):
+    output = paged.generate(**call)
+    assert_route(paged, "continuous")
+    return output
+
+
 @pytest.mark.parametrize("num_blocks", [None, 40])
 def test_sixteen_threads_get_their_solo_results(num_blocks):
     stock, paged = pair(num_blocks=num_blocks)
     calls = [batch(3 + i, seed=i) | KINDS[i % 4] | ENDLESS | {"max_new_tokens": 30 + i} for i in range(16)]
-    futures = together(*[lambda call=call: (paged.generate(**call), hf_paged.stats(paged).route) for call in calls])
+    futures = together(*[lambda call=call: (paged.generate(**call), hf_paged.stats(paged)) for call in calls])
     for call, future in zip(calls, futures, strict=True):
         assert torch.equal(future.result()[0], stock.generate(**call))
-        assert future.result()[1] == ("lockstep" if "max_time" in call else "continuous")
+        own = future.result()[1]
+        assert (own.route, own.backend) == ("lockstep" if "max_time" in call else "continuous", "cpu")
     stats = hf_paged.stats(paged)
     assert stats.peak_running > 2
     assert (stats.route, stats.blocks_in_use) == (None, 0)
@@ -56,7 +67,7 @@ def test_a_stalled_or_failing_callback_harms_no_other_call():
 
     def other():
         stalled.wait(60)
-        output = paged.generate(**call)
+        output = continuously(paged, call)
         finished.set()
         return output
 
@@ -77,7 +88,7 @@ def test_a_row_that_breaks_the_forward_fails_only_its_own_call(monkeypatch):
 
     monkeypatch.setattr(Context, "run", failing)
     calls = [batch(length) | ENDLESS | {"max_new_tokens": 45} for length in (30, 5, 6)]
-    bad, *good = together(*[lambda call=call: paged.generate(**call) for call in calls])
+    bad, *good = together(*[lambda call=call: continuously(paged, call) for call in calls])
     assert isinstance(bad.exception(), ZeroDivisionError)
     for call, future in zip(calls[1:], good, strict=True):
         assert torch.equal(future.result(), stock.generate(**call))
@@ -107,9 +118,30 @@ def test_two_busy_models_take_turns_at_a_budget_that_fits_one(monkeypatch):
     models = [pair(tiny(seed=seed)) for seed in range(2)]
     monkeypatch.setenv("HF_PAGED_MEMORY", "20KiB")
     call = batch(10) | ENDLESS | {"max_new_tokens": 50}
-    futures = together(*[lambda paged=paged: paged.generate(**call) for _, paged in models])
+    futures = together(*[lambda paged=paged: continuously(paged, call) for _, paged in models])
     for (stock, _), future in zip(models, futures, strict=True):
         assert torch.equal(future.result(), stock.generate(**call))
+
+
+def test_two_models_that_both_outgrow_the_budget_do_not_wait_for_each_other(monkeypatch):
+    models = [pair(tiny(seed=seed))[1] for seed in range(2)]
+    monkeypatch.setenv("HF_PAGED_MEMORY", "20KiB")
+    monkeypatch.setattr(Engine, "busy", True)  # as each is while the other recomputes
+    for future in together(*[lambda m=m: m.generate(**batch(10), max_new_tokens=200, **ENDLESS) for m in models]):
+        assert isinstance(future.exception(), hf_paged.CapacityError)
+
+
+def test_a_row_past_its_positions_leaves_the_others_in_one_batch():
+    stock, paged = pair(tiny("gpt2", max_position_embeddings=40))
+    calls = [batch(length) | ENDLESS | {"max_new_tokens": 20} for length in (35, 5, 6)]
+    bad, *good = [start(partial(paged.generate, **call), Intercept()).submission for call in calls]
+    bad.engine.wait(lambda: bad.done)
+    assert isinstance(bad.call.error, ValueError)
+    assert len({job.context for each in good for job in each.call.jobs}) == 1
+    bad.engine.wait(lambda: all(each.done for each in good))
+    for call, each in zip(calls[1:], good, strict=True):
+        assert torch.equal(each.result(), stock.generate(**call))
+    assert_route(paged, "continuous")
 
 
 def test_the_interpreter_exits_with_streams_left_open():

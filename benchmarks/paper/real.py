@@ -15,7 +15,7 @@ from benchmarks.paper.workloads import Query
 from hf_paged.core.types import StepPlan
 from hf_paged.patches.batching import start
 from hf_paged.patches.continuous import Submission
-from hf_paged.patches.generate import Intercept
+from hf_paged.patches.interception import Intercept
 from hf_paged.patches.lookup import require_runtime
 
 

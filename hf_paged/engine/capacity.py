@@ -21,9 +21,11 @@ class Capacity:
         if self._is_over_cap(num_tokens) or self._bytes(num_tokens) > (memory.configured_budget() or float("inf")):
             raise CapacityError(f"row {row} has a prompt of {num_tokens} tokens, {self._shortfall(num_tokens)}")
 
-    def exceeds_cap(self, request: Request) -> bool:
-        """Whether the model's own cap, rather than other models, may be what stops a request."""
-        return self._is_over_cap(sum(len(sequence.tokens) for sequence in request.sequences))
+    def would_fit_alone(self, request: Request) -> bool:
+        """Whether other models are surely what stops a request, so that it is worth waiting for them."""
+        num_tokens = sum(len(sequence.tokens) for sequence in request.sequences)
+        sizes = self._bytes_by_device(num_tokens).items()
+        return not self._is_over_cap(num_tokens) and all(size <= memory.room_alone(device) for device, size in sizes)
 
     def outgrown(self, row: int, request: Request) -> CapacityError:
         length, count = max(len(sequence.tokens) for sequence in request.sequences), len(request.sequences)
@@ -32,10 +34,13 @@ class Capacity:
 
     def _bytes(self, num_tokens: int) -> int:
         """On the fullest device."""
+        return max(self._bytes_by_device(num_tokens).values())
+
+    def _bytes_by_device(self, num_tokens: int) -> Counter[torch.device]:
         total: Counter[torch.device] = Counter()
         for count, unit in zip(self.spec.min_blocks(num_tokens), self.block_bytes, strict=True):
             total.update({device: size * count for device, size in unit.items()})
-        return max(total.values())
+        return total
 
     def _is_over_cap(self, num_tokens: int) -> bool:
         blocks, most = sum(self.spec.min_blocks(num_tokens)), self.options.max_bytes

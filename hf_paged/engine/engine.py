@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from hf_paged.engine.cost import StepCost
 from hf_paged.engine.eviction import evict_if_due
 from hf_paged.engine.graphs import DecodeGraphs
 from hf_paged.engine.jobs import Call, Job
-from hf_paged.engine.runner import Context
+from hf_paged.engine.runner import Context, build_step
 from hf_paged.engine.storage import Layer
 from hf_paged.engine.store import Store
 from hf_paged.engine.turns import Turns
@@ -30,7 +30,6 @@ from hf_paged.options import Options
 
 MAX_BATCH_TOKENS = {"cpu": 512}
 MAX_BATCH_TOKENS_ELSEWHERE = 4096
-MAX_RUNNING = 256
 PAUSE_SECONDS = 1.0  # with no step for this long, nobody is waiting for an engine's work
 
 
@@ -51,9 +50,7 @@ class Engine:
             layers[0].spec.device.type, MAX_BATCH_TOKENS_ELSEWHERE
         )
         self._full_budget = budget
-        self.scheduler = Scheduler(
-            self.store.tables, budget, options.max_running or MAX_RUNNING, self._should_swap, counters
-        )
+        self.scheduler = Scheduler(self.store.tables, budget, options.running_limit, self._should_swap, counters)
         device, *others = {layer.spec.device for layer in layers}
         self.overlaps = device.type in overlap.OVERLAPPED_DEVICES and not others and world.size == 1
         self.chosen: overlap.Chosen | None = None
@@ -96,14 +93,18 @@ class Engine:
         self.drop_later(call.jobs)  # queued first, so that a second Ctrl-C cannot leak the blocks
         self.rest()
 
-    def rest(self) -> None:
-        """Give back memory if the engine is now idle."""
-        with self.editing():
+    def rest(self, wait: bool = True) -> None:
+        """Give back memory if the engine is now idle. A finalizer must not `wait`, for a step or for other ranks."""
+        with self.editing(wait) as mine:
+            if not mine or not (wait or self.world.size == 1):
+                return
             self._collect()
             if not self.busy:
                 self._scratch.clear()
                 self.scheduler.max_batch_tokens = self._full_budget
                 self.store.shrink(self.scheduler, keep_prefixes=True)
+                for storage in self.store.storages:
+                    storage.frugal = False
 
     def drop_later(self, jobs: Iterable[Job]) -> None:
         """Safe in a finalizer, which may run on any thread and in the middle of a step."""
@@ -177,18 +178,19 @@ class Engine:
     # A step
 
     def _step(self) -> None:
-        jobs: list[Job] = []
+        suspects: list[Job] = []  # whose fault an error would be
         consuming = self._paused = False
         try:
             with _engine_mode():
                 self._collect()
                 plan = self.scheduler.schedule()
-                jobs = [chunk.request for chunk in plan.chunks]  # type: ignore[misc]
+                suspects = jobs = cast(list[Job], [chunk.request for chunk in plan.chunks])
                 self.store.apply(plan.moves)
                 if plan.chunks:
                     for job, chunk in zip(jobs, plan.chunks, strict=True):
+                        suspects = [job]
                         job.check(chunk)
-                    start = time.perf_counter()
+                    suspects, start = jobs, time.perf_counter()
                     logits = self._run(jobs[0].context, plan)
                     counts, consuming = [chunk.num_logits for chunk in plan.chunks], True
                     self._settle()
@@ -201,14 +203,19 @@ class Engine:
         except BaseException as error:
             self.world.report(error)
             self._restart()
-            self._recover(error, jobs, consuming)
+            self._recover(error, suspects, consuming)
         self._stepped_at = time.monotonic()
 
     def _run(self, context: Context, plan: StepPlan) -> Tensor:
         self.world.agree("the tokens of a step", lambda: [(s.tokens[a:b], a) for _, s, a, b in plan.chunks])
         chosen = self.chosen.tokens if self.chosen else None
+
+        def forward() -> Tensor:
+            return context.run(build_step(plan.chunks, self.store, self._scratch, chosen))
+
         with self.world.bounded():
-            logits = self.graphs.run(context, plan.chunks, self.store, self._scratch, chosen)
+            replayed = self.graphs.replay(context, plan.chunks, self.store, chosen, forward)
+            logits = forward() if replayed is None else replayed
         self.scheduler.commit(plan)
         self._squeezed = False
         if self.spec.kv_budget:
@@ -245,7 +252,7 @@ class Engine:
             self.store.shrink(self.scheduler, keep_prefixes=False)
             for storage in self.store.storages:
                 storage.frugal = len(self.store.storages) > 1
-        elif self.world.size == 1 and not self.capacity.exceeds_cap(job) and any(other.busy for other in others):
+        elif self.world.size == 1 and any(other.busy for other in others) and self.capacity.would_fit_alone(job):
             self._restart()  # holding nothing while we wait, two models cannot block each other
             time.sleep(0.02)
         else:

@@ -31,6 +31,7 @@ class LayerPool:
         self.storage = Storage([Layer(spec, ReferenceBackend())], size, account, World(), options.num_blocks)
         self.storage.frugal = True  # or the first layers would take the room of the last
         self.tables = BlockTables(CacheSpec(size, (window,), options.num_blocks), [BlockPool(self.storage.grow)], [])
+        self.sequences: set[Sequence] = set()  # that hold blocks, even if their cache has just been collected
 
 
 class GatheredPool:
@@ -55,6 +56,7 @@ class GatheredPool:
                 pool, sequences = self.dropped.popleft()
                 for sequence in sequences:
                     pool.tables.release(sequence)
+                    pool.sequences.remove(sequence)
             yield
 
     def blocks_in_use(self) -> int:
@@ -71,7 +73,7 @@ class GatheredPool:
                 moved = pool.tables.pools[0].compact(0)
                 if moved:
                     pool.storage.copy_to(pool.storage, list(moved), list(moved.values()))
-                    for sequence in (s for rows in self.residents if rows.pool is pool for s in rows.sequences):
+                    for sequence in pool.sequences:
                         sequence.tables[0] = [moved.get(block, block) for block in sequence.tables[0]]
                 pool.storage.resize(pool.tables.pools[0].size)
 
@@ -183,6 +185,7 @@ class GatheredRows:
 
     def _settle(self, pool: LayerPool, sequences: list[Sequence]) -> None:
         self.pool, self.sequences = pool, sequences
+        pool.sequences.update(sequences)
         self.home.residents.add(self)
         self._finalizer = weakref.finalize(self, self.home.dropped.append, (pool, sequences))
 

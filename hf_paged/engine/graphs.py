@@ -8,14 +8,13 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from hf_paged.core.types import Chunk
 from hf_paged.engine.packing import pack
-from hf_paged.engine.runner import Context, build_step, make_step
+from hf_paged.engine.runner import Context, make_step
 from hf_paged.engine.store import Store
 
 Forward = Callable[[], Tensor]
@@ -80,12 +79,10 @@ class DecodeGraphs:
         self._addresses: list[int] = []
         self._capture: Callable[[Forward], Forward] | None = None
 
-    def run(
-        self, context: Context, chunks: tuple[Chunk, ...], store: Store, scratch: dict[Any, Any], chosen: Tensor | None
-    ) -> Tensor:
-        def eager() -> Tensor:
-            return context.run(build_step(chunks, store, scratch, chosen))
-
+    def replay(
+        self, context: Context, chunks: tuple[Chunk, ...], store: Store, chosen: Tensor | None, eager: Forward
+    ) -> Tensor | None:
+        """The step's logits, or None if it has no graph."""
         addresses = [arena.rows.data_ptr() for storage in store.storages for arena in storage.arenas]
         if addresses != self._addresses:
             self.clear()
@@ -93,13 +90,13 @@ class DecodeGraphs:
         # Autocast would keep casts of the weights from one capture to the next.
         usable = self._capture and not context.autocast and id(context.model) not in self._refused
         if not usable or not all(chunk.end - chunk.start == chunk.num_logits == 1 for chunk in chunks):
-            return eager()
+            return None
         width = max(len(table) for chunk in chunks for table in chunk.sequence.tables)
         shape = bucket(len(chunks), width, store.tables.spec.block_size)
         key, device = (id(context.model), shape), store.layers[0].spec.device
         self._seen[key] += 1
         if self._seen[key] < STEPS_BEFORE_CAPTURE:
-            return eager()
+            return None
 
         packing, graph = pack(chunks, store.tables, shape), self.graphs.get(key)
         buffer = packing.upload(device, graph.buffer if graph else None, chosen)

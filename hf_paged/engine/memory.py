@@ -31,9 +31,7 @@ class Account:
 
     def __init__(self, max_bytes: int | None = None, exempt: bool = False) -> None:
         self.max_bytes = max_bytes
-        self.exempt = (
-            exempt  # from HF_PAGED_MEMORY: for the few blocks of a probe, which must not fail for lack of them
-        )
+        self.exempt = exempt  # from HF_PAGED_MEMORY: the few blocks of a probe must not be refused
         self.charges: weakref.WeakSet[Charge] = weakref.WeakSet()
 
     def committed(self, device: torch.device | None = None) -> int:
@@ -87,6 +85,11 @@ def _allocator_room(device: torch.device) -> int:
     budget = configured_budget()
     spare = spare_bytes(device)
     return spare if budget is None else min(spare, budget - _all.committed(device))
+
+
+def room_alone(device: torch.device) -> int:
+    """What one model could have if all others let go."""
+    return _allocator_room(device) + _all.committed(device)
 
 
 def spare_bytes(device: torch.device) -> int:

@@ -36,13 +36,14 @@ class RowJob(Job):
 
 
 class Rows:
-    def __init__(self, engine: Engine, context: Context, salts: list[bytes], tokens: list[list[int]]) -> None:
+    def __init__(self, engine: Engine, jobs: list[RowJob]) -> None:
         self.engine = engine
-        self._context = context
-        self.jobs = [
-            RowJob([Sequence(row, salt, len(row))], call=Call(), context=context)
-            for salt, row in zip(salts, tokens, strict=True)
-        ]
+        self.jobs = jobs
+
+    @classmethod
+    def of(cls, engine: Engine, context: Context, salts: list[bytes], tokens: list[list[int]]) -> Self:
+        sequences = (Sequence(row, salt, len(row)) for salt, row in zip(salts, tokens, strict=True))
+        return cls(engine, [RowJob([sequence], call=Call(), context=context) for sequence in sequences])
 
     def __del__(self) -> None:
         self.engine.drop_later(self.jobs)
@@ -70,7 +71,7 @@ class Rows:
         ]
         if twins:
             self.select([twins.get(row, row) for row in range(len(self.jobs))])
-        return [results[twins.get(row, row)] for row in range(len(results))]
+        return [results[twins.get(row, row)] if wanted else None for row, wanted in enumerate(num_wanted)]
 
     def _append(self, call: Call, context: Context, tokens: list[list[int]], num_wanted: list[int]) -> dict[int, int]:
         """Returns, for each new row that repeats an earlier one, that row: it is computed once and forked."""
@@ -101,10 +102,8 @@ class Rows:
 
     def copy(self) -> "Rows":
         """A copy-on-write fork."""
-        twin = Rows(self.engine, self._context, [], [])
         with self.engine.editing():
-            twin.jobs[:] = self._fork(list(range(len(self.jobs))))
-        return twin
+            return Rows(self.engine, self._fork(list(range(len(self.jobs)))))
 
     def truncate(self, lengths: list[int]) -> None:
         with self.engine.editing():

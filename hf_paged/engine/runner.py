@@ -36,7 +36,7 @@ class Step:
         return backend.attend(query, kv, batch, scoring)
 
 
-class PackedModel(Protocol):
+class Model(Protocol):
     @property
     def max_positions(self) -> int | None:
         """The size of a learned position table."""
@@ -49,7 +49,7 @@ class PackedModel(Protocol):
 class Context:
     """The state of the caller's thread that a forward depends on. Any thread may end up running that forward."""
 
-    model: PackedModel
+    model: Model
     autocast: tuple[tuple[str, torch.dtype], ...] = ()  # by device type
     alone: object = None  # set to keep a call's requests apart from all others
 

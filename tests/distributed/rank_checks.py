@@ -196,8 +196,10 @@ def text_and_pipelines():
     generator = hf_paged.TextGenerator(model, max_new_tokens=8)
     assert generator.generate(texts) == expected
     assert "".join(generator.stream(texts[0])) == expected[0]
+    assert_route(model, "continuous")
     ours, stock = (pipeline("text-generation", each, tokenizer="model") for each in (model, whole()))
     assert ours(texts, max_new_tokens=8, do_sample=False) == stock(texts, max_new_tokens=8, do_sample=False)
+    assert_route(model, "continuous")
 
 
 @registered

@@ -1,0 +1,100 @@
+"""Builds the model as the engine runs it: a view, surveyed in one short forward, with its backends and fusions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from hf_paged.engine.storage import Layer
+from hf_paged.kernels.selection import select_backend, select_fusions
+from hf_paged.options import Options
+from hf_paged.patches import attention, limits
+from hf_paged.patches.compat import CACHE
+from hf_paged.patches.fusion import candidates, fuse
+from hf_paged.patches.packed import PackedModel
+from hf_paged.patches.sharding import is_sharded
+from hf_paged.patches.survey import NotPageable, Survey
+from hf_paged.patches.tracing import tracing
+from hf_paged.patches.view import make_view
+
+
+def stock_layers(model: Any) -> list[Any]:
+    return DynamicCache(config=model.config.get_text_config(decoder=True)).layers
+
+
+def assemble(model: Any, options: Options) -> PackedModel:
+    view = make_view(model, attention.NAME)
+    applies_softcap = model.config.get_text_config(decoder=True)._attn_implementation != "sdpa"
+    input_ids = ordinary_tokens(model, 3)[None].to(input_device(model))
+    positions = torch.arange(3, device=input_ids.device)[None]
+
+    selects = model._supports_logits_to_keep()
+    last = {"logits_to_keep": positions[0, 1:2]} if selects else {}
+    survey, before = Survey(applies_softcap), _random_state(model)
+    with tracing(candidates(view)) as traces:
+        output = attention.run_view(view, survey, input_ids, positions, use_cache=False, **last)
+    if not survey.calls:
+        raise NotPageable("it does not use Transformers' attention interface")
+    # Only in train mode, since another thread's draws would look the same.
+    if is_training(model) and not all(map(torch.equal, before, _random_state(model))):
+        raise NotPageable("its forward draws random numbers, as dropout does in train mode")
+
+    def logits_at(cache_length: int) -> Tensor:
+        arguments = {CACHE: _EmptyCache(cache_length), "use_cache": True, **last}
+        return attention.run_view(view, Survey(applies_softcap), input_ids[:, :2], positions[:, :2], **arguments).logits
+
+    max_positions = limits.learned_positions(model)
+    reads_length = not torch.equal(logits_at(0), logits_at(1 << 20 if max_positions is None else 1))
+    lengths = survey.limits | limits.exact_lengths(model, survey, stock_layers(model), reads_length)
+
+    size = options.tokens_per_block
+    layers = tuple(Layer(spec, select_backend(options.backend, spec, size, w), w) for spec, w in survey.layers)
+    # Fusions are chosen by timing, so ranks might round differently.
+    uniform = len({(layer.backend, layer.spec.device) for layer in layers}) == 1 and not is_sharded(model)
+    if uniform and (fusions := select_fusions(layers[0].backend, layers[0].spec, size)):
+        fuse(view, traces, survey.calls, fusions)
+    vocab_size = model.get_input_embeddings().weight.shape[0]
+    return PackedModel(view, tuple(survey.calls), layers, lengths, vocab_size, max_positions, selects, type(output))
+
+
+class _EmptyCache(DynamicCache):
+    """Holds nothing, but claims a length."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self.length = length
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return keys, values
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.length
+
+
+def ordinary_tokens(model: Any, count: int) -> Tensor:
+    """Ordinary token ids, the same on every run."""
+    configs = (model.config, model.config.get_text_config(decoder=True))
+    special = {v for c in configs for name, v in vars(c).items() if "token_i" in name and isinstance(v, int)}
+    ordinary = [
+        token for token in range(min(model.get_input_embeddings().weight.shape[0], 2000)) if token not in special
+    ]
+    picks = torch.randint(len(ordinary), (count,), generator=torch.Generator().manual_seed(0), device="cpu")
+    return torch.tensor(ordinary, device="cpu")[picks]
+
+
+def input_device(model: Any) -> torch.device:
+    device = model.get_input_embeddings().weight.device
+    return torch.device("cpu") if device.type == "meta" else device
+
+
+def is_training(model: nn.Module) -> bool:
+    return any(module.training for module in model.modules())
+
+
+def gpus(model: nn.Module) -> list[torch.device]:
+    return list({parameter.device for parameter in model.parameters() if parameter.is_cuda})
+
+
+def _random_state(model: nn.Module) -> list[Tensor]:
+    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus(model))]
