@@ -81,7 +81,7 @@ def check_backend(
 
 def check_fusions(fusions: Fusions, like: LayerSpec, block_size: int) -> None:
     """Raise `AssertionError` unless a small fused block agrees with the plain form, for a few rows and for many."""
-    size, dim = 48, like.key_dim + like.key_dim % 2
+    size, dim = 96, like.key_dim + like.key_dim % 2
     spec = LayerSpec(like.num_heads // like.num_kv_heads, 1, dim, dim, like.dtype, like.device)
     generator = torch.Generator().manual_seed(0)
 

@@ -22,7 +22,7 @@ from hf_paged.kernels.cpu.weights import (
     is_plain,
 )
 from hf_paged.kernels.fused import DecoderBlock, Fusions, GatedMLP, Linear, Norm
-from hf_paged.kernels.interface import Backend, Batch, LayerKV
+from hf_paged.kernels.interface import Batch, LayerKV
 
 MIN_PARALLEL_NORM = 2**14  # elements
 
@@ -44,10 +44,9 @@ class _Step(NamedTuple):
 
 
 class CpuFusions(Fusions):
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: attention.CpuBackend) -> None:
         super().__init__(backend)
-        self.shares_layout = isinstance(backend, attention.CpuBackend)
-        self.target = backend.target if isinstance(backend, attention.CpuBackend) else library.host()
+        self.target = backend.target
         self.dtypes = set(filter(self.target.supports, (torch.float32, torch.float16, torch.bfloat16)))
         self.tuner = Tuner(self.target)
         self.blocks: WeakKeyDictionary[DecoderBlock, _Block] = WeakKeyDictionary()
@@ -82,7 +81,8 @@ class CpuFusions(Fusions):
         if self._prefers_torch(mlp.gate, rows):
             return super().gated_mlp(x, mlp)
         output = x.new_empty(rows, layers.down.outputs)
-        space = Workspace(num_threads(), jobs.PRODUCT_SCRATCH, rows * size, rows * layers.gate.outputs)
+        room = self._pair_room(x.dtype, rows, max(size, layers.gate.outputs))
+        space = Workspace(num_threads(), jobs.PRODUCT_SCRATCH, rows * size, rows * layers.gate.outputs, pair_room=room)
         job = jobs.MlpJob(space.team, layers, rows, address(x), address(output), *space.buffers)
         space.run(library.load(self.target, x.dtype).gated_mlp, job)
         return output
@@ -150,18 +150,25 @@ class CpuFusions(Fusions):
     def _prefers_torch(self, layer: Linear, rows: int) -> bool:
         return self.tuner.prefers_torch(layer, rows, self._native_linear)
 
-    def _native_linear(self, x: Tensor, layer: Linear, threads: int) -> Tensor:
+    def _pair_room(self, dtype: torch.dtype, rows: int, inputs: int, pairs: bool | None = None) -> int:
+        if pairs is None:
+            pairs = self.target.pairs and dtype == torch.bfloat16 and self.tuner.prefers_pairs(self._native_linear)
+        return min(rows, jobs.ROW_BLOCK) * inputs if pairs else 0
+
+    def _native_linear(self, x: Tensor, layer: Linear, threads: int, pairs: bool | None = None) -> Tensor:
         rows, size = x.shape
         described = describe_linear(layer, size, x.dtype)
         output = x.new_empty(rows, described.outputs)
-        space = Workspace(threads, jobs.PRODUCT_SCRATCH, rows * size)
+        space = Workspace(
+            threads, jobs.PRODUCT_SCRATCH, rows * size, pair_room=self._pair_room(x.dtype, rows, size, pairs)
+        )
         job = jobs.LinearJob(space.team, described, rows, address(x), address(output), *space.buffers)
         space.run(library.load(self.target, x.dtype).linear, job)
         return output
 
     def _describe(self, block: DecoderBlock) -> _Block | None:
         dtype, scoring = block.query.weight.dtype, block.scoring
-        if not self.shares_layout or dtype not in self.dtypes:
+        if dtype not in self.dtypes:
             return None
         try:
             weights = describe_block(block)
@@ -185,7 +192,8 @@ class CpuFusions(Fusions):
         per_thread, parts = attention.attention_scratch(pool, schedule, group)
         # The norms' outputs and the rounded queries take turns in one buffer.
         widths = known.size, max(known.size, query_size), max(2 * key_size, known.weights.mlp.gate.outputs), query_size
-        space = Workspace(threads, max(per_thread, jobs.PRODUCT_SCRATCH), parts, *(rows * width for width in widths))
+        buffers, room = [rows * width for width in widths], self._pair_room(known.dtype, rows, max(widths))
+        space = Workspace(threads, max(per_thread, jobs.PRODUCT_SCRATCH), parts, *buffers, pair_room=room)
         _, residual, normed, hidden, attended = space.buffers
         attend = attention.attention_job(space, pool, schedule, group, block.scoring)
         attend.query, attend.wide_output = jobs.Heads(normed, query_size, block.head_dim), attended

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_paged.kernels.cpu.library import Kernel
-from hf_paged.kernels.cpu.native.jobs import MAX_LANES, Team
+from hf_paged.kernels.cpu.native.jobs import MAX_LANES, PRODUCT_SCRATCH, Team
 
 COUNTERS = 2 * MAX_LANES
 
@@ -60,7 +60,9 @@ def padded(size: int) -> int:
 class Workspace:
     """The threads of one job, the scratch of each, and the float32 buffers that they share."""
 
-    def __init__(self, threads: int, per_thread: int, *shared: int) -> None:
+    def __init__(self, threads: int, per_thread: int, *shared: int, pair_room: int = 0) -> None:
+        if pair_room:
+            per_thread = max(per_thread, PRODUCT_SCRATCH + -(-pair_room // 2))
         sizes = [padded(size) for size in (*shared, COUNTERS, threads * padded(per_thread))]
         self.memory = np.empty(sum(sizes) + MAX_LANES, np.float32)
         start = self.memory.ctypes.data
@@ -72,7 +74,7 @@ class Workspace:
         self.threads = threads
         functions = _openmp.team_functions if _openmp and threads > 1 else (0, 0, 0)
         scratch, self.counters = self.buffers.pop(), self.buffers.pop()
-        self.team = Team(*functions, self.counters, scratch, padded(per_thread))
+        self.team = Team(*functions, self.counters, scratch, padded(per_thread), pair_room)
 
     def run(self, kernel: Kernel, job: ctypes.Structure) -> None:
         """`job` holds a copy of `self.team`. The GIL is released meanwhile."""

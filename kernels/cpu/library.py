@@ -30,6 +30,7 @@ class Target:
     features: str
     lanes: int  # floats in a vector: 4, 8 or 16
     registers: int  # 16 or 32
+    pairs: bool = False  # build products that take bfloat16 two at a time
 
     def supports(self, dtype: torch.dtype) -> bool:
         arm = self.triple.startswith(("aarch64", "arm64"))
@@ -54,7 +55,7 @@ def host() -> Target:
         lanes, registers = 8 if "+avx" in flags else 4, 16
     else:
         lanes, registers = 4, 32
-    return Target(triple, llvm.get_host_cpu_name(), features, lanes, registers)
+    return Target(triple, llvm.get_host_cpu_name(), features, lanes, registers, "+avx512bf16" in flags)
 
 
 @functools.cache
@@ -78,6 +79,7 @@ def build(target: Target, dtype: torch.dtype) -> bytes:
         "HF_PAGED_BUILD_DTYPE": dtype_name,
         "HF_PAGED_BUILD_LANES": str(target.lanes),
         "HF_PAGED_BUILD_REGISTERS": str(target.registers),
+        "HF_PAGED_BUILD_PAIRS": str(int(target.pairs)),
     }
     command = [sys.executable, "-P", "-m", "native.build", target.triple, target.cpu, target.features]
     result = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)

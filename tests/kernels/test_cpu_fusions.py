@@ -80,12 +80,13 @@ def native(backend: CpuBackend | None = None) -> CpuFusions:
     """Fusions that use the kernels even on a machine where torch is faster."""
     fusions = CpuFusions(backend or CpuBackend())
     fusions.tuner.prefers_torch = lambda *args: False
+    fusions.tuner.prefers_pairs = lambda *args: True  # in a build that has them
     return fusions
 
 
 def check_linear(fusions: CpuFusions, dtype: torch.dtype, transposed: bool) -> None:
     make = Maker(dtype)
-    for inputs, outputs in [(1, 1), (12, 7), (64, 48), (72, 203), (2100, 40), (16, 5000)]:
+    for inputs, outputs in [(1, 1), (12, 7), (64, 48), (72, 203), (2100, 40), (16, 5000), (1120, 144), (3, 64)]:
         layer = make.linear(inputs, outputs, bias=outputs % 3 != 0, transposed=transposed)
         for rows in [0, *range(1, 15), 31, 64, 300]:
             x = make.normal(rows, inputs)
@@ -116,8 +117,9 @@ def spec_for(heads: int, kv_heads: int, dim: int, dtype: torch.dtype) -> LayerSp
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("transposed", [False, True])
-def test_linear(dtype: torch.dtype, transposed: bool) -> None:
+@pytest.mark.parametrize(("transposed", "threads"), [(False, 1), (True, 1), (False, 2), (True, 2)])
+def test_linear(dtype: torch.dtype, transposed: bool, threads: int, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr("hf_paged.kernels.cpu.fusions.num_threads", lambda: threads)
     check_linear(native(), dtype, transposed)
 
 
@@ -184,7 +186,6 @@ def test_what_the_kernels_cannot_read_takes_the_plain_form() -> None:
         assert torch.equal(fusions.linear(inputs, weights), PLAIN.linear(inputs, weights))
     with pytest.raises(RuntimeError, match="shapes"):
         fusions.linear(make.normal(3, 15), layer)
-    check_block(CpuFusions(ReferenceBackend()), spec_for(2, 1, 8, torch.float32), 16, 32, [(3, 5)], False)
 
 
 def test_defaults_and_autocast_have_no_effect() -> None:

@@ -1,6 +1,8 @@
 """Building the CPU kernels for other machines, and keeping what was built."""
 
 import dataclasses
+import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,22 +12,22 @@ import pytest
 import torch
 
 from hf_paged.kernels.conformance import check_backend
-from hf_paged.kernels.cpu import cache, library
+from hf_paged.kernels.cpu import cache, library, tuning
 from hf_paged.kernels.cpu.backend import CpuBackend
 from hf_paged.kernels.cpu.library import Target
 from hf_paged.kernels.interface import Scoring
 from tests.kernels.test_cpu_attention import MIXED
-from tests.kernels.test_cpu_fusions import check_block, check_linear, native, spec_for
+from tests.kernels.test_cpu_fusions import Maker, check_block, check_linear, native, spec_for
 
 HOST = library.host()
 RUNNABLE = {
-    "16 lanes": (dataclasses.replace(HOST, lanes=16, registers=32), torch.bfloat16),
+    "16 lanes": (dataclasses.replace(HOST, lanes=16, registers=32, pairs=True), torch.bfloat16),
     "4 lanes": (Target(HOST.triple, "generic", "", 4, 32), torch.float32),
 }
 if "+avx2" in HOST.features.split(","):
     RUNNABLE["avx2"] = Target(HOST.triple, "haswell", "", 8, 16), torch.bfloat16
 FOREIGN = {
-    "avx-512": (Target("x86_64-unknown-linux-gnu", "sapphirerapids", "", 16, 32), torch.bfloat16),
+    "avx-512": (Target("x86_64-unknown-linux-gnu", "znver4", "+avx512bf16", 16, 32, pairs=True), torch.bfloat16),
     "arm": (Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", 4, 32), torch.float16),
 }
 
@@ -45,7 +47,8 @@ def test_other_vector_units(name: str) -> None:
     for heads in [(9, 3, 64), (2, 2, 24), (5, 1, 6)]:
         for block_size in (2, 16, 64):
             check_backend(backend, spec_for(*heads, dtype), block_size, MIXED, Scoring(0.2, 300, 6.0))
-        check_block(native(backend), spec_for(*heads, dtype), 80, 200, MIXED, extras=True)
+        for size, hidden in [(80, 200), (128, 288)]:
+            check_block(native(backend), spec_for(*heads, dtype), size, hidden, MIXED, extras=True)
     for transposed in (False, True):
         check_linear(native(backend), dtype, transposed)
 
@@ -55,6 +58,35 @@ def test_other_machines_compile_without_runtime_helpers(objects: dict[str, bytes
     assert objects[name].startswith(b"\x7fELF")
     assert b"hf_paged_decoder_block" in objects[name]
     assert not any(helper in objects[name] for helper in (b"__trunc", b"__extend", b"__gnu_", b"__aarch64_"))
+
+
+@pytest.mark.usefixtures("objects")
+def test_pairs_are_used_only_if_chosen_and_chosen_only_if_faster_and_right(monkeypatch: pytest.MonkeyPatch) -> None:
+    make, fusions = Maker(torch.bfloat16), native(CpuBackend(RUNNABLE["16 lanes"][0]))
+    x, mlp = make.normal(40, 128), make.mlp(128, 256)
+    paired = fusions.gated_mlp(x, mlp)
+    fusions.tuner.prefers_pairs = lambda *args: False
+    assert not torch.equal(fusions.gated_mlp(x, mlp), paired)  # pairs round the hidden layer
+
+    def wrong(x, layer, threads, pairs):
+        return fusions._native_linear(x.roll(1, 1) if pairs else x, layer, threads, pairs)
+
+    for seconds, product, winner in [
+        (0.5, fusions._native_linear, b"pairs"),
+        (1, fusions._native_linear, b"wide"),
+        (0.5, wrong, b"wide"),
+    ]:
+        monkeypatch.setattr(tuning, "_seconds", lambda call, seconds=seconds: seconds if call.args[-1] else 1)
+        assert tuning.race_pairs(product) == winner
+
+
+@pytest.mark.skipif(not shutil.which("objdump") or not HOST.triple.startswith("x86_64"), reason="needs x86's objdump")
+def test_the_loop_over_pairs_uses_the_instruction_and_spills_nothing(objects: dict[str, bytes], tmp_path: Path) -> None:
+    (tmp_path / "kernels.o").write_bytes(objects["avx-512"])
+    listing = subprocess.run(["objdump", "-d", tmp_path / "kernels.o"], capture_output=True, text=True, check=True)
+    loops = [block for block in re.split(r"\tj[a-z]+ .*", listing.stdout) if "vdpbf16ps" in block]
+    assert {loop.count("vdpbf16ps") for loop in loops} == {rows * 4 * 4 for rows in (4, 5, 6)}
+    assert not any(re.search(r"zmm\d+,.*\(%r[sb]p\)", loop) for loop in loops)
 
 
 def test_a_warm_start_neither_compiles_nor_imports_numba() -> None:

@@ -10,11 +10,14 @@ import sys
 from typing import Any
 
 from llvmlite import binding as llvm
+from llvmlite import ir
 
+from . import emit
 from .attention import attend
 from .block import decoder_block
 from .layers import gated_mlp, linear, rms_norm
 from .pool import write
+from .settings import LANES
 
 ENTRY_POINTS: tuple[Any, ...] = (write, attend, linear, rms_norm, gated_mlp, decoder_block)
 
@@ -30,7 +33,28 @@ define void @hf_paged_{name}(i64 %job) {{
 """
 
 
-def link() -> llvm.ModuleRef:
+class _Bfloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def pairs_function(has_instruction: bool) -> str:
+    """Without the instruction it is spelt out, which is slow, but lets any CPU test the kernels around it."""
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(emit.VECTOR, [emit.VECTOR] * 3), emit.PAIRS_FUNCTION)
+    function.attributes.add("alwaysinline")
+    builder, (a, b, total) = ir.IRBuilder(function.append_basic_block()), function.args
+    if has_instruction:
+        a, b = (builder.bitcast(pairs, ir.VectorType(_Bfloat(), 32)) for pairs in (a, b))
+        total = emit.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", emit.VECTOR, total, a, b)
+    else:
+        for left, right in zip(emit.unpair(builder, a), emit.unpair(builder, b), strict=True):
+            total = emit.multiply_add(builder, left, right, total)
+    builder.ret(total)
+    return str(module)
+
+
+def link(features: list[str]) -> llvm.ModuleRef:
     """A module that exports only the entry points, as C functions named `hf_paged_<name>`."""
     program = llvm.parse_assembly("")
     for kernel in ENTRY_POINTS:
@@ -39,6 +63,7 @@ def link() -> llvm.ModuleRef:
             llvm.parse_assembly(C_FUNCTION.format(symbol=compiled.fndesc.mangled_name, name=kernel.__name__))
         )
         program.link_in(llvm.parse_assembly(compiled.library.get_llvm_str()))
+    program.link_in(llvm.parse_assembly(pairs_function("+avx512bf16" in features and LANES == 16)))
     for symbol in (*program.functions, *program.global_variables):
         if not symbol.is_declaration and not symbol.name.startswith("hf_paged_"):
             symbol.linkage = "internal"
@@ -49,7 +74,7 @@ def build(triple: str, cpu: str, features: str) -> bytes:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
-    program = link()
+    program = link(features.split(","))
     program.triple, program.data_layout = triple, str(machine.target_data)
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     # The loops that matter are written as they should run. More versions of them would only slow the build.

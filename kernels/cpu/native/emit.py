@@ -6,6 +6,7 @@ Addresses are 64-bit integers. Nothing here may assume that a value is finite: N
 import math
 from collections.abc import Sequence
 
+from llvmlite import binding as llvm
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -16,6 +17,7 @@ VECTOR = ir.VectorType(F32, LANES)
 STORED = {"float32": F32, "float16": I16, "bfloat16": I16, "int32": I32}
 BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4}
 FUSE = ("contract",)  # lets a product and a sum become one instruction
+PAIRS_FUNCTION = "multiply_add_pairs"
 
 
 def shaped(element: ir.Type, like: ir.Value) -> ir.Type:
@@ -87,6 +89,19 @@ def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
 
 def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     return builder.fadd(builder.fmul(a, b, flags=FUSE), c, flags=FUSE)
+
+
+def unpair(builder: ir.IRBuilder, pairs: ir.Value) -> list[ir.Value]:
+    """The first and the second bfloat16 of each lane."""
+    bits = builder.bitcast(pairs, shaped(I32, pairs))
+    halves = builder.shl(bits, constant(bits, 16)), builder.and_(bits, constant(bits, -65536))
+    return [builder.bitcast(half, pairs.type) for half in halves]
+
+
+def multiply_add_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    """Adds both products of each lane. `build` defines it, as Numba compiles for this CPU and it may be for another."""
+    llvm.add_symbol(PAIRS_FUNCTION, 1)  # for Numba's own machine code, which never runs
+    return call(builder, PAIRS_FUNCTION, c.type, a, b, c)
 
 
 def larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:

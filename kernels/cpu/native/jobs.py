@@ -15,6 +15,7 @@ STATE_EXTRA = 2 * MAX_LANES  # after a query row's weighted values come two vect
 TASK_FIELDS = 8
 SEQUENCE, FIRST_MEMBER, MEMBERS, START, END, PART, FIRST_HEAD, END_HEAD = range(TASK_FIELDS)
 
+ROW_BLOCK = 128  # rows that stay in the L2 cache while the weight passes
 PANEL_FLOATS = 32 * 1024  # one thread's transposed piece of a weight
 STRIP_FLOATS = 32 * 1024  # one thread's products, before bias, activation and rounding
 PRODUCT_SCRATCH = PANEL_FLOATS + 2 * STRIP_FLOATS
@@ -73,6 +74,7 @@ class Team(ctypes.Structure):
     counters: Ints  # tasks taken and arrivals at barriers, a cache line each, from zero
     scratch: Floats
     scratch_stride: int
+    pair_room: int  # bfloat16 that fit in a thread's scratch after `PRODUCT_SCRATCH`. Zero turns pairs off
 
 
 @struct

@@ -5,6 +5,7 @@ import math
 from .jobs import (
     MAX_LANES,
     PANEL_FLOATS,
+    ROW_BLOCK,
     SILU,
     STRIP_FLOATS,
     Floats,
@@ -18,12 +19,12 @@ from .jobs import (
     Team,
 )
 from .language import Vector, kernel
-from .products import PANEL_WIDTH, product
+from .products import FEW_ROWS, product, round_rows, stream_transposed
 from .settings import LANES
-from .team import barrier, own_scratch, share_end, share_start
-from .vectors import exp, lane_sum, load, load_some, padded, put, splat, sqrt, store_some, widen
+from .team import barrier, own_scratch, share_end, share_start, team_size
+from .tiles import PANEL_WIDTH
+from .vectors import exp, lane_sum, load, load_some, padded, put, splat, sqrt, store, store_some, widen
 
-ROW_BLOCK = 128  # rows that stay in the L2 cache while the weight passes
 STRIP_UNIT = max(PANEL_WIDTH, MAX_LANES)
 GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 
@@ -58,20 +59,47 @@ def end_column(team: Team, layer: Layer) -> int:
 
 
 @kernel
+def divide_inputs(team: Team, x: Floats, rows: int, layer: Layer) -> bool:
+    """Leave the product of this thread's columns in its strip, if the threads had better divide the inputs.
+
+    Those of an `[inputs, outputs]` weight are runs of memory. Divided by columns, each would fetch the other's too.
+    """
+    inputs, outputs, size = layer.inputs, layer.outputs, team_size(team)
+    fits = rows * outputs <= STRIP_FLOATS and outputs % MAX_LANES == 0 and inputs >= size
+    if not (layer.transposed and 0 < rows <= FEW_ROWS and size > 1 and fits):
+        return False
+    strip, start, end = own_scratch(team) + PANEL_FLOATS, first_column(team, layer), end_column(team, layer)
+    stream_transposed(
+        strip + STRIP_FLOATS, outputs, x, rows, layer, 0, outputs, share_start(team, inputs), share_end(team, inputs)
+    )
+    barrier(team)
+    for row in range(rows):
+        for column in range(start, end, LANES):
+            part, total = team.scratch + (PANEL_FLOATS + STRIP_FLOATS + row * outputs + column), splat(0.0)
+            for thread in range(size):
+                total += load(part + thread * team.scratch_stride)
+            store(strip + (row * padded(end - start) + column - start), total)
+    barrier(team)
+    return True
+
+
+@kernel
 def project(team: Team, out: Floats | Items, x: Floats, rows: int, layer: Layer, residual: Floats, add: bool) -> None:
     """This thread's columns of `out = layer(x)`, or of `out = residual + layer(x)`."""
     panel = own_scratch(team)
     strip, start, end = panel + PANEL_FLOATS, first_column(team, layer), end_column(team, layer)
+    done = divide_inputs(team, x, rows, layer)
     for top in range(0, rows, ROW_BLOCK):
-        height = min(ROW_BLOCK, rows - top)
-        first = start
+        height, source = min(ROW_BLOCK, rows - top), x + top * layer.inputs
+        first, rounded = start, round_rows(team, source, height, layer.inputs)
         while first < end:
-            count = min(STRIP_FLOATS // height & -STRIP_UNIT, end - first)
-            product(strip, padded(count), x + top * layer.inputs, height, layer, first, count, panel)
+            count = end - first if done else min(STRIP_FLOATS // height & -STRIP_UNIT, end - first)
+            if not done:
+                product(strip, padded(count), source, height, layer, first, count, panel, rounded)
             for row in range(height):
-                source, offset = strip + row * padded(count), (top + row) * layer.outputs + first
+                sums, offset = strip + row * padded(count), (top + row) * layer.outputs + first
                 for i in range(0, count, LANES):
-                    value = biased(source + i, layer, first + i)
+                    value = biased(sums + i, layer, first + i)
                     if add:
                         value += load_some(residual + (offset + i), count - i)
                     store_some(out + (offset + i), value, count - i)
@@ -85,13 +113,13 @@ def project_gated(team: Team, out: Floats, x: Floats, rows: int, mlp: Mlp) -> No
     gates, start, end = panel + PANEL_FLOATS, first_column(team, gate), end_column(team, gate)
     ups = gates + STRIP_FLOATS
     for top in range(0, rows, ROW_BLOCK):
-        height = min(ROW_BLOCK, rows - top)
-        first = start
+        height, source = min(ROW_BLOCK, rows - top), x + top * gate.inputs
+        first, rounded = start, round_rows(team, source, height, gate.inputs)
         while first < end:
             count = min(STRIP_FLOATS // height & -STRIP_UNIT, end - first)
             stride = padded(count)
-            product(gates, stride, x + top * gate.inputs, height, gate, first, count, panel)
-            product(ups, stride, x + top * gate.inputs, height, up, first, count, panel)
+            product(gates, stride, source, height, gate, first, count, panel, rounded)
+            product(ups, stride, source, height, up, first, count, panel, rounded)
             for row in range(height):
                 target = out + ((top + row) * gate.outputs + first)
                 for i in range(0, count, LANES):

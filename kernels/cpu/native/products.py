@@ -2,15 +2,27 @@
 
 With few rows the time goes in reading the weight, so it is streamed once, straight from where it is. With many, a
 panel of it is first widened into scratch, in the order that the register tile wants, and then used by all the rows.
+On a CPU that multiplies bfloat16 in pairs, the panel stays narrow, and the activations are rounded to match.
 """
 
-from .jobs import PANEL_FLOATS, Floats, Items, Layer
+from .jobs import PANEL_FLOATS, PRODUCT_SCRATCH, Floats, Items, Layer, Team
 from .language import kernel
-from .settings import LANES
-from .tiles import DOT_COLUMNS, DOT_ROWS, TILE_ROWS, TILE_VECTORS, TURN_DEPTH, dot_tile, multiply, turn
-from .vectors import load_some, prefetch, splat, store
+from .settings import LANES, PAIRS
+from .team import own_scratch
+from .tiles import (
+    DOT_COLUMNS,
+    DOT_ROWS,
+    PANEL_WIDTH,
+    TILE_ROWS,
+    TURN_DEPTH,
+    UNROLL,
+    dot_tile,
+    multiply,
+    panel_tile,
+    turn,
+)
+from .vectors import as_items, load_some, prefetch, put, splat, store
 
-PANEL_WIDTH = TILE_VECTORS * LANES
 PANEL_DEPTH = PANEL_FLOATS // PANEL_WIDTH
 FEW_ROWS = 12
 SOME_ROWS = 48  # up to here, packing takes enough of the time that a panel should stay in the L1 cache
@@ -37,23 +49,25 @@ def stream(out: Floats, stride: int, x: Floats, rows: int, layer: Layer, first: 
 
 
 @kernel
-def stream_transposed(out: Floats, stride: int, x: Floats, rows: int, layer: Layer, first: int, count: int) -> None:
-    """For an `[inputs, outputs]` weight. `count` is whole vectors."""
+def stream_transposed(
+    out: Floats, stride: int, x: Floats, rows: int, layer: Layer, first: int, count: int, start: int, end: int
+) -> None:
+    """For the inputs `start:end` of an `[inputs, outputs]` weight. `count` is whole vectors."""
     inputs, outputs = layer.inputs, layer.outputs
-    for k in range(0, inputs, STREAM_DEPTH):
-        weight, depth = layer.weight + (k * outputs + first), min(STREAM_DEPTH, inputs - k)
+    for k in range(start, end, STREAM_DEPTH):
+        weight, depth = layer.weight + (k * outputs + first), min(STREAM_DEPTH, end - k)
         ahead = weight + STREAM_DEPTH * outputs
-        multiply(out, stride, x + k, inputs, weight, outputs, rows, count, depth, k > 0, ahead, outputs)
+        multiply(out, stride, x + k, inputs, weight, outputs, rows, count, depth, k > start, ahead, outputs)
 
 
 @kernel
-def pack(panel: Floats, weight: Items, stride: int, columns: int, depth: int) -> None:
-    """Fill a `[depth, PANEL_WIDTH]` panel from a `[columns, depth]` piece of a weight."""
+def pack(panel: Floats, weight: Items, stride: int, columns: int, depth: int, packing: int) -> None:
+    """Fill a `[depth / packing, PANEL_WIDTH]` panel from a `[columns, depth]` piece of a weight."""
     for column in range(0, columns, LANES):
         target, source = panel + column, weight + column * stride
         whole = depth & -TURN_DEPTH if column + LANES <= columns else 0
         for k in range(0, whole, TURN_DEPTH):
-            turn(target + k * PANEL_WIDTH, PANEL_WIDTH, source + k, stride)
+            turn(target + (k >> packing - 1) * PANEL_WIDTH, PANEL_WIDTH, source + k, stride, packing)
         for k in range(whole, depth):
             store(target + k * PANEL_WIDTH, splat(0.0))
             for i in range(min(LANES, columns - column)):
@@ -69,36 +83,59 @@ def pack_transposed(panel: Floats, weight: Items, stride: int, columns: int, dep
 
 
 @kernel
+def round_rows(team: Team, x: Floats, rows: int, inputs: int) -> bool:
+    """Put the rows into this thread's scratch as bfloat16, if they are to be multiplied in pairs."""
+    if PAIRS and rows > FEW_ROWS and inputs % TURN_DEPTH == 0 and rows * inputs <= team.pair_room:
+        put(as_items(own_scratch(team) + PRODUCT_SCRATCH), x, rows * inputs, 1.0)
+        return True
+    return False
+
+
+@kernel
 def by_panels(
-    out: Floats, stride: int, x: Floats, rows: int, layer: Layer, first: int, count: int, panel: Floats
+    out: Floats, stride: int, x: Floats, rows: int, layer: Layer, first: int, count: int, panel: Floats, rounded: bool
 ) -> None:
     inputs, outputs = layer.inputs, layer.outputs
-    limit = SHALLOW_DEPTH if rows <= SOME_ROWS else PANEL_DEPTH
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    low, taller = rows // tiles, rows % tiles  # tiles of like height
     step = 0 if layer.transposed else (PANEL_WIDTH + tiles - 1) // tiles  # the tiles prefetch the next panel
     for column in range(0, count, PANEL_WIDTH):
-        columns = min(PANEL_WIDTH, count - column)
+        columns, target = min(PANEL_WIDTH, count - column), out + column
+        whole = columns == PANEL_WIDTH and rows > FEW_ROWS and inputs % UNROLL == 0
+        packing = 2 if whole and rounded and not layer.transposed else 1
+        source, width = panel + PRODUCT_SCRATCH if packing == 2 else x, inputs // packing
+        limit = packing * (SHALLOW_DEPTH if rows <= SOME_ROWS else PANEL_DEPTH)
         for k in range(0, inputs, limit):
             depth = min(limit, inputs - k)
             if layer.transposed:
                 pack_transposed(panel, layer.weight + (k * outputs + first + column), outputs, columns, depth)
             else:
-                pack(panel, layer.weight + ((first + column) * inputs + k), inputs, columns, depth)
+                pack(panel, layer.weight + ((first + column) * inputs + k), inputs, columns, depth, packing)
             ahead = layer.weight + ((first + column + PANEL_WIDTH) * inputs + k * PANEL_WIDTH)
-            multiply(out + column, stride, x + k, inputs, panel, PANEL_WIDTH, rows, columns, depth, k > 0, ahead, step)
+            if not whole:
+                multiply(target, stride, x + k, inputs, panel, PANEL_WIDTH, rows, columns, depth, k > 0, ahead, step)
+                continue
+            c, a, steps = target, source + k // packing, depth // packing
+            for tile in range(tiles):
+                height = low + (tile < taller)
+                panel_tile(c, stride, a, width, panel, height, steps, k > 0, ahead, step * packing, packing)
+                c, a, ahead = c + height * stride, a + height * width, ahead + depth * step
 
 
 @kernel
 def product(
-    out: Floats, stride: int, x: Floats, rows: int, layer: Layer, first: int, count: int, panel: Floats
+    out: Floats, stride: int, x: Floats, rows: int, layer: Layer, first: int, count: int, panel: Floats, rounded: bool
 ) -> None:
-    """Write the layer's outputs `first:first + count`, without bias. Rows of `out` have room for whole vectors."""
+    """Write the layer's outputs `first:first + count`, without bias. Rows of `out` have room for whole vectors.
+
+    `panel` is the thread's scratch, and `rounded` what `round_rows` returned for `x`.
+    """
     done = 0
     if rows <= FEW_ROWS:
         if layer.transposed:
             done = count & -LANES
-            stream_transposed(out, stride, x, rows, layer, first, done)
+            stream_transposed(out, stride, x, rows, layer, first, done, 0, layer.inputs)
         elif layer.inputs % LANES == 0:
             done = count & -LANES
             stream(out, stride, x, rows, layer, first, done)
-    by_panels(out + done, stride, x, rows, layer, first + done, count - done, panel)
+    by_panels(out + done, stride, x, rows, layer, first + done, count - done, panel, rounded)

@@ -4,7 +4,8 @@
 While it computes, a tile prefetches one address a step, from `ahead` on: that is how memory and arithmetic overlap.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -13,15 +14,19 @@ from . import emit
 from .emit import I64
 from .jobs import Floats, Items
 from .language import instruction, kernel
-from .settings import DTYPE, ITEM_BYTES, LANES, REGISTERS
+from .settings import DTYPE, ITEM_BYTES, LANES, PAIRS, REGISTERS
 
 SUMS = REGISTERS * 3 // 4  # the other registers hold operands
 TILE_ROWS = 6
 TILE_VECTORS = SUMS // TILE_ROWS
+PANEL_WIDTH = TILE_VECTORS * LANES
+UNROLL = 4  # steps in one turn of a panel tile's loop
 DOT_COLUMNS = 4
 DOT_ROWS = SUMS // DOT_COLUMNS
 DOT_AHEAD = 1024  # bytes
 CACHE_LINE = 64
+
+Sums = dict[tuple[int, int], ir.Value]  # by row and column
 
 
 def _cases(builder: ir.IRBuilder, selector: ir.Value, values: Iterable[int]) -> Iterator[int]:
@@ -55,8 +60,32 @@ def _prefetch(builder: ir.IRBuilder, ahead: ir.Value, stride: ir.Value, step: ir
         emit.prefetch(builder, builder.add(start, I64(offset)))
 
 
-def _accumulate(builder: ir.IRBuilder, total: ir.Value, a: ir.Value, b: ir.Value) -> None:
-    builder.store(emit.multiply_add(builder, a, b, builder.load(total)), total)
+@contextmanager
+def _sums(builder: ir.IRBuilder, c: _Matrix, rows: int, vectors: int, add: ir.Value) -> Iterator[Sums]:
+    """A tile of `c` in registers. It starts from zero unless `add` is set, and is stored at the end."""
+    places = [(row, column) for row in range(rows) for column in range(0, vectors * LANES, LANES)]
+    # Each operand is loaded at its first use, so this order keeps the fewest of them alive.
+    places.sort(key=lambda place: place[::-1] if rows < vectors else place)
+    sums = {place: cgutils.alloca_once_value(builder, emit.VECTOR(None)) for place in places}
+    with builder.if_then(add):
+        for (row, column), total in sums.items():
+            builder.store(c.vector(I64(row), I64(column)), total)
+    yield sums
+    for (row, column), total in sums.items():
+        emit.store(builder, c.at(I64(row), I64(column)), builder.load(total), "float32")
+
+
+def _add_outer_product(
+    builder: ir.IRBuilder, sums: Sums, a: _Matrix, b: _Matrix, k: ir.Value, multiply_add: Callable[..., ir.Value]
+) -> None:
+    """Of column `k` of `a` and row `k` of `b`."""
+    left, right = {}, {}
+    for (row, column), total in sums.items():
+        if column not in right:
+            right[column] = b.vector(k, I64(column))
+        if row not in left:
+            left[row] = emit.splat(builder, builder.load(a.at(I64(row), k)))
+        builder.store(multiply_add(builder, left[row], right[column], builder.load(total)), total)
 
 
 def _outer_tile(builder: ir.IRBuilder, *args: ir.Value, dtype: str) -> None:
@@ -64,24 +93,9 @@ def _outer_tile(builder: ir.IRBuilder, *args: ir.Value, dtype: str) -> None:
     num_rows, num_vectors, depth, add, ahead, ahead_stride = args[6:]
     for rows in _cases(builder, num_rows, range(1, TILE_ROWS + 1)):
         for vectors in _cases(builder, num_vectors, [n for n in (1, 2, 4) if n * rows <= SUMS]):
-            places = [(row, column) for row in range(rows) for column in range(0, vectors * LANES, LANES)]
-            sums = {place: cgutils.alloca_once_value(builder, emit.VECTOR(None)) for place in places}
-            with builder.if_then(add):
-                for (row, column), total in sums.items():
-                    builder.store(c.vector(I64(row), I64(column)), total)
-            # Each operand is loaded at its first use, in the order that keeps the fewest of them alive.
-            order = sorted(places, key=lambda place: place[::-1]) if rows < vectors else places
-            with cgutils.for_range(builder, depth) as loop:
+            with _sums(builder, c, rows, vectors, add) as sums, cgutils.for_range(builder, depth) as loop:
                 _prefetch(builder, ahead, ahead_stride, loop.index, vectors * LANES * emit.BYTES[dtype])
-                left, right = {}, {}
-                for row, column in order:
-                    if column not in right:
-                        right[column] = b.vector(loop.index, I64(column))
-                    if row not in left:
-                        left[row] = emit.splat(builder, builder.load(a.at(I64(row), loop.index)))
-                    _accumulate(builder, sums[row, column], left[row], right[column])
-            for (row, column), total in sums.items():
-                emit.store(builder, c.at(I64(row), I64(column)), builder.load(total), "float32")
+                _add_outer_product(builder, sums, a, b, loop.index, emit.multiply_add)
 
 
 @instruction(_outer_tile)
@@ -147,6 +161,42 @@ def multiply(
         column += vectors * LANES
 
 
+def _panel_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
+    c, a, b = _Matrix(builder, *args[0:2]), _Matrix(builder, *args[2:4]), _Matrix(builder, args[4], I64(PANEL_WIDTH))
+    num_rows, depth, add, ahead, ahead_stride, packing = args[5:]
+    for numbers in _cases(builder, packing, (1, 2) if PAIRS else (1,)):
+        # At least three tiles share the prefetching of the next panel.
+        size = -(-PANEL_WIDTH // 3) * UNROLL * numbers * ITEM_BYTES
+        operation = emit.multiply_add if numbers == 1 else emit.multiply_add_pairs
+        for rows in _cases(builder, num_rows, range(TILE_ROWS - 2, TILE_ROWS + 1)):
+            turns = builder.udiv(depth, I64(UNROLL))
+            with _sums(builder, c, rows, TILE_VECTORS, add) as sums, cgutils.for_range(builder, turns) as loop:
+                first = builder.mul(loop.index, I64(UNROLL))
+                _prefetch(builder, ahead, ahead_stride, first, size)
+                for offset in range(UNROLL):
+                    _add_outer_product(builder, sums, a, b, builder.add(first, I64(offset)), operation)
+
+
+@instruction(_panel_tile)
+def panel_tile(
+    c: Floats,
+    c_stride: int,
+    a: Floats,
+    a_stride: int,
+    panel: Floats,
+    rows: int,
+    depth: int,
+    add: bool,
+    ahead: Items,
+    ahead_stride: int,
+    packing: int,
+) -> None:
+    """As `outer_tile`, for 4 to 6 rows, a whole panel's width and a multiple of `UNROLL` steps.
+
+    With a `packing` of 2, each float of `a` and of the panel is a pair of bfloat16.
+    """
+
+
 def _pair_sums(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
     """Sums of neighbouring lanes. They stay within their group of four, where shuffles are cheap."""
     even = [group + lane for group in range(0, LANES, 4) for lane in (0, 2, LANES, LANES + 2)]
@@ -173,7 +223,8 @@ def _dot_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
             for column in range(DOT_COLUMNS):
                 right = b.vector(I64(column), place)
                 for row in range(rows):
-                    _accumulate(builder, sums[row][column], left[row], right)
+                    total = sums[row][column]
+                    builder.store(emit.multiply_add(builder, left[row], right, builder.load(total)), total)
         for row in range(rows):
             totals = [builder.load(total) for total in sums[row]]
             four = _pair_sums(builder, _pair_sums(builder, *totals[:2]), _pair_sums(builder, *totals[2:]))
@@ -204,16 +255,12 @@ def _turn(builder: ir.IRBuilder, *args: ir.Value) -> None:
             lines[row] = emit.shuffle(builder, *pair, low)
             lines[row + size] = emit.shuffle(builder, *pair, [lane + size for lane in low])
         size //= 2
-    for row, line in enumerate(lines):
-        parts = [line]
-        if paired:
-            bits = builder.bitcast(line, emit.shaped(emit.I32, line))
-            halves = builder.shl(bits, emit.constant(bits, 16)), builder.and_(bits, emit.constant(bits, -65536))
-            parts = [builder.bitcast(half, emit.VECTOR) for half in halves]
-        for offset, part in enumerate(parts):
-            emit.store(builder, target.at(I64(row * len(parts) + offset), I64(0)), part, "float32")
+    for numbers in _cases(builder, args[4], (1, 2) if PAIRS else (1,)):
+        parted = [part for line in lines for part in emit.unpair(builder, line)] if paired and numbers == 1 else lines
+        for row, line in enumerate(parted):
+            emit.store(builder, target.at(I64(row), I64(0)), line, "float32")
 
 
 @instruction(_turn)
-def turn(target: Floats, target_stride: int, source: Items, source_stride: int) -> None:
-    """Transpose `LANES` rows of `TURN_DEPTH` elements."""
+def turn(target: Floats, target_stride: int, source: Items, source_stride: int, packing: int) -> None:
+    """Transpose `LANES` rows of `TURN_DEPTH` elements. With a `packing` of 2, neighbours in a row stay one float."""

@@ -101,6 +101,10 @@ def keep(x: Vector, start: int, end: int) -> Vector:
 def sqrt(x: float) -> float: ...
 
 
+@instruction(lambda builder, address: address)
+def as_items(memory: Floats) -> Items: ...
+
+
 @instruction(emit.prefetch)
 def prefetch(source: Items) -> None: ...
 
