@@ -90,8 +90,8 @@ def _compare_with_stock(model: Any, packed: PackedModel, options: Options, world
         rows.close()
 
     actual = torch.cat([logits for step in ours for logits in step if logits is not None])
-    errors = _relative_error(actual, torch.cat(stock.logits))
     tolerance = max(TOLERANCE.get(dtype, 0.0) for dtype in (actual.dtype, *(la.spec.dtype for la in packed.layers)))
+    errors = _relative_error(actual, torch.cat(stock.logits), half_precision=bool(tolerance))
     error = float(errors.median() if tolerance else errors.max())
     tolerance = tolerance or TOLERANCE_FP32 * (1 if torch.backends.cuda.matmul.fp32_precision != "tf32" else 10)
     assert echo is not None
@@ -101,11 +101,17 @@ def _compare_with_stock(model: Any, packed: PackedModel, options: Options, world
         raise NotPageable(f"its packed logits differ from its own by {error:.2g} of their spread")
 
 
-def _relative_error(actual: Tensor, expected: Tensor) -> Tensor:
+def _relative_error(actual: Tensor, expected: Tensor, half_precision: bool = False) -> Tensor:
     actual, expected = actual.double().cpu(), expected.double().cpu()
     banned = (expected < -1e4) & (actual < -1e4)  # some models rule tokens out with a huge negative logit
     actual, expected = actual.masked_fill(banned, 0.0), expected.masked_fill(banned, 0.0)
-    return (actual - expected).norm(dim=-1) / (expected - expected.mean(-1, keepdim=True)).norm(dim=-1).clamp_min(1e-30)
+    error, spread = actual - expected, (expected - expected.mean(-1, keepdim=True)).norm(dim=-1, keepdim=True)
+    if half_precision:
+        # Logits may all lie far from zero, as GPT-2's do at 50 spreads. Rounding then shifts them together by a share
+        # of that distance, so the shift is measured against their size.
+        shift = error.mean(-1, keepdim=True)
+        error = error - shift + shift * spread / expected.norm(dim=-1, keepdim=True).clamp_min(1e-30)
+    return error.norm(dim=-1) / spread[:, 0].clamp_min(1e-30)
 
 
 @contextmanager
