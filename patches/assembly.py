@@ -14,6 +14,7 @@ from hf_paged.patches.compat import CACHE
 from hf_paged.patches.fusion import candidates, fuse
 from hf_paged.patches.packed import PackedModel
 from hf_paged.patches.sharding import is_sharded
+from hf_paged.patches.shortcut import find_shortcut, with_own_leaves
 from hf_paged.patches.survey import NotPageable, Survey
 from hf_paged.patches.tracing import tracing
 from hf_paged.patches.view import make_view
@@ -32,7 +33,8 @@ def assemble(model: Any, options: Options) -> PackedModel:
     selects = model._supports_logits_to_keep()
     last = {"logits_to_keep": positions[0, 1:2]} if selects else {}
     survey, before = Survey(applies_softcap), _random_state(model)
-    with tracing(candidates(view)) as traces:
+    swappable = candidates(view)
+    with with_own_leaves(view, swappable) as leaves, tracing([*swappable, *leaves]) as recording:
         output = attention.run_view(view, survey, input_ids, positions, use_cache=False, **last)
     if not survey.calls:
         raise NotPageable("it does not use Transformers' attention interface")
@@ -52,10 +54,16 @@ def assemble(model: Any, options: Options) -> PackedModel:
     layers = tuple(Layer(spec, select_backend(options.backend, spec, size, w), w) for spec, w in survey.layers)
     # Fusions are chosen by timing, so ranks might round differently.
     uniform = len({(layer.backend, layer.spec.device) for layer in layers}) == 1 and not is_sharded(model)
+    shortcut = None
     if uniform and (fusions := select_fusions(layers[0].backend, layers[0].spec, size)):
-        fuse(view, traces, survey.calls, fusions)
+        fused = fuse(view, {m: ts for m, ts in recording.traces.items() if m not in leaves}, survey.calls, fusions)
+        if selects and not reads_length:
+            inputs = input_ids, positions, last["logits_to_keep"]
+            shortcut = find_shortcut(view, recording, leaves, fused, inputs, output.logits)
     vocab_size = model.get_input_embeddings().weight.shape[0]
-    return PackedModel(view, tuple(survey.calls), layers, lengths, vocab_size, max_positions, selects, type(output))
+    return PackedModel(
+        view, tuple(survey.calls), layers, lengths, vocab_size, max_positions, selects, type(output), shortcut
+    )
 
 
 class _EmptyCache(DynamicCache):

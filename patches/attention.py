@@ -1,6 +1,7 @@
 """The attention and mask functions that a view runs. Both hand over to the forward that is in progress."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -50,11 +51,17 @@ def mask_rule(*, mask_function: Callable[..., Tensor], local_size: int | None = 
 
 def run_view(view: nn.Module, handler: Pass, input_ids: Tensor, position_ids: Tensor, **arguments: Any) -> Any:
     """`logits_to_keep` should be indices: given a count, some models slice their queries and their masks."""
-    tokens = current_pass.set(handler), current_view.set(view)
-    try:
+    with handled_by(handler, view):
         # With no mask, Transformers would search the positions for sequence boundaries, at the cost of a host sync.
         mask = torch.ones_like(input_ids)
         return view(input_ids=input_ids, position_ids=position_ids, attention_mask=mask, return_dict=True, **arguments)
+
+
+@contextmanager
+def handled_by(handler: Pass, view: nn.Module | None = None) -> Iterator[None]:
+    tokens = current_pass.set(handler), current_view.set(view)
+    try:
+        yield
     finally:
         current_pass.reset(tokens[0])
         current_view.reset(tokens[1])

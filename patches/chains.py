@@ -36,21 +36,21 @@ def find_chains(blocks: Blocks, traces: dict[nn.Module, list[Trace]]) -> list[Bl
     return chains
 
 
-def fuse_chain(view: nn.Module, chain: Blocks, fusions: Fusions) -> None:
+def fuse_chain(chain: Blocks, fusions: Fusions) -> None:
     """The first block does the work of all, and the others pass its result on."""
     first, *others = chain
     attentions = [block.self_attn for block in chain]
     modules = [module for block in chain for module in block.modules()]
     slots = [(m._parameters, name) for m in modules for name, p in m._parameters.items() if p is not None]
+    table, name = slots[0]
 
     def forward(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        weights = [parameters[name] for parameters, name in slots]
-        if not fits(x, weights[0]):
+        if not fits(x, table[name]):
             for block in chain:
                 x = type(block).forward(block, x, *args, **kwargs)
             return x
         handler = cast(PackedPass, current_pass.get())
-        addresses, scratch = [weight.data_ptr() for weight in weights], handler.step.scratch
+        addresses, scratch = [own[key].data_ptr() for own, key in slots], handler.step.scratch
         if first not in scratch or scratch[first][0] != addresses:
             scratch[first] = addresses, [describe() for describe in chain.values()]
         cos, sin = map(flat, kwargs["position_embeddings"])
@@ -61,18 +61,6 @@ def fuse_chain(view: nn.Module, chain: Blocks, fusions: Fusions) -> None:
     first.forward = forward
     for block in others:
         block.forward = lambda x, *_, **__: x
-    for layers in view.modules():
-        if type(layers) is nn.ModuleList and list(layers) == list(chain):
-            layers.__class__ = _ChainedLayers
-
-
-class _ChainedLayers(nn.ModuleList):
-    """A model that loops over a slice of all its layers need not visit those that do nothing."""
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice) and index.indices(len(self)) == (0, len(self), 1):
-            return [self._modules["0"]]
-        return super().__getitem__(index)
 
 
 def fits(x: Tensor, weight: Tensor) -> bool:

@@ -6,7 +6,7 @@ clamps and thresholds that a short input would not reach, and give the plain for
 
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +37,11 @@ SHAPING = {
 ACTIVATIONS: tuple[Activation, ...] = ("silu", "gelu_tanh")
 
 
+class Fused(NamedTuple):
+    chains: list[Blocks]
+    norms: set[nn.Module]
+
+
 def candidates(view: nn.Module) -> list[nn.Module]:
     """The modules to trace. The view gets its own copy of each leaf that may be swapped."""
     for parent in list(view.modules()):
@@ -46,7 +51,7 @@ def candidates(view: nn.Module) -> list[nn.Module]:
     return [m for m in view.modules() if (_is_norm(m) or _is_mlp(m) or _is_block(m)) and _is_untouched(m)]
 
 
-def fuse(view: nn.Module, traces: dict[nn.Module, list[Trace]], calls: list[AttentionCall], fusions: Fusions) -> None:
+def fuse(view: nn.Module, traces: dict[nn.Module, list[Trace]], calls: list[AttentionCall], fusions: Fusions) -> Fused:
     """Swap the forwards of a view whose layers all run on one device, on the backend of `fusions`."""
     plain = Fusions(cast(Backend, _DenseAttention()))
     scorings = {call.module: call.scoring for call in calls if sum(c.layer == call.layer for c in calls) == 1}
@@ -83,14 +88,16 @@ def fuse(view: nn.Module, traces: dict[nn.Module, list[Trace]], calls: list[Atte
 
         if equals(module, form):
             blocks[module] = describe
-    for chain in find_chains(blocks, traces):
-        fuse_chain(view, chain, fusions)
+    chains = find_chains(blocks, traces)
+    for chain in chains:
+        fuse_chain(chain, fusions)
     for module, activation in activations.items():
         module.forward = _fused(module, fusions.gated_mlp, lambda m, a=activation: _mlp(m, a), module.gate_proj)  # type: ignore[misc]
     for module, kind in centred.items():
         module.forward = _fused(module, fusions.rms_norm, lambda m, k=kind: _norm(m, k), module)  # type: ignore[misc]
     for module in linears:
         module.forward = _fused(module, fusions.linear, _linear, module)
+    return Fused(chains, set(centred))
 
 
 def _fused(module: nn.Module, kernel: Callable[..., Tensor], describe: Callable[[Any], Any], first: Any) -> Any:

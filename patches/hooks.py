@@ -25,6 +25,14 @@ def foreign_hook(modules: list[nn.Module]) -> str | None:
     return None
 
 
+def is_bare(module: nn.Module) -> bool:
+    """Whether a call reaches the module's own forward with nobody's hook or wrapper on the way, ours aside."""
+    state = vars(module)
+    authors = _authors(state.get("forward"), type(module).forward)
+    hooked = module._forward_hooks or module._forward_pre_hooks or PREVIOUS in state
+    return not hooked and all(author.startswith("hf_paged.") for author in authors)
+
+
 def is_foreign(hook: Any) -> bool:
     function = hook.func if isinstance(hook, functools.partial) else hook
     owner = getattr(function, "__module__", None) or ""

@@ -1,15 +1,18 @@
 """A Transformers model as the engine runs it: one packed forward per step, on a view."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from hf_paged.engine.runner import Step
 from hf_paged.engine.storage import Layer
 from hf_paged.errors import PagedError
-from hf_paged.patches.attention import attention_dtype, run_view
+from hf_paged.patches.attention import attention_dtype, handled_by, run_view
 from hf_paged.patches.survey import AttentionCall
+
+if TYPE_CHECKING:
+    from hf_paged.patches.shortcut import Shortcut
 
 CHANGED = "the model now calls its attention differently than when it was probed: call hf_paged.enable again"
 
@@ -24,6 +27,7 @@ class PackedModel:
     max_positions: int | None
     selects_logits: bool  # whether `logits_to_keep` takes indices
     output_type: type
+    shortcut: "Shortcut | None"
 
     @property
     def backend(self) -> str:
@@ -33,8 +37,13 @@ class PackedModel:
         handler = PackedPass(self.calls, step)
         wanted = step.logit_indices
         # Not every model can compute no logits at all.
-        arguments = {"logits_to_keep": wanted if len(wanted) else wanted.new_zeros(1)} if self.selects_logits else {}
-        logits = run_view(self.view, handler, step.input_ids, step.position_ids, use_cache=False, **arguments).logits[0]
+        kept, inputs = wanted if len(wanted) else wanted.new_zeros(1), (step.input_ids, step.position_ids)
+        if self.shortcut and self.shortcut.applies(wanted.device):
+            with handled_by(handler):
+                logits = self.shortcut(*inputs, kept)
+        else:
+            arguments = {"logits_to_keep": kept} if self.selects_logits else {}
+            logits = run_view(self.view, handler, *inputs, use_cache=False, **arguments).logits[0]
         if handler.count != len(self.calls):
             raise PagedError(CHANGED)
         return logits[: len(wanted)] if self.selects_logits else logits[wanted.to(logits.device)]

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -20,17 +20,26 @@ class Trace:
     used_outside: bool = False  # whether an operation outside all traced modules takes its output
 
 
+@dataclass
+class Recording:
+    traces: dict[nn.Module, list[Trace]] = field(default_factory=dict)
+    top: list[tuple[nn.Module, Trace]] = field(default_factory=list)  # those within no other, in order
+    outside: set[str] = field(default_factory=set)  # the operations on floating-point tensors between those
+
+
 _open: ContextVar[tuple[Trace, ...]] = ContextVar("hf_paged_traces", default=())
 
 
 @contextmanager
-def tracing(modules: list[nn.Module]) -> Iterator[dict[nn.Module, list[Trace]]]:
-    traces: dict[nn.Module, list[Trace]] = {}
+def tracing(modules: list[nn.Module]) -> Iterator[Recording]:
+    recording = Recording()
 
     def traced(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             trace = Trace(args, kwargs)
-            traces.setdefault(module, []).append(trace)
+            recording.traces.setdefault(module, []).append(trace)
+            if not _open.get():
+                recording.top.append((module, trace))
             with _opened((*_open.get(), trace)):
                 trace.output = forward(*args, **kwargs)
             return trace.output
@@ -40,8 +49,8 @@ def tracing(modules: list[nn.Module]) -> Iterator[dict[nn.Module, list[Trace]]]:
     for module in modules:
         module.forward = traced(module, module.forward)
     try:
-        with _Operations(traces):
-            yield traces
+        with _Operations(recording):
+            yield recording
     finally:
         for module in modules:
             del module.forward
@@ -62,15 +71,18 @@ def _opened(traces: tuple[Trace, ...]) -> Iterator[None]:
 
 
 class _Operations(TorchFunctionMode):
-    def __init__(self, traces: dict[nn.Module, list[Trace]]) -> None:
+    def __init__(self, recording: Recording) -> None:
         super().__init__()
-        self.traces = traces
+        self.recording = recording
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
         if not _open.get():
-            inputs = set(map(id, tree_leaves((args, kwargs))))
-            for trace in (trace for traces in self.traces.values() for trace in traces):
+            inputs = {id(leaf): leaf for leaf in tree_leaves((args, kwargs))}
+            if any(isinstance(leaf, Tensor) and leaf.is_floating_point() for leaf in inputs.values()):
+                self.recording.outside.add(name)
+            for _, trace in self.recording.top:
                 trace.used_outside |= trace.output is not None and id(trace.output) in inputs
         for trace in _open.get():
-            trace.operations.add(getattr(func, "__name__", ""))
+            trace.operations.add(name)
         return func(*args, **(kwargs or {}))

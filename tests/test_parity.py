@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_paged
-from hf_paged.engine import graphs
+from hf_paged.engine import engine
 from hf_paged.kernels import selection
 from hf_paged.kernels.cpu.fusions import CpuFusions
 from hf_paged.kernels.reference import ReferenceBackend
@@ -105,13 +105,13 @@ def read_a_wrong_block(monkeypatch):
 
 
 def shift_positions(monkeypatch):
-    build = graphs.build_step
+    build = engine.build_step
 
     def broken(chunks, *rest):
         step = build(chunks, *rest)
         return dataclasses.replace(step, position_ids=step.position_ids + (chunks[0].start > 0))
 
-    monkeypatch.setattr(graphs, "build_step", broken)
+    monkeypatch.setattr(engine, "build_step", broken)
 
 
 @pytest.mark.parametrize("sabotage", [zero_the_keys, read_a_wrong_block, shift_positions])

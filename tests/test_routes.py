@@ -11,6 +11,7 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import DynamicCache, GenerationConfig
 
 import hf_paged
+from hf_paged.patches.probe import _relative_error
 from hf_paged.patches.routing import KNOWN_FIELDS, LOOPS
 from tests import sweep
 from tests.differential import Recorder
@@ -277,10 +278,15 @@ def fused_modules(model):
     return {type(module).__name__ for module in list(view.modules())[1:] if "forward" in vars(module)}
 
 
+def has_shortcut(model):
+    return model._hf_paged.runtime.snapshot().packed.shortcut is not None
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gemma"])
 def test_families_get_the_fused_block(family):
     stock, paged = pair(tiny(family))
     assert any(name.endswith("DecoderLayer") for name in fused_modules(paged))
+    assert has_shortcut(paged)
     assert not any("forward" in vars(module) for module in list(paged.modules())[1:])
     check(stock, paged, "lockstep", **batch(9, 4), **AS_DICT, output_logits=True)
 
@@ -300,6 +306,43 @@ def test_blocks_whose_outputs_the_model_reads_are_not_run_as_one():
     stock, paged = pair(model)
     assert "LlamaDecoderLayer" in fused_modules(paged)
     check(stock, paged, **batch(9, 4))
+
+
+@pytest.mark.parametrize("change", ["nothing", "logits", "logits in place", "embeddings", "positions"])
+def test_a_forward_is_skipped_only_if_it_does_nothing_of_its_own(change):
+    """None of these changes shows on the probe's short input."""
+
+    class Decoder(transformers.LlamaModel):
+        def forward(self, input_ids=None, position_ids=None, inputs_embeds=None, **arguments):
+            x = self.embed_tokens(input_ids)
+            return super().forward(
+                inputs_embeds=x.clamp(max=1e4) if change == "embeddings" else x,
+                position_ids=position_ids.clamp(max=15) if change == "positions" else position_ids,
+                **arguments,
+            )
+
+    class Model(transformers.LlamaForCausalLM):
+        @functools.wraps(transformers.LlamaForCausalLM.forward)
+        def forward(self, **arguments):
+            output = super().forward(**arguments)
+            if change.startswith("logits"):
+                output.logits = output.logits.clamp(max=1e4) if change == "logits" else output.logits.clamp_(max=1e4)
+            return output
+
+    model = tiny()
+    model.__class__, model.model.__class__ = Model, Decoder
+    stock, paged = pair(model)
+    assert "LlamaDecoderLayer" in fused_modules(paged)
+    assert has_shortcut(paged) == (change == "nothing")
+    check(stock, paged, **batch(19, 4))
+
+
+def test_logits_far_from_zero_do_not_cost_a_model_its_route_in_half_precision():
+    spread = torch.randn(2, 500, generator=torch.Generator().manual_seed(0))
+    far = spread - 50
+    assert _relative_error(far * 1.01, far, half_precision=True).max() < 0.02 < _relative_error(far * 1.01, far).min()
+    assert _relative_error(far + spread.flip(0) / 2, far, half_precision=True).min() > 0.4
+    assert _relative_error(spread + 0.5, spread, half_precision=True).min() > 0.4
 
 
 def test_a_clamp_that_no_probe_reaches_prevents_fusion():
