@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from hf_paged.errors import UnsupportedError
-from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scoring
+from hf_paged.kernels.interface import Batch, LayerKV, LayerSpec, Scoring, TokenMajorBackend
 
 # (Token, query head) pairs in a tile of many. From 64 on, the CPU kernel may repack the whole pool at every call.
 PREFILL_ROWS = 63
@@ -48,7 +48,7 @@ class Plan(NamedTuple):
     unused: tuple[Tensor, Tensor]  # block and offset of the slots that are read along with live ones
 
 
-class FlexBackend(Backend):
+class FlexBackend(TokenMajorBackend):
     """Reads a contiguous pool in place. Any other pool gives the same results, but is copied at every call."""
 
     name = "flex"
@@ -65,10 +65,7 @@ class FlexBackend(Backend):
     def block_shapes(self, spec: LayerSpec, block_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         if spec.device.type == "cuda" and block_size < MIN_CUDA_SIDE:
             raise UnsupportedError(f'backend="flex" needs block_size >= {MIN_CUDA_SIDE} on a GPU, not {block_size}.')
-        return (block_size, spec.num_kv_heads, spec.key_dim), (block_size, spec.num_kv_heads, spec.value_dim)
-
-    def by_token(self, kv: LayerKV) -> LayerKV:
-        return kv
+        return super().block_shapes(spec, block_size)
 
     def attend(self, query: Tensor, kv: LayerKV, batch: Batch, scoring: Scoring) -> Tensor:
         if scoring.sinks is not None:

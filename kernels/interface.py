@@ -89,3 +89,13 @@ class Backend(ABC):
     @abstractmethod
     def attend(self, query: Tensor, kv: LayerKV, batch: Batch, scoring: Scoring) -> Tensor:
         """Return a contiguous `[T, num_heads, value_dim]`."""
+
+
+class TokenMajorBackend(Backend):
+    """A block is `[token, head, dim]`, so that consecutive blocks are one run of tokens."""
+
+    def block_shapes(self, spec: LayerSpec, block_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return (block_size, spec.num_kv_heads, spec.key_dim), (block_size, spec.num_kv_heads, spec.value_dim)
+
+    def by_token(self, kv: LayerKV) -> LayerKV:
+        return kv

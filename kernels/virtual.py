@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scoring
+from hf_paged.kernels.interface import Batch, LayerKV, Scoring, TokenMajorBackend
 from hf_paged.kernels.reference import dense_attention
 
 
@@ -19,17 +19,11 @@ class Span(NamedTuple):
     mask: Tensor | None  # None where it is plainly causal
 
 
-class VirtualBackend(Backend):
+class VirtualBackend(TokenMajorBackend):
     """Reads consecutive blocks in place. Any other table gives the same results, but is gathered at every call."""
 
     name = "virtual"
     contiguous_sequences = True
-
-    def block_shapes(self, spec: LayerSpec, block_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return (block_size, spec.num_kv_heads, spec.key_dim), (block_size, spec.num_kv_heads, spec.value_dim)
-
-    def by_token(self, kv: LayerKV) -> LayerKV:
-        return kv
 
     def attend(self, query: Tensor, kv: LayerKV, batch: Batch, scoring: Scoring) -> Tensor:
         name = self.name, scoring.window

@@ -93,10 +93,8 @@ class PagedCache(DynamicCache):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """It pickles as the `DynamicCache` with the same content."""
-        source, plain = (
-            copy.deepcopy(self),
-            DynamicCache(config=self._runtime.model.config.get_text_config(decoder=True)),
-        )
+        source = copy.deepcopy(self)
+        plain = DynamicCache(config=self._runtime.model.config.get_text_config(decoder=True))
         for index, layer in enumerate(source.layers):
             if not isinstance(layer, PagedLayer):
                 plain.layers[index] = layer
@@ -108,11 +106,9 @@ class PagedCache(DynamicCache):
 
     # In place
 
-    @property
-    def _is_gathered(self) -> bool:
-        return self._rows is None and any(
-            isinstance(layer, PagedLayer) and layer.is_initialized for layer in self.layers
-        )
+    def _why_gathered(self) -> str | None:
+        used = self._rows is None and any(isinstance(each, PagedLayer) and each.is_initialized for each in self.layers)
+        return self._gathers_for or ("the cache has been used by the model's own attention" if used else None)
 
     def _adopt(self, snapshot: Snapshot, tokens: list[list[int]], mask: Tensor) -> None:
         """Stand for these tokens. They are computed, mostly from the prefix cache, if the cache is ever used."""

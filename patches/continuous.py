@@ -135,9 +135,7 @@ class Submission:
         cache._adopt(self.snapshot, unpad(sequences[:, :-1], mask), mask)
         assert cache._rows is not None
         for sequence, length in zip(cache._rows.sequences, self.prepared.mask.sum(1).tolist(), strict=True):
-            sequence.num_prompt_tokens = min(
-                length, len(sequence.tokens)
-            )  # a KV budget replays its evictions from here
+            sequence.num_prompt_tokens = min(length, len(sequence.tokens))  # a KV budget replays evictions from here
         return cache
 
 

@@ -58,8 +58,8 @@ class _ByName:
 def plan_forward(cache: PagedCache, arguments: dict[str, Any]) -> Snapshot | str:
     """The model's snapshot if this forward can read the cache in place, or else the reason why not."""
     runtime, input_ids, given = cache._runtime, arguments.get("input_ids"), arguments.get("attention_mask")
-    if cache._gathers_for or cache._is_gathered:
-        return cache._gathers_for or "the cache has been used by the model's own attention"
+    if reason := cache._why_gathered():
+        return reason
     if runtime.options.route == "cache":
         return "route='cache' was asked for"
     if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in runtime.model.parameters()):

@@ -142,8 +142,8 @@ def _why_cache(runtime: Runtime, call: Prepared, snapshot: Snapshot) -> str | No
         return "the model reorders its cache itself"
     if call.input_ids.ndim != 2 or call.input_ids.dtype not in (torch.int64, torch.int32) or not len(call.input_ids):
         return "the input is not a batch of token ids"
-    if not call.owns_cache and (call.cache._gathers_for or call.cache._is_gathered):
-        return "the cache has been used by the model's own attention"
+    if not call.owns_cache and (reason := call.cache._why_gathered()):
+        return reason
     mask = call.mask
     if mask.shape != call.input_ids.shape:
         return None if not call.owns_cache else "attention_mask and input_ids differ in shape"
