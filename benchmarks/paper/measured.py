@@ -1,18 +1,16 @@
 """The timed experiments, on the real engine. They need a quiet machine, and size themselves to a time limit."""
 
-import platform
+import copy
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
-import psutil
-import torch
 
+from benchmarks import report as common
 from benchmarks.paper.policies import PAGED, SYSTEMS
 from benchmarks.paper.real import RealServer
 from benchmarks.paper.report import Curves, Report, Row
@@ -24,9 +22,10 @@ from hf_paged.options import BLOCK_SIZES
 SHRINK = 8  # ShareGPT-like lengths are divided by this
 SETUP = Setup(slots=512, longest=MAX_LENGTH // SHRINK, max_batch_tokens=512)
 USERS = (1, 2, 4, 8, 16, 32)
-LOADS = (0.25, 0.5, 0.8)  # of the rate that hf_paged serves with a full queue
+LOADS = (0.25, 0.5, 0.75, 1.0)  # of the rate that hf_paged serves with a full queue
 PREEMPTIONS = ("recompute", "swap", "auto")
 ABLATION_ROWS, ABLATION_CONTEXT = 8, 256
+ROUNDS = 3  # in which the settings of an ablation take turns
 PERCENTILES = (50, 95, 99)
 
 
@@ -37,19 +36,22 @@ def queries(count: int) -> list[Query]:
 class Measurements:
     def __init__(self, model: Any, deadline: float) -> None:
         self.deadline = deadline
-        # Enabling a model takes seconds, so a server is kept until other options are asked for.
-        self.server = lru_cache(1)(partial(RealServer, model, deadline, max_batch_tokens=SETUP.max_batch_tokens))
+        self.model = model
         self.setup = SETUP
         self.tables: dict[str, list[Row]] = defaultdict(list)
         self.curves: dict[str, Curves] = defaultdict(lambda: defaultdict(dict))
+
+    def server(self, **options: Any) -> RealServer:
+        """On a copy of the model, so that several can take turns."""
+        return RealServer(copy.deepcopy(self.model), self.deadline, max_batch_tokens=SETUP.max_batch_tokens, **options)
 
     def run_all(self) -> bool:
         """Returns whether everything ended in time. Each part takes its share of the time that is left."""
         try:
             self.warm_up()
-            self.concurrency(0.12)
+            self.concurrency(0.17)
             self.block_sizes(0.08)
-            self.preemption(0.1)
+            self.preemption(0.14)
             self.serving(0.8)
         except TimeoutError:
             return False
@@ -90,27 +92,41 @@ class Measurements:
 
     def block_sizes(self, share: float) -> None:
         """The time of a decode step, and of one that first takes every row's blocks away."""
-        prefills = 2 * len(BLOCK_SIZES) * ABLATION_ROWS * self.setup.costs.token
+        prefills = (1 + ROUNDS) * len(BLOCK_SIZES) * ABLATION_ROWS * self.setup.costs.token
         context = int(min(ABLATION_CONTEXT, max(4, share * (self.deadline - time.monotonic()) / max(prefills, 1e-9))))
-        for size in BLOCK_SIZES:
-            server = self.server(block_size=size)
-            outputs = [server.add(Query([100 + row] * context, 64))[0] for row in range(ABLATION_ROWS)]
-            _time_next_token(server, outputs)
-            row: Row = {"Block size": size, "Context": context}
-            for name, swap, repeats in (("Decode", None, 15), ("Swap", True, 3), ("Recompute", False, 1)):
-                seconds = statistics.median(_time_next_token(server, outputs, swap) for _ in range(repeats))
+        servers = {size: self.server(block_size=size) for size in BLOCK_SIZES}
+        prompts = [Query([100 + row] * context, 128) for row in range(ABLATION_ROWS)]
+        outputs = {size: [server.add(query)[0] for query in prompts] for size, server in servers.items()}
+        rows: dict[int, Row] = {size: {"Block size": size, "Context": context} for size in servers}
+        for name, swap, repeats in (("Decode", None, 10), ("Swap", True, 3), ("Recompute", False, 1)):
+            turns = [
+                {size: _time_next_token(server, outputs[size], swap) for size, server in servers.items()}
+                for _ in range(repeats * ROUNDS)
+            ]
+            for size, row in rows.items():
+                seconds = statistics.median(turn[size] for turn in turns)
                 row[f"{name} (ms)"] = self.curves["Block size"][name][size] = 1e3 * seconds
-            self.tables["measured-block-size"].append(row)
+        self.tables["measured-block-size"] += rows.values()
 
     def preemption(self, share: float) -> None:
         """All requests at once, in the capped pool."""
-        count = self.affordable(share, lambda n: [simulate(self.setup, PAGED, queries(n))] * len(PREEMPTIONS))
-        for mode in PREEMPTIONS:
-            server = self.server(block_size=SETUP.block_size, num_blocks=SETUP.num_blocks(PAGED), preemption=mode)
-            run, counters = serve(server, queries(count)), server.scheduler.counters
-            row = {"preemption": mode, "Requests": count, "Tokens/s": run.tokens_per_second}
-            counts = {"Preemptions": counters.preemptions, "Swapped blocks": counters.swapped_blocks}
-            self.tables["measured-preemption"].append(row | counts | {"Computed tokens": counters.computed_tokens})
+        runs = ROUNDS * len(PREEMPTIONS)
+        count = self.affordable(share, lambda n: [simulate(self.setup, PAGED, queries(n))] * runs)
+        cap = {"block_size": SETUP.block_size, "num_blocks": SETUP.num_blocks(PAGED)}
+        servers = {mode: self.server(preemption=mode, **cap) for mode in PREEMPTIONS}
+        turns = [{mode: serve(server, queries(count)) for mode, server in servers.items()} for _ in range(ROUNDS)]
+        for mode, server in servers.items():
+            rate, counters = (
+                statistics.median(turn[mode].tokens_per_second for turn in turns),
+                server.scheduler.counters,
+            )
+            totals = {
+                "Preemptions": counters.preemptions,
+                "Swapped blocks": counters.swapped_blocks,
+                "Computed tokens": counters.computed_tokens,
+            }
+            row = {"preemption": mode, "Requests": count, "Tokens/s": rate}
+            self.tables["measured-preemption"].append(row | {name: total // ROUNDS for name, total in totals.items()})
 
     def serving(self, share: float) -> None:
         """Poisson arrivals. Every run is also simulated, with costs that were fitted to other runs."""
@@ -123,13 +139,22 @@ class Measurements:
         count = self.affordable(
             share, lambda n: [simulate(self.setup, system, arrivals(n, rate)) for system in SYSTEMS for rate in rates]
         )
-        for system in reversed(SYSTEMS):
-            blocks = SETUP.num_blocks(system)
-            server = self.server(block_size=SETUP.block_size, num_blocks=blocks, preemption="recompute")
+        servers = {
+            system: self.server(
+                block_size=SETUP.block_size, num_blocks=SETUP.num_blocks(system), preemption="recompute"
+            )
+            for system in reversed(SYSTEMS)
+        }
+        runs = {
+            (system, rate): serve(server, arrivals(count, rate), SETUP.baseline(system))
+            for rate in rates
+            for system, server in servers.items()
+        }
+        for system in servers:
             row: Row = {"System": system, "Requests": count}
             busy_errors, latency_errors = [], []
             for rate in rates:
-                run = serve(server, arrivals(count, rate), SETUP.baseline(system))
+                run = runs[system, rate]
                 model = simulate(self.setup, system, arrivals(count, rate))
                 row[f"At {rate:.3g} requests/s (ms/token)"] = 1e3 * run.normalized_latency
                 self.curves["Measured"][system][rate] = run.normalized_latency
@@ -161,10 +186,8 @@ def _span(percentages: list[float]) -> str:
 def measured(report: Report, model: Any, deadline: float) -> None:
     results = Measurements(model, deadline)
     complete = results.run_all()
-    threads = torch.get_num_threads()
-    machine = {"cpu": platform.machine(), "cores": psutil.cpu_count(), "threads": threads, "torch": torch.__version__}
     details = {"kind": "measured", "model": model.name_or_path, "complete": complete, "slots": SETUP.slots}
-    report.save("measured", results.tables, **details, machine=machine, curves=results.curves)
+    report.save("measured", results.tables, **details, machine=common.machine(), curves=results.curves)
     plots = {
         "serving": (["Measured", "Simulation, fitted costs"], "requests/s", "normalized latency (s/token)"),
         "concurrency": (["First token", "Next token"], "users", "ms"),
