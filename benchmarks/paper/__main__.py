@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="the folder of public data; without it, lengths are synthetic")
     parser.add_argument("--output", type=Path, default=Path("docs/results"))
     parser.add_argument("--model", default="distilbert/distilgpt2", help="for `measured`")
-    parser.add_argument("--seconds", type=float, default=720, help="the most that `measured` takes")
+    parser.add_argument("--seconds", type=float, default=660, help="the most that `measured` takes")
     args = parser.parse_args()
     args.output.mkdir(parents=True, exist_ok=True)
     if args.experiment in UNTIMED:

@@ -67,7 +67,7 @@ class Storage:
 
     def grow(self, needed: int) -> int:
         """Make room for `needed` blocks if the budget allows, and return how many there is room for."""
-        ahead = max(self.size if self._copies_to_grow else 0, MIN_GROWTH // self.block_bytes)
+        ahead = max(self.size if self._copies_to_grow else self.size // 16, MIN_GROWTH // self.block_bytes)
         wanted = min(needed if self.frugal else max(needed, self.size + ahead), self.max_blocks or 2**31 // 256)
         if wanted > self.size:
             self.resize(self.world.least(self.charge.raise_to(needed, wanted)))
