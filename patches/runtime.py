@@ -17,7 +17,7 @@ from hf_paged.engine.engine import Engine
 from hf_paged.engine.forking import go_serial_if_forked
 from hf_paged.engine.gathered import GatheredPool
 from hf_paged.engine.memory import Account, configured_budget
-from hf_paged.engine.runner import Context
+from hf_paged.engine.runner import Context, autocast_state
 from hf_paged.errors import UnsupportedError
 from hf_paged.options import Options
 from hf_paged.patches import fingerprint
@@ -87,10 +87,7 @@ class Runtime:
                 engine.forget_weights()
                 if self.world.size > 1:
                     engine.release()  # one rank may have done so alone
-            kinds = dict.fromkeys(layer.spec.device.type for layer in packed.layers)
-            autocast = tuple(
-                (kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind)
-            )
+            autocast = autocast_state(dict.fromkeys(layer.spec.device.type for layer in packed.layers))
             salt = (
                 hashlib.sha256(repr((self._epoch, autocast)).encode()).digest() if self.options.prefix_cache else None
             )

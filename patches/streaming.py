@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_paged.engine.runner import autocast_state
 from hf_paged.patches.batching import start
 from hf_paged.patches.interception import Intercept
 
@@ -52,7 +53,7 @@ class _Streamer:
 def _stream_from_thread(generate: Callable[..., Any]) -> Generator[int, None, None]:
     """The other routes are Transformers' own loop, which pushes its tokens."""
     streamer = _Streamer()
-    autocast = [(kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+    autocast = autocast_state(("cpu", "cuda"))
 
     def run() -> None:
         try:

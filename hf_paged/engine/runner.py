@@ -1,5 +1,6 @@
 """A step as the model sees it, and the state of the thread that it runs under."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -60,6 +61,11 @@ class Context:
                 if kind in dtypes or torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtypes.get(kind), enabled=kind in dtypes))
             return self.model(step)
+
+
+def autocast_state(kinds: Iterable[str]) -> tuple[tuple[str, torch.dtype], ...]:
+    """Those of the device types on which this thread autocasts, each with its dtype."""
+    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind))
 
 
 def build_step(chunks: tuple[Chunk, ...], store: Store, scratch: dict[Any, Any], chosen: Tensor | None = None) -> Step:
