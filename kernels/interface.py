@@ -1,8 +1,9 @@
 """What every attention backend is given, and what it must do."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,14 +21,21 @@ class LayerSpec:
     device: torch.device
 
 
-class LayerKV(NamedTuple):
-    """One layer's pool: `[num_blocks, *block_shape]` each.
+@dataclass(frozen=True, eq=False)
+class LayerKV:
+    """One layer's pool: `[num_blocks, *block_shape]` each. It unpacks as its keys and values.
 
     A block is contiguous, but `stride(0)` may be far larger than a block, and offsets may pass 2**31.
     """
 
     keys: Tensor
     values: Tensor
+    # int64 [2], on the pool's device: where `keys` and `values` start. This tensor stays where it is when the pool is
+    # resized, so a CUDA graph whose kernels find the pool through it stays valid.
+    addresses: Tensor | None = None
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.keys, self.values))
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,7 @@ class Batch:
     max_query_len: int
     max_context_len: int
     shared_prefix_len: int = 0  # a hint: tokens in whole blocks that all sequences share, before every query
+    host: "Batch | None" = None  # the same batch in host memory, which can be read without waiting for the device
     plans: dict[Any, Any] = field(default_factory=dict)  # what a backend works out once and reuses for every layer
 
 
@@ -67,6 +76,7 @@ class Backend(ABC):
     name: str
     contiguous_pool: bool = False  # wants each layer's keys, and its values, as one contiguous tensor
     contiguous_sequences: bool = False  # wants each sequence's blocks consecutive, and its tokens evenly spaced
+    capturable: bool = False  # reads no tensor on the host, and finds the pool through `LayerKV.addresses`
 
     def supports(self, spec: LayerSpec) -> bool:
         return True
@@ -85,6 +95,15 @@ class Backend(ABC):
         slots = batch.slots[real].long()
         for pool, new in zip(self.by_token(kv), (key, value), strict=True):
             pool[slots // batch.block_size, slots % batch.block_size] = new[real]
+
+    def copy_blocks(self, kvs: Sequence[LayerKV], sources: Tensor, targets: Tensor) -> None:
+        """Copy whole blocks within the pools of these layers, which are on one device.
+
+        The block ids are int64, on that device. The targets are distinct, and none of them is a source.
+        """
+        for kv in kvs:
+            for pool in kv:
+                pool.index_copy_(0, targets, pool.index_select(0, sources))
 
     @abstractmethod
     def attend(self, query: Tensor, kv: LayerKV, batch: Batch, scoring: Scoring) -> Tensor:

@@ -144,7 +144,7 @@ def test_padding_rows_and_a_loose_bound(options: list[str], max_context_len: int
     expected_kv = LayerKV(*(pool.clone() for pool in problem.kv))
     ReferenceBackend().write(expected_kv, problem.key, problem.value, batch)
     BACKEND.write(problem.kv, problem.key, problem.value, batch)
-    torch.testing.assert_close(problem.kv, expected_kv, atol=0, rtol=0, equal_nan=True)
+    torch.testing.assert_close(list(problem.kv), list(expected_kv), atol=0, rtol=0, equal_nan=True)
 
     actual = BACKEND.attend(problem.query, problem.kv, batch, scoring)
     batch.context_lens[1] = 1  # the reference has no padding rows
