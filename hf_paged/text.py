@@ -212,8 +212,11 @@ def _is_from_ray(column: Any) -> bool:
 
 
 def _call(model: Any, tokens: list[int], settings: dict[str, Any]) -> Callable[..., Any]:
-    input_ids = torch.tensor([tokens], device="cpu" if model.device.type == "meta" else model.device)
-    return functools.partial(model.generate, input_ids=input_ids, attention_mask=torch.ones_like(input_ids), **settings)
+    def call(on_host: bool = False, **more: Any) -> Any:
+        input_ids = torch.tensor([tokens], device="cpu" if on_host or model.device.type == "meta" else model.device)
+        return model.generate(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), **settings | more)
+
+    return call
 
 
 def _setting(model: Any, settings: dict[str, Any], name: str, default: Any = None) -> Any:

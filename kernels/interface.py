@@ -91,10 +91,14 @@ class Backend(ABC):
 
     def write(self, kv: LayerKV, key: Tensor, value: Tensor, batch: Batch) -> None:
         """Store the new tokens. All are stored before any attends, so a sequence may read what another one wrote."""
-        real = batch.slots >= 0
-        slots = batch.slots[real].long()
+        if "written places" not in batch.plans:
+            has_padding = bool(((batch.host or batch).slots < 0).any())
+            real = (batch.slots >= 0).nonzero()[:, 0] if has_padding else slice(None)
+            slots = batch.slots[real].long()
+            batch.plans["written places"] = real, slots // batch.block_size, slots % batch.block_size
+        real, blocks, offsets = batch.plans["written places"]
         for pool, new in zip(self.by_token(kv), (key, value), strict=True):
-            pool[slots // batch.block_size, slots % batch.block_size] = new[real]
+            pool[blocks, offsets] = new[real]
 
     def copy_blocks(self, kvs: Sequence[LayerKV], sources: Tensor, targets: Tensor) -> None:
         """Copy whole blocks within the pools of these layers, which are on one device.

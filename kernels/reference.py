@@ -1,41 +1,160 @@
-"""Paged attention in plain PyTorch: for any device and dtype, and the oracle for the tuned backends."""
+"""Paged attention in plain PyTorch, for any device and dtype: the fallback where no tuned backend runs.
+
+Sequences of like size are gathered into a padded batch for SDPA, so the number of operations does not grow with the
+rows. That copies their KV once a step, as a `DynamicCache` does when it appends.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from hf_paged.kernels.interface import Backend, Batch, LayerKV, Scoring
+
+# In pairs of a query and a key. Each gathered key also counts as this many queries.
+KEY_COST = 16
+GROUP_COST = {"cpu": 1 << 12}  # the padding that is as dear as one more group's operations
+GROUP_COST_ELSEWHERE = 1 << 18
+MAX_GROUP = {"cpu": 1 << 17}  # so that a gathered group stays in the cache
+MAX_GROUP_ELSEWHERE = 1 << 21
+
+
+class Extent(NamedTuple):
+    """What one sequence reads."""
+
+    new: int
+    seen: int  # the last tokens of its context that any of its queries can see
+    row: int
+    start: int  # among the packed tokens
+    length: int
+
+
+class Group:
+    """Sequences that attend in one call. Padding repeats a real query or key, so no unused slot is ever read."""
+
+    def __init__(self, extents: list[Extent], batch: Batch, window: int | None, dtype: torch.dtype) -> None:
+        device, size = batch.slots.device, batch.block_size
+        self.num_queries, num_keys = max(e.new for e in extents), max(e.seen for e in extents)
+        host = torch.tensor(extents, device="cpu", pin_memory=device.type == "cuda")
+        new, seen, rows, starts, lengths = host.to(device, non_blocking=device.type == "cuda").T[:, :, None]
+        offsets = torch.arange(self.num_queries, device=device).minimum(new - 1)
+        self.tokens = (starts + offsets).flatten()
+        places = lengths - seen + torch.arange(num_keys, device=device)
+        real = places.minimum(lengths - 1)
+        self.blocks, self.offsets = batch.block_tables[rows, real // size].long(), real % size
+        self._indices: dict[tuple[int, ...], Tensor] = {}
+
+        is_even = all((e.new, e.seen) == (self.num_queries, num_keys) for e in extents)
+        self.is_causal = is_even and 1 < self.num_queries == num_keys <= (window or num_keys)
+        self.sees_all = is_even and self.num_queries == 1
+        self._positions, self._places = lengths - new + offsets, places
+        self._window, self._dtype = window, dtype
+
+    @cached_property
+    def bias(self) -> Tensor:
+        """`[sequence, 1, query, key]`"""
+        positions, places = self._positions[:, None, :, None], self._places[:, None, None, :]
+        hidden = places > positions
+        if self._window:
+            hidden |= places <= positions - self._window
+        return torch.zeros_like(hidden, dtype=self._dtype).masked_fill_(hidden, -torch.inf)
+
+    def gather(self, pool: Tensor, repeats: int) -> Tensor:
+        """From `[block, head, token, dim]` to `[sequence, head * repeats, token, dim]`, in one copy."""
+        num_blocks, heads, size, dim = pool.shape
+        unit = math.gcd(pool.stride(0), dim)
+        key = pool.stride(0), heads, dim, repeats
+        if key not in self._indices:
+            own = torch.arange(heads * repeats, device=pool.device)[:, None] // repeats * size
+            starts = self.blocks[:, None] * pool.stride(0) + (own + self.offsets[:, None]) * dim
+            self._indices[key] = starts // unit
+        last = ((num_blocks - 1) * pool.stride(0) + (heads * size - 1) * dim) // unit
+        indices = self._indices[key]
+        return pool.as_strided((last + 1, dim), (unit, 1)).index_select(0, indices.flatten()).view(*indices.shape, dim)
 
 
 class ReferenceBackend(Backend):
     name = "reference"
 
     def attend(self, query: Tensor, kv: LayerKV, batch: Batch, scoring: Scoring) -> Tensor:
-        keys, values = self.by_token(kv)
-        output = query.new_zeros(*query.shape[:2], values.shape[-1])
-        starts = batch.query_starts.tolist()
-        for row, length in enumerate(batch.context_lens.tolist()):
-            if not length:  # padding
-                continue
-            start, end = starts[row], starts[row + 1]
-            first = max(0, length - (end - start) - scoring.window + 1) if scoring.window else 0
-            places = torch.arange(first, length, device=query.device)
-            where = batch.block_tables[row, places // batch.block_size].long(), places % batch.block_size
-            output[start:end] = dense_attention(query[start:end], keys[where], values[where], scoring)
+        key = "gathered groups", scoring.window, query.dtype
+        if key not in batch.plans:
+            batch.plans[key] = [Group(e, batch, scoring.window, query.dtype) for e in _grouped(batch, scoring.window)]
+        output = query.new_zeros(*query.shape[:2], kv.values.shape[-1])
+        with torch.autocast(query.device.type, enabled=False):
+            for group in batch.plans[key]:
+                queries = query.index_select(0, group.tokens).unflatten(0, (-1, group.num_queries))
+                output.index_copy_(0, group.tokens, _attend(queries, kv, group, scoring).flatten(0, 1))
         return output
 
 
-def dense_attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-    """Attention for one sequence whose queries are its last tokens. All are `[tokens, heads, dim]`."""
-    exact = torch.promote_types(query.dtype, torch.float32)
-    grouped = query.to(exact).unflatten(1, (key.shape[1], -1))
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, key.to(exact)) * scoring.scale
+def _grouped(batch: Batch, window: int | None) -> Iterator[list[Extent]]:
+    """Longest first, a sequence joins the last group unless its padding there would cost more than a new one."""
+    host, kind = batch.host or batch, batch.slots.device.type
+    starts, extents = host.query_starts.tolist(), []
+    for row, length in enumerate(host.context_lens.tolist()):
+        new = starts[row + 1] - starts[row]
+        if new and length:
+            extents.append(Extent(new, min(length, (window or length) + new - 1), row, starts[row], length))
+    group: list[Extent] = []
+    widest = useful = 0
+    for extent in sorted(extents, reverse=True):
+        own = (extent.new + KEY_COST) * extent.seen
+        if group:
+            padded = (len(group) + 1) * (group[0].new + KEY_COST) * max(widest, extent.seen)
+            is_wasteful = padded - useful - own > GROUP_COST.get(kind, GROUP_COST_ELSEWHERE)
+            if is_wasteful or padded > MAX_GROUP.get(kind, MAX_GROUP_ELSEWHERE):
+                yield group
+                group, widest, useful = [], 0, 0
+        group.append(extent)
+        widest, useful = max(widest, extent.seen), useful + own
+    if group:
+        yield group
+
+
+def _attend(queries: Tensor, kv: LayerKV, group: Group, scoring: Scoring) -> Tensor:
+    """Take and return `[sequence, token, head, dim]`."""
+    count, new, heads, _ = queries.shape
+    kv_heads = kv.keys.shape[1]
+    if scoring.softcap or scoring.sinks is not None:  # SDPA has neither
+        keys, values = (group.gather(pool, 1) for pool in kv)
+        return _weigh_values(queries, keys, values, group.bias, scoring)
+    if new == 1:
+        # The query heads of one KV head become rows, so its keys are gathered and read once for all of them.
+        keys, values = (group.gather(pool, 1) for pool in kv)
+        rows, bias = queries.view(count, kv_heads, heads // kv_heads, -1), None if group.sees_all else group.bias
+        return scaled_dot_product_attention(rows, keys, values, bias, scale=scoring.scale).reshape(count, 1, heads, -1)
+    keys, values = (group.gather(pool, heads // kv_heads) for pool in kv)
+    bias = None if group.is_causal else group.bias
+    return scaled_dot_product_attention(
+        queries.transpose(1, 2), keys, values, bias, is_causal=group.is_causal, scale=scoring.scale
+    ).transpose(1, 2)
+
+
+def _weigh_values(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:
+    """Attention written out, for `[sequence, token, head, dim]` queries and `[sequence, head, token, dim]` KV."""
+    exact = torch.promote_types(queries.dtype, torch.float32)
+    grouped = queries.to(exact).unflatten(2, (keys.shape[1], -1))
+    scores = torch.einsum("sqhgd,shkd->shgqk", grouped, keys.to(exact)) * scoring.scale
     if scoring.softcap:
         scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
-    places = torch.arange(len(key), device=key.device)
-    distance = places[len(key) - len(query) :, None] - places
-    scores.masked_fill_((distance < 0) | (distance >= (scoring.window or len(key))), -torch.inf)
+    scores = scores + bias[:, None]
     if scoring.sinks is not None:
-        sinks = scoring.sinks.to(exact).view(key.shape[1], -1, 1, 1)
-        scores = torch.cat([scores, sinks.expand(*scores.shape[:3], 1)], dim=-1)
-    weights = scores.softmax(dim=-1)[..., : len(key)]
-    return torch.einsum("hgqk,khd->qhgd", weights, value.to(exact)).flatten(1, 2).to(query.dtype)
+        sinks = scoring.sinks.to(exact).view(keys.shape[1], -1, 1, 1)
+        scores = torch.cat([scores, sinks.expand(*scores.shape[:4], 1)], dim=-1)
+    weights = scores.softmax(dim=-1)[..., : keys.shape[2]]
+    return torch.einsum("shgqk,shkd->sqhgd", weights, values.to(exact)).flatten(2, 3).to(queries.dtype)
+
+
+def dense_attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    """The oracle: attention for one sequence whose queries are its last tokens. All are `[tokens, heads, dim]`."""
+    places = torch.arange(len(key), device=key.device)
+    distances = places[len(key) - len(query) :, None] - places
+    hidden = (distances < 0) | (distances >= (scoring.window or len(key)))
+    bias = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+    keys, values = key.transpose(0, 1)[None], value.transpose(0, 1)[None]
+    return _weigh_values(query[None], keys, values, bias[None, None], scoring)[0]

@@ -31,7 +31,8 @@ def assemble(model: Any, options: Options) -> PackedModel:
     positions = torch.arange(3, device=input_ids.device)[None]
 
     selects = model._supports_logits_to_keep()
-    last = {"logits_to_keep": positions[0, 1:2]} if selects else {}
+    is_spread = len({parameter.device for parameter in model.parameters() if not parameter.is_meta}) > 1
+    last = {"logits_to_keep": [1] if is_spread else positions[0, 1:2]} if selects else {}
     survey, before = Survey(applies_softcap), _random_state(model)
     swappable = candidates(view)
     with with_own_leaves(view, swappable) as leaves, tracing([*swappable, *leaves]) as recording:
@@ -57,12 +58,21 @@ def assemble(model: Any, options: Options) -> PackedModel:
     shortcut = None
     if uniform and (fusions := select_fusions(layers[0].backend, layers[0].spec, size)):
         fused = fuse(view, {m: ts for m, ts in recording.traces.items() if m not in leaves}, survey.calls, fusions)
-        if selects and not reads_length:
-            inputs = input_ids, positions, last["logits_to_keep"]
+        if selects and not reads_length and not is_spread:
+            inputs = input_ids, positions, positions[0, 1:2]
             shortcut = find_shortcut(view, recording, leaves, fused, inputs, output.logits)
     vocab_size = model.get_input_embeddings().weight.shape[0]
     return PackedModel(
-        view, tuple(survey.calls), layers, lengths, vocab_size, max_positions, selects, type(output), shortcut
+        view,
+        tuple(survey.calls),
+        layers,
+        lengths,
+        vocab_size,
+        max_positions,
+        selects,
+        is_spread,
+        type(output),
+        shortcut,
     )
 
 

@@ -4,6 +4,7 @@ Each call is made twice. The first time, it is unwound as soon as the engine has
 returns the finished result at once. So the code around `generate` is the caller's own, and no call is padded.
 """
 
+import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 
 from hf_paged.patches.continuous import Submission
 from hf_paged.patches.interception import Intercept, Submitted, intercept
+from hf_paged.patches.lookup import installed
 from hf_paged.patches.progress import Progress
 from hf_paged.patches.runtime import Runtime
 
@@ -45,12 +47,34 @@ def start(function: Callable[[], Any], client: Intercept) -> Started:
         return Started(function, submitted.submission)
 
 
+class _Starter:
+    """Leaves the inputs of calls on the host for as long as they join the batch.
+
+    Preparing a call on a GPU takes a dozen host syncs, and each would wait for the step that is running there.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.on_host = model.device.type not in ("cpu", "meta") and model.generate is installed(model)
+
+    def __call__(self, function: Callable[..., Any], client: Intercept) -> Started:
+        if self.on_host:
+            client.batched_only = client.on_host = True
+            started = start(functools.partial(function, on_host=True), client)
+            if started.submission is not None:
+                return started
+            self.on_host = client.batched_only = client.on_host = False
+        return start(function, client)
+
+
 def in_order(
-    runtime: Runtime, functions: Iterable[Callable[[], Any]], total: int | None, interrupted: Callable[[], bool] = bool
+    runtime: Runtime, functions: Iterable[Callable[..., Any]], total: int | None, interrupted: Callable[[], bool] = bool
 ) -> Iterator[Any]:
-    """Yield what each function returns. An exception comes out in its place, after the results before it."""
-    width = runtime.options.running_limit
-    source: Iterator[Callable[[], Any]] | None = iter(functions)
+    """Yield what each function returns. An exception comes out in its place, after the results before it.
+
+    Each function takes `on_host=True`, to make its call without moving the inputs to the model's device.
+    """
+    width, begin = runtime.options.running_limit, _Starter(runtime.model)
+    source: Iterator[Callable[..., Any]] | None = iter(functions)
     queue: deque[Started] = deque()
     finished = tokens = 0
     engine, closed = None, False
@@ -58,10 +82,12 @@ def in_order(
         with Progress(runtime, total, "prompt") as progress:
             while (source or queue) and not interrupted():
                 client, active = Intercept(), sum(not item.done for item in queue)
+                # Each round of new calls checks the model for changes, so they come several at a time.
+                wanted = width + width // 8 if active < width else 0
                 # A call on another route has run to its end by now, so its result is not held back for later ones.
-                while source and active < width and len(queue) < LOOK_AHEAD * width and not _is_direct(queue):
+                while source and active < wanted and len(queue) < LOOK_AHEAD * width and not _is_direct(queue):
                     try:
-                        queue.append(start(next(source), client))
+                        queue.append(begin(next(source), client))
                     except StopIteration:
                         source = None
                     except Exception as error:

@@ -6,8 +6,8 @@ import inspect
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
-from transformers.generation import EncoderRepetitionPenaltyLogitsProcessor, GenerateDecoderOnlyOutput
+from transformers import GenerationMixin, generation
+from transformers.generation import GenerateDecoderOnlyOutput
 
 CACHE_NAMES = ("cache", "past_key_values")
 # The name of the cache among a forward's arguments and an output's fields.
@@ -36,5 +36,12 @@ def ranks_sampled_beams() -> bool:
 def penalises_every_sample() -> bool:
     """Whether `encoder_repetition_penalty` follows a prompt to its samples and beams, or goes by row number alone."""
     ids = torch.zeros(1, 1, dtype=torch.long, device="cpu")
-    scores = EncoderRepetitionPenaltyLogitsProcessor(2.0, ids)(ids, torch.ones(2, 1, device="cpu"))
+    scores = generation.EncoderRepetitionPenaltyLogitsProcessor(2.0, ids)(ids, torch.ones(2, 1, device="cpu"))
     return bool(scores[0] == scores[1])
+
+
+@functools.cache
+def bias_matches_whole_row() -> bool:
+    """Whether a biased sequence counts when all but its last token are the whole row."""
+    ids = torch.ones(1, 1, dtype=torch.long, device="cpu")
+    return bool(generation.SequenceBiasLogitsProcessor({(1, 0): 1.0})(ids, torch.zeros(1, 2, device="cpu")).any())

@@ -1,5 +1,7 @@
 """The `continuous` route: a call's rows become jobs of the engine, and their tokens become stock's output."""
 
+from array import array
+from collections import abc
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +14,7 @@ from hf_paged.core.types import Sequence
 from hf_paged.engine.beams import BeamJob, BeamSettings
 from hf_paged.engine.decoding import DecodeJob
 from hf_paged.engine.jobs import Call
+from hf_paged.engine.transfer import upload
 from hf_paged.patches.cache import PagedCache
 from hf_paged.patches.compat import CACHE, ranks_sampled_beams
 from hf_paged.patches.inputs import check_rows, unpad
@@ -27,11 +30,11 @@ class Submission:
         self.runtime, self.snapshot, self.prepared = runtime, snapshot, prepared
         self.engine, self.call = snapshot.engine, Call()
         config, repeats = prepared.config, prepared.repeats
-        prompts = unpad(prepared.input_ids[::repeats], prepared.mask[::repeats])
+        prompts = unpad(prepared.host_ids[::repeats], prepared.mask[::repeats])
         check_rows(snapshot, prompts, [len(prompt) for prompt in prompts])
         seed = runtime.world.draw_seed() if config.do_sample else 0
-        self.rules = make_rules(prepared.input_ids, prepared.processors, prepared.criteria, config, seed)
-        self.outputs: list[list[int]] = [[] for _ in range(len(prepared.input_ids))]
+        self.rules = make_rules(prepared.host_ids, prepared.processors, prepared.criteria, config, seed)
+        self.outputs = [array("i") for _ in range(len(prepared.input_ids))]
         self.beams = self._beam_jobs(prompts) if config.num_beams > 1 else []
         try:
             with self.engine.editing():
@@ -110,7 +113,9 @@ class Submission:
         pad, eos = config._pad_token_tensor, config._eos_token_tensor
         fill = -1 if eos is None else int(pad or eos[0])
         best = [(job.row, hypothesis) for job in self.beams for hypothesis in job.best[: config.num_return_sequences]]
-        sequences = self._sequences(input_ids[[row for row, _ in best]], [list(h.tokens) for _, h in best], fill)
+        sequences = self._sequences(
+            input_ids[upload([row for row, _ in best], input_ids.device)], [list(h.tokens) for _, h in best], fill
+        )
         if not config.return_dict_in_generate:
             return sequences
         parents = _pad([[row + parent for parent in hypothesis.parents] for row, hypothesis in best], -1)
@@ -122,8 +127,8 @@ class Submission:
         )
 
     @staticmethod
-    def _sequences(input_ids: Tensor, outputs: list[list[int]], fill: int) -> Tensor:
-        return torch.cat([input_ids.long(), _pad(outputs, fill).to(input_ids.device)], dim=1)
+    def _sequences(input_ids: Tensor, outputs: abc.Sequence[abc.Sequence[int]], fill: int) -> Tensor:
+        return torch.cat([input_ids.long(), upload(_pad(outputs, fill), input_ids.device)], dim=1)
 
     def _cache(self, sequences: Tensor) -> PagedCache | None:
         """As stock's, it covers all but the last column, and the padding after an EOS counts as tokens."""
@@ -139,7 +144,7 @@ class Submission:
         return cache
 
 
-def _pad(rows: list[list[int]], fill: int) -> Tensor:
+def _pad(rows: abc.Sequence[abc.Sequence[int]], fill: int) -> Tensor:
     padded = np.full((len(rows), max(map(len, rows))), fill, dtype=np.int64)
     for target, row in zip(padded, rows, strict=True):
         target[: len(row)] = row

@@ -60,8 +60,11 @@ def weights_digest(modules: list[nn.Module]) -> bytes:
                     facts.append(local.data_ptr())  # CUDA graphs hold addresses
                     samples[local.dtype, local.device].append(_sample(local))
             digest = hashlib.sha256(repr(facts).encode())
-            for parts in samples.values():
-                digest.update(torch.cat(parts).cpu().view(torch.uint8).numpy().tobytes())
+            by_device = defaultdict(list)
+            for (_, device), parts in samples.items():
+                by_device[device].append(torch.cat(parts).view(torch.uint8))
+            for parts in by_device.values():
+                digest.update(torch.cat(parts).cpu().numpy().tobytes())
     except (RuntimeError, TypeError, NotImplementedError):
         return os.urandom(32)  # a kind of tensor that cannot be read counts as always changed
     return digest.digest()
@@ -84,7 +87,9 @@ def _sample(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous():
         stride = max(1, count // SAMPLE_SIZE - 1) | 1  # odd, so that the sample is not one column
         return tensor.as_strided((min(SAMPLE_SIZE, (count - 1) // stride + 1),), (stride,))
-    return tensor.take(torch.linspace(0, count - 1, SAMPLE_SIZE, dtype=torch.float64).long().to(tensor.device))
+    return tensor.take(
+        torch.linspace(0, count - 1, SAMPLE_SIZE, dtype=torch.float64, device="cpu").long().to(tensor.device)
+    )
 
 
 def _describe(value: Any, configs: dict[int, Hashable], depth: int = 0) -> Hashable:

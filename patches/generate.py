@@ -49,6 +49,8 @@ def _generate(
 ) -> Any:
     model, arguments = runtime.model, _by_name(args, kwargs)
     reason: str | None
+    if client is not None and client.on_host and arguments.get("streamer") is not None:
+        raise Submitted(None)
     if previous is not None or arguments.get("custom_generate") is not None or len(args) >= len(PARAMETERS):
         reason = "a custom generate function is in use"
     else:
@@ -84,6 +86,8 @@ def _generate(
     # Transformers withholds the streamer and the tokenizer from a custom loop. A stand-in keeps them in the call.
     stand_in = shallow_copy(model)
     stand_in._extract_generation_mode_kwargs = lambda _, *rest: model._extract_generation_mode_kwargs(None, *rest)
+    if client is not None and client.on_host:  # the device of a model is that of its first parameter
+        stand_in._parameters = {"first": torch.empty(0, dtype=model.dtype, device="cpu"), **model._parameters}
     return GenerationMixin.generate(stand_in, *args, **kwargs | {"custom_generate": decode})
 
 

@@ -17,6 +17,7 @@ PACKABLE = {
     "logits_to_keep",
     "return_dict",
     "cache_position",
+    "tokenizer",  # which Transformers' loop hands on to a model that ignores it
 }
 
 

@@ -15,6 +15,7 @@ class Intercept:
     snapshot: Snapshot | str | None = None  # taken a moment ago; filled in if not
     result: Any = None  # to be returned at once
     batched_only: bool = False  # unwind without running a call that takes another route
+    on_host: bool = False  # its inputs have been left on the host, so Transformers prepares it there
 
 
 class Submitted(BaseException):

@@ -26,12 +26,19 @@ class PackedModel:
     vocab_size: int
     max_positions: int | None
     selects_logits: bool  # whether `logits_to_keep` takes indices
+    is_spread: bool  # over several devices
     output_type: type
     shortcut: "Shortcut | None"
 
     @property
     def backend(self) -> str:
         return "+".join(dict.fromkeys(layer.backend.name for layer in self.layers))
+
+    def working_bytes(self, num_tokens: int, num_rows: int) -> int:
+        """A generous guess at what a step holds at once: four of its widest activations, and four copies of scores."""
+        sizes = [size for weight in self.view.parameters() if weight.ndim > 1 for size in weight.shape]
+        widest = max((size for size in sizes if size < self.vocab_size), default=self.vocab_size)
+        return 4 * (num_tokens * widest * self.layers[0].spec.dtype.itemsize + num_rows * self.vocab_size * 4)
 
     def __call__(self, step: Step) -> Tensor:
         handler = PackedPass(self.calls, step)
@@ -42,7 +49,9 @@ class PackedModel:
             with handled_by(handler):
                 logits = self.shortcut(*inputs, kept)
         else:
-            arguments = {"logits_to_keep": kept} if self.selects_logits else {}
+            # Accelerate would put a tensor on the first device, but the states that it indexes are on the last.
+            indices = (step.host_logit_indices or [0]) if self.is_spread else kept
+            arguments: dict[str, Any] = {"logits_to_keep": indices} if self.selects_logits else {}
             logits = run_view(self.view, handler, *inputs, use_cache=False, **arguments).logits[0]
         if handler.count != len(self.calls):
             raise PagedError(CHANGED)

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Iterator, Sized
 from typing import Any
 
+import torch
 from transformers.pipelines.base import Pipeline
 from transformers.pipelines.text_generation import TextGenerationPipeline
 
@@ -44,21 +45,26 @@ def get_iterator(pipe: Any, inputs: Any, num_workers: int, batch_size: int, *par
     if runtime is not None:
         # Stock chains three iterators: preprocess, forward, postprocess. The middle one now only unbatches.
         forwards = results.loader
-        forwards.loader = _Forwards(runtime, forwards.loader, functools.partial(forwards.infer, **forwards.params))
+        forwards.loader = _Forwards(runtime, pipe, forwards.loader, forwards.infer, forwards.params)
         forwards.infer, forwards.params = _identity, {}
     return results
 
 
 class _Forwards:
-    def __init__(self, runtime: Runtime, batches: Any, forward: Any) -> None:
-        self.runtime, self.batches, self.forward = runtime, batches, forward
+    def __init__(self, runtime: Runtime, pipe: Any, batches: Any, forward: Any, parameters: dict[str, Any]) -> None:
+        self.runtime, self.batches, self.forward, self.parameters = runtime, batches, forward, parameters
+        self.host_pipe = copy.copy(pipe)
+        self.host_pipe.device = torch.device("cpu")
+
+    def _call(self, batch: Any, on_host: bool = False) -> Any:
+        forward = self.host_pipe.forward if on_host else self.forward
+        return forward(copy.copy(batch), **self.parameters)  # a forward pops from its batch
 
     def __len__(self) -> int:
         return len(self.batches)
 
     def __iter__(self) -> Iterator[Any]:
-        forward, dataset = self.forward, self.batches.dataset
-        calls = (lambda batch=batch: forward(copy.copy(batch)) for batch in self.batches)  # a forward pops from it
+        dataset, calls = self.batches.dataset, (functools.partial(self._call, batch) for batch in self.batches)
         sized = isinstance(getattr(dataset, "loader", dataset), Sized)
         return in_order(self.runtime, calls, len(self) if sized else None)
 

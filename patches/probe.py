@@ -79,6 +79,7 @@ def _compare_with_stock(model: Any, packed: PackedModel, options: Options, world
 
     private = Options(block_size=options.block_size, prefix_cache=False)
     engine = Engine(packed.layers, private, Account(exempt=True), Counters(), world)
+    engine.graphs.usable = False  # they would be captured for these few steps alone
     # The third row starts as the second does. Wherever they lie in the pack, their logits must be as good as equal.
     rows, context = Rows.of(engine, Context(packed), [b"a", b"b", b"c"], [[], [], []]), Context(packed)
     try:
@@ -102,7 +103,7 @@ def _compare_with_stock(model: Any, packed: PackedModel, options: Options, world
 
 
 def _relative_error(actual: Tensor, expected: Tensor, half_precision: bool = False) -> Tensor:
-    actual, expected = actual.double().cpu(), expected.double().cpu()
+    actual, expected = actual.cpu().double(), expected.cpu().double()
     banned = (expected < -1e4) & (actual < -1e4)  # some models rule tokens out with a huge negative logit
     actual, expected = actual.masked_fill(banned, 0.0), expected.masked_fill(banned, 0.0)
     error, spread = actual - expected, (expected - expected.mean(-1, keepdim=True)).norm(dim=-1, keepdim=True)

@@ -1,154 +1,234 @@
-"""Turns Transformers' logits processors and stopping criteria into the engine's rules, if they act row by row.
+"""Turns Transformers' built-in logits processors and stopping criteria into the engine's rules, which batch any rows.
 
-The built-in objects themselves do the work. Each is shown a row exactly as in stock, padding included.
+Those that read a row's history become the engine's own penalties, each compared once with its original. The others
+do the work themselves.
 """
 
 import copy
-from collections import defaultdict
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import generation as hf
 
 from hf_paged.engine.decoding import Rules
+from hf_paged.engine.penalties import (
+    ABSENT,
+    Ban,
+    Force,
+    History,
+    LengthPenalty,
+    NoRepeatNGram,
+    RepetitionPenalty,
+    SequenceBias,
+)
 from hf_paged.engine.sampling import Picker
-from hf_paged.patches.compat import penalises_every_sample
+from hf_paged.patches.compat import bias_matches_whole_row, penalises_every_sample
 
-# By exact type: a subclass is the user's own.
-IGNORE_HISTORY = {
-    hf.TemperatureLogitsWarper,
-    hf.TopHLogitsWarper,
-    hf.TopKLogitsWarper,
-    hf.TopPLogitsWarper,
-    hf.MinPLogitsWarper,
-    hf.TypicalLogitsWarper,
-    hf.EpsilonLogitsWarper,
-    hf.EtaLogitsWarper,
-    hf.InfNanRemoveLogitsProcessor,
-    hf.SuppressTokensLogitsProcessor,
-    hf.LogitNormalization,
+# Classes go by name, as a release of Transformers may remove one. A subclass is the user's own.
+# Each function takes the processor and the padded width of the prompts. Its results count generated tokens.
+PENALTIES: dict[str, Callable[[Any, int], Any]] = {
+    "RepetitionPenaltyLogitsProcessor": lambda p, _: RepetitionPenalty(p.penalty),
+    "EncoderRepetitionPenaltyLogitsProcessor": lambda p, _: RepetitionPenalty(p.penalty, of_prompt=True),
+    "NoRepeatNGramLogitsProcessor": lambda p, _: NoRepeatNGram(p.ngram_size),
+    "EncoderNoRepeatNGramLogitsProcessor": lambda p, _: NoRepeatNGram(p.ngram_size, of_prompt=True),
+    "SequenceBiasLogitsProcessor": lambda p, _: _bias(p),
+    "NoBadWordsLogitsProcessor": lambda p, _: _bias(p),
+    "SuppressTokensLogitsProcessor": lambda p, _: Ban(_ids(p.suppress_tokens)),
+    "SuppressTokensAtBeginLogitsProcessor": lambda p, width: Ban(
+        _ids(p.begin_suppress_tokens), p.begin_index - width, p.begin_index - width + 1
+    ),
+    "MinLengthLogitsProcessor": lambda p, width: Ban(_ids(p.eos_token_id), end=max(0, p.min_length - width)),
+    "MinNewTokensLengthLogitsProcessor": lambda p, width: Ban(
+        _ids(p.eos_token_id), end=p.prompt_length_to_skip + p.min_new_tokens - width
+    ),
+    "ForcedBOSTokenLogitsProcessor": lambda p, width: Force(_ids(p.bos_token_id), max(-1, 1 - width)),
+    "ForcedEOSTokenLogitsProcessor": lambda p, width: Force(_ids(p.eos_token_id), p.max_length - 1 - width),
+    "ExponentialDecayLengthPenalty": lambda p, width: LengthPenalty(
+        _ids(p.eos_token_id), p.regulation_start - width, p.regulation_factor
+    ),
 }
-READ_HISTORY = {
-    hf.SequenceBiasLogitsProcessor,
-    hf.NoBadWordsLogitsProcessor,
-    hf.RepetitionPenaltyLogitsProcessor,
-    hf.EncoderRepetitionPenaltyLogitsProcessor,
-    hf.NoRepeatNGramLogitsProcessor,
-    hf.EncoderNoRepeatNGramLogitsProcessor,
-    hf.MinLengthLogitsProcessor,
-    hf.MinNewTokensLengthLogitsProcessor,
-    hf.ForcedBOSTokenLogitsProcessor,
-    hf.ForcedEOSTokenLogitsProcessor,
-    hf.ExponentialDecayLengthPenalty,
-    hf.SuppressTokensAtBeginLogitsProcessor,
-}
-CRITERIA = {hf.MaxLengthCriteria, hf.EosTokenCriteria, hf.StopStringCriteria}
 # The warpers that the engine's sampler does itself when they end the list, in this order.
 PICKED = {
-    hf.TemperatureLogitsWarper: "temperature",
-    hf.TopKLogitsWarper: "top_k",
-    hf.TopPLogitsWarper: "top_p",
-    hf.MinPLogitsWarper: "min_p",
+    "TemperatureLogitsWarper": "temperature",
+    "TopKLogitsWarper": "top_k",
+    "TopPLogitsWarper": "top_p",
+    "MinPLogitsWarper": "min_p",
+}
+WARPERS = {
+    *PICKED,
+    "TopHLogitsWarper",
+    "TypicalLogitsWarper",
+    "EpsilonLogitsWarper",
+    "EtaLogitsWarper",
+    "InfNanRemoveLogitsProcessor",
+    "LogitNormalization",
+}
+CRITERIA = {"MaxLengthCriteria", "EosTokenCriteria", "StopStringCriteria"}
+
+# For each penalty, arguments with which it acts on the rows below at some of their lengths.
+EXAMPLE_WIDTH = 3
+EXAMPLE_ROWS = [[1, 2, 3, 1, 2, 4, 4, 1], [0, 5, 5, 5, 2, 5, 0, 5]]
+EXAMPLES: dict[str, Callable[[Tensor], tuple[Any, ...]]] = {
+    "RepetitionPenaltyLogitsProcessor": lambda _: (1.5,),
+    "EncoderRepetitionPenaltyLogitsProcessor": lambda prompts: (1.5, prompts),
+    "NoRepeatNGramLogitsProcessor": lambda _: (2,),
+    "EncoderNoRepeatNGramLogitsProcessor": lambda prompts: (2, prompts),
+    "SequenceBiasLogitsProcessor": lambda _: ({(3,): 0.5, (1, 2): -1.0, (1, 2, 3, 4): 2.0},),
+    "NoBadWordsLogitsProcessor": lambda _: ([[3], [5, 2]],),
+    "SuppressTokensLogitsProcessor": lambda _: ([1, 4],),
+    "SuppressTokensAtBeginLogitsProcessor": lambda _: ([1, 4], 4),
+    "MinLengthLogitsProcessor": lambda _: (5, [1, 4]),
+    "MinNewTokensLengthLogitsProcessor": lambda _: (3, 2, [1, 4]),
+    "ForcedBOSTokenLogitsProcessor": lambda _: (2,),
+    "ForcedEOSTokenLogitsProcessor": lambda _: (6, [1, 4]),
+    "ExponentialDecayLengthPenalty": lambda _: ((1, 1.5), [1, 4], 3),
 }
 
 
-def why_not_row_by_row(processors: list[Any], criteria: list[Any], config: Any, num_rows: int) -> str | None:
-    for processor in processors:
-        if type(processor) not in IGNORE_HISTORY | READ_HISTORY:
+@dataclass(frozen=True)
+class Warper:
+    """A built-in processor that reads no history."""
+
+    settings: Hashable
+    processor: Any = field(compare=False)
+
+    def __call__(self, history: History, scores: Tensor) -> Tensor:
+        return self.processor(scores.new_empty(len(scores), 0, dtype=torch.long), scores)
+
+
+@dataclass(frozen=True)
+class StopStrings:
+    settings: Hashable
+    criterion: Any = field(compare=False)
+
+    def __call__(self, history: History) -> list[bool]:
+        tokens = torch.from_numpy(history.last(self.criterion.maximum_token_len)).long()
+        # To the criterion, a token past the vocabulary matches nothing.
+        return self.criterion(tokens.masked_fill_(tokens == ABSENT, 2**31), None).tolist()
+
+
+def built_in_name(callback: Any) -> str | None:
+    """The name of its class, if that is Transformers' own."""
+    kind = type(callback)
+    return kind.__name__ if getattr(hf, kind.__name__, None) is kind else None
+
+
+def why_not_row_by_row(processors: list[Any], criteria: list[Any], config: Any, input_ids: Tensor) -> str | None:
+    """`input_ids` is on the host."""
+    names = list(map(built_in_name, processors))
+    for processor, name in zip(processors, names, strict=True):
+        if name not in WARPERS and not (name in PENALTIES and _is_reproduced(name)):
             return f"the logits processor {_name(processor)} sees the whole batch"
-        if len(getattr(processor, "encoder_input_ids", range(num_rows))) != num_rows and not penalises_every_sample():
-            return "this version of Transformers applies encoder_repetition_penalty to some samples or beams only"
+        if reason := _why_not_for_these_rows(processor, input_ids):
+            return reason
+    if names.count("RepetitionPenaltyLogitsProcessor") > 1:
+        return "there are several repetition penalties"
     for criterion in criteria:
-        if type(criterion) not in CRITERIA:
+        if built_in_name(criterion) not in CRITERIA:
             return f"the stopping criterion {_name(criterion)} sees the whole batch"
-    kinds = {type(criterion) for criterion in criteria}
-    if hf.MaxLengthCriteria not in kinds:
+    kinds = set(map(built_in_name, criteria))
+    if "MaxLengthCriteria" not in kinds:
         return "there is no maximum length"
-    if hf.EosTokenCriteria in kinds and config._pad_token_tensor is None:
+    if "EosTokenCriteria" in kinds and config._pad_token_tensor is None:
         return "there is no token to pad finished rows with"
-    if hf.StopStringCriteria in kinds and hf.EosTokenCriteria not in kinds and num_rows > 1 and config.num_beams == 1:
+    if (
+        "StopStringCriteria" in kinds
+        and "EosTokenCriteria" not in kinds
+        and len(input_ids) > 1
+        and config.num_beams == 1
+    ):
         return "with no EOS token, rows run on after their stop string"
     return None
 
 
 def make_rules(input_ids: Tensor, processors: list[Any], criteria: list[Any], config: Any, seed: int) -> Rules:
-    processors, settings = list(processors), {}
+    processors, settings, (count, width) = list(processors), {}, input_ids.shape
     if config.do_sample and config.num_beams == 1:
-        for kind, name in reversed(PICKED.items()):
-            if processors and type(processors[-1]) is kind and _is_plain(processors[-1]):
-                settings[name] = getattr(processors.pop(), name)
-    strings = [criterion for criterion in criteria if type(criterion) is hf.StopStringCriteria]
-    rows = PaddedRows(input_ids, processors, strings)
-    max_length = min(criterion.max_length for criterion in criteria if type(criterion) is hf.MaxLengthCriteria)
-    eos = (criterion.eos_token_id for criterion in criteria if type(criterion) is hf.EosTokenCriteria)
+        for name, setting in reversed(PICKED.items()):
+            if processors and built_in_name(processors[-1]) == name and _is_plain(processors[-1]):
+                settings[setting] = getattr(processors.pop(), setting)
+
+    def of_kind(callbacks: list[Any], name: str) -> list[Any]:
+        return [callback for callback in callbacks if type(callback).__name__ == name]
+
+    unpenalised = torch.zeros(count, dtype=torch.long, device="cpu")
+    for penalty in of_kind(processors, "RepetitionPenaltyLogitsProcessor"):
+        if penalty.prompt_ignore_length is not None:
+            unpenalised += torch.as_tensor(penalty.prompt_ignore_length, device="cpu")
+    max_length = min(criterion.max_length for criterion in of_kind(criteria, "MaxLengthCriteria"))
     return Rules(
-        max_new_tokens=max(1, max_length - input_ids.shape[1]),
-        eos=frozenset(token for tokens in eos for token in tokens.flatten().tolist()),
+        max_new_tokens=max(1, max_length - width),
+        prompts=input_ids.numpy().astype(np.int32),
+        num_unpenalised=unpenalised.tolist(),
+        eos=frozenset(token for each in of_kind(criteria, "EosTokenCriteria") for token in _ids(each.eos_token_id)),
         picker=Picker(bool(config.do_sample), **settings),
         seed=seed,
-        process=rows.process if processors else None,
-        should_stop=rows.should_stop if strings else None,
+        processors=tuple(PENALTIES.get(type(each).__name__, _warper)(each, width) for each in processors),
+        # Transformers keeps one table for each tokenizer and set of strings.
+        stop_rules=tuple(
+            StopStrings((each.stop_strings, id(each.embedding_vec)), copy.copy(each))
+            for each in of_kind(criteria, "StopStringCriteria")
+        ),
     )
 
 
-class PaddedRows:
-    """Rows of a call are at different lengths, so those of each length are shown together."""
-
-    def __init__(self, input_ids: Tensor, processors: list[Any], criteria: list[Any]) -> None:
-        self.input_ids = input_ids
-        self.processors = processors
-        self.criteria = criteria
-
-    def process(self, rows: list[int], generated: list[list[int]], scores: Tensor) -> Tensor:
-        device, scores = scores.device, scores.to(self.input_ids.device)
-        split = max(
-            (i + 1 for i, processor in enumerate(self.processors) if type(processor) in READ_HISTORY), default=0
-        )
-        for indices, own_rows, input_ids in self._by_length(rows, generated) if split else ():
-            part = scores[indices]
-            for processor in self.processors[:split]:
-                part = self._for_rows(processor, own_rows)(input_ids, part)
-            scores[indices] = part
-        for processor in self.processors[split:]:
-            scores = processor(self.input_ids[:0], scores)
-        return scores.to(device)
-
-    def should_stop(self, rows: list[int], generated: list[list[int]]) -> list[bool]:
-        stops = torch.zeros(len(rows), dtype=torch.bool, device=self.input_ids.device)
-        for indices, _, input_ids in self._by_length(rows, generated):
-            for criterion in self.criteria:
-                stops[indices] |= criterion(input_ids, None)
-        return stops.tolist()
-
-    def _by_length(self, rows: list[int], generated: list[list[int]]) -> Iterator[tuple[list[int], list[int], Tensor]]:
-        groups = defaultdict(list)
-        for index, tokens in enumerate(generated):
-            groups[len(tokens)].append(index)
-        for indices in groups.values():
-            own_rows = [rows[index] for index in indices]
-            new = self.input_ids.new_tensor([generated[index] for index in indices], dtype=torch.long)
-            yield indices, own_rows, torch.cat([self.input_ids[own_rows].long(), new], dim=1)
-
-    def _for_rows(self, processor: Any, rows: list[int]) -> Any:
-        """Three processors hold something for each row of the batch: give them that of these rows."""
-
-        def pick(values: Any) -> Any:
-            sources = [row * len(values) // len(self.input_ids) for row in rows]
-            return values[sources] if isinstance(values, Tensor) else [values[source] for source in sources]
-
-        processor = copy.copy(processor) if _per_row(processor) else processor
-        for name in _per_row(processor):
-            setattr(processor, name, pick(getattr(processor, name)))
-        if type(processor) is hf.EncoderNoRepeatNGramLogitsProcessor:
-            processor.batch_size = len(rows)
-        return processor
+def _why_not_for_these_rows(processor: Any, input_ids: Tensor) -> str | None:
+    """Three processors hold something for each row. A user may have built one for other rows."""
+    name, count = type(processor).__name__, len(input_ids)
+    if name == "RepetitionPenaltyLogitsProcessor" and isinstance(processor.prompt_ignore_length, Tensor):
+        fits = len(processor.prompt_ignore_length) == count
+    elif name == "EncoderRepetitionPenaltyLogitsProcessor":
+        own = processor.encoder_input_ids.cpu()
+        if len(own) != count and not penalises_every_sample():
+            return "this version of Transformers applies encoder_repetition_penalty to some samples or beams only"
+        fits = torch.equal(own.repeat_interleave(count // len(own), dim=0), input_ids)
+    elif name == "EncoderNoRepeatNGramLogitsProcessor":
+        repeats = max(1, count // processor.batch_size)
+        prompts = input_ids[::repeats]
+        fits = torch.equal(prompts.repeat_interleave(repeats, dim=0), input_ids)
+        fits &= type(processor)(processor.ngram_size, prompts).generated_ngrams == processor.generated_ngrams
+    else:
+        fits = True
+    return None if fits else f"the logits processor {name} was made for other rows than this call's"
 
 
-def _per_row(processor: Any) -> list[str]:
-    names = ("prompt_ignore_length", "encoder_input_ids", "generated_ngrams")
-    return [name for name in names if isinstance(getattr(processor, name, None), Tensor | list)]
+@functools.cache
+def _is_reproduced(name: str) -> bool:
+    """Whether our penalty does what the installed Transformers' processor of this name does."""
+    with torch.device("cpu"):
+        rows, scores = torch.tensor(EXAMPLE_ROWS), torch.linspace(-2, 3, 12).view(2, 6)
+        prompts = rows[:, :EXAMPLE_WIDTH]
+        try:
+            processor = getattr(hf, name)(*EXAMPLES[name](prompts))
+            rules = Rules(1, prompts.numpy(), [0, 0], processors=(PENALTIES[name](processor, EXAMPLE_WIDTH),))
+            for end in range(EXAMPLE_WIDTH, rows.shape[1]):
+                histories = [rules.row(row, tokens[EXAMPLE_WIDTH:end]) for row, tokens in enumerate(EXAMPLE_ROWS)]
+                if not torch.allclose(rules.process(histories, scores), processor(rows[:, :end], scores.clone())):
+                    return False
+        except (AttributeError, TypeError):
+            return False
+    return True
+
+
+def _warper(processor: Any, width: int) -> Warper:
+    """Its few tensors go to the host: as scalars, they serve scores on any device."""
+    own = copy.copy(processor)
+    vars(own).update({name: value.cpu() for name, value in vars(own).items() if isinstance(value, Tensor)})
+    settings = {name: value.tolist() if isinstance(value, Tensor) else value for name, value in vars(own).items()}
+    return Warper(f"{type(own).__name__} {settings}", own)
+
+
+def _bias(processor: Any) -> SequenceBias:
+    return SequenceBias(tuple(processor.sequence_bias.items()), bias_matches_whole_row())
+
+
+def _ids(tokens: Any) -> tuple[int, ...]:
+    return tuple(torch.as_tensor(tokens, device="cpu").flatten().long().tolist())
 
 
 def _is_plain(warper: Any) -> bool:

@@ -1,6 +1,7 @@
 """Chooses the fastest route on which a `generate` call is exact."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -58,7 +59,11 @@ class Prepared:
     model_arguments: dict[str, Any]  # without the cache
     cache: Any
 
-    @property
+    @cached_property
+    def host_ids(self) -> Tensor:
+        return self.input_ids.cpu()
+
+    @cached_property
     def mask(self) -> Tensor:
         return token_mask(self.model_arguments.get("attention_mask"), *self.input_ids.shape)
 
@@ -170,4 +175,4 @@ def _why_lockstep(runtime: Runtime, call: Prepared) -> str | None:
     for name, value in vars(config).items():
         if name not in KNOWN_FIELDS and not name.startswith("_") and value is not None:
             return f"the generation config has the unknown field {name!r}"
-    return why_not_row_by_row(call.processors, call.criteria, config, len(call.input_ids))
+    return why_not_row_by_row(call.processors, call.criteria, config, call.host_ids)

@@ -10,13 +10,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from hf_paged.core.types import Counters
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.forking import go_serial_if_forked
 from hf_paged.engine.gathered import GatheredPool
-from hf_paged.engine.memory import Account, configured_budget
+from hf_paged.engine.memory import Account, configured_budget, return_cached_memory
 from hf_paged.engine.runner import Context, autocast_state
 from hf_paged.errors import UnsupportedError
 from hf_paged.options import Options
@@ -124,8 +122,7 @@ class Runtime:
         self.gathered.shrink()
         for engine in list(self._engines):
             engine.release()
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
+        return_cached_memory()
 
     def _view(self, modules: list[Any]) -> PackedModel | str:
         key = fingerprint.structure(modules)
@@ -149,4 +146,6 @@ class Runtime:
                 self._engine.release()
             self._engine = Engine(packed.layers, self.options, self.account, self.counters, self.world)
             self._engines.add(self._engine)
+            tokens, rows = self._engine.scheduler.max_batch_tokens, self.options.running_limit
+            self.account.working_bytes = packed.working_bytes(tokens, rows)
         return self._engine

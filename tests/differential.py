@@ -28,8 +28,8 @@ CALLS_PER_SETUP = 5  # they share a pool and a prefix cache
 
 
 @functools.cache
-def models(name):
-    stock = tiny(name, **MODELS[name])
+def models(name, device):
+    stock = tiny(name, **MODELS[name]).to(device)
     return stock, copy.deepcopy(stock)
 
 
@@ -110,7 +110,7 @@ def draw_call(rng, stem, model):
     elif mode < 0.47:  # scores bring stock's own random stream with them
         call |= {"do_sample": True, "typical_p": 0.9, "return_dict_in_generate": True, "output_scores": True}
     elif mode < 0.5:
-        call["inputs_embeds"] = model.get_input_embeddings()(call.pop("input_ids")).detach()
+        call["inputs_embeds"] = model.get_input_embeddings()(call.pop("input_ids").to(model.device)).detach()
         call.pop("encoder_repetition_penalty", None), call.pop("encoder_no_repeat_ngram_size", None)
     elif mode < 0.55 and len(rows) == 1 and call.get("use_cache", True):
         call["prompt_lookup_num_tokens"] = 3
@@ -132,15 +132,18 @@ def outcome(model, call, extra, seed):
         return error, None
 
 
-def run_setup(seed):
+def run_setup(seed, device="cpu"):
     """Make `CALLS_PER_SETUP` draws, and return what became of each."""
     rng = random.Random(seed)
-    stock, paged = models(rng.choice(list(MODELS)))
+    stock, paged = models(rng.choice(list(MODELS)), device)
     options, stem = draw_options(rng), [rng.randrange(3, VOCAB) for _ in range(12)]
+    if device == "cuda" and options["backend"] == "cpu":
+        options["backend"] = "triton"
     hf_paged.enable(paged, **options)
     results = []
     for _ in range(CALLS_PER_SETUP):
         call, extra = draw_call(rng, stem, stock)
+        call = {name: value.to(device) if torch.is_tensor(value) else value for name, value in call.items()}
         (expected, shown), (actual, seen) = outcome(stock, call, extra, seed), outcome(paged, call, extra, seed)
         stats = hf_paged.stats(paged)
         try:

@@ -4,7 +4,7 @@ import copy
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -167,7 +167,7 @@ class Measurements:
             self.tables["measured-check"].append({"System": system} | errors)
 
 
-def _time_next_token(server: RealServer, outputs: list[list[int]], swap: bool | None = None) -> float:
+def _time_next_token(server: RealServer, outputs: list[Sequence[int]], swap: bool | None = None) -> float:
     """Until every row has one more token. Unless `swap` is None, all are preempted first."""
     began, lengths, scheduler = time.perf_counter(), [len(output) for output in outputs], server.scheduler
     if swap is not None:

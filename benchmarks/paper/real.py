@@ -1,6 +1,7 @@
 """The real engine on a real model, one step at a time."""
 
 import time
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -47,7 +48,7 @@ class RealServer:
 
         self.scheduler.commit = record  # type: ignore[method-assign]
 
-    def add(self, query: Query) -> tuple[list[int], float]:
+    def add(self, query: Query) -> tuple[Sequence[int], float]:
         began, ids = time.perf_counter(), torch.tensor([query.prompt])
         call = partial(self.generate, ids, attention_mask=torch.ones_like(ids), max_new_tokens=query.output_length)
         submission = start(call, Intercept(batched_only=True)).submission

@@ -5,6 +5,7 @@ The clock advances by the seconds that the server reports, and jumps over idle t
 
 import heapq
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Protocol
@@ -19,7 +20,7 @@ from hf_paged.core.scheduler import Scheduler
 class Server(Protocol):
     scheduler: Scheduler
 
-    def add(self, query: Query) -> tuple[list[int], float]:
+    def add(self, query: Query) -> tuple[Sequence[int], float]:
         """Returns the list that the query's output will grow in, and the seconds taken."""
 
     def step(self) -> float:
@@ -30,7 +31,7 @@ class Server(Protocol):
 class Ticket:
     query: Query
     arrival: float
-    output: list[int] = field(default_factory=list)
+    output: Sequence[int] = field(default_factory=list)
     times: list[float] = field(default_factory=list)  # of each output token
 
 

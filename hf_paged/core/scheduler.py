@@ -40,6 +40,11 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self.running or self.waiting)
 
+    @property
+    def num_queued(self) -> int:
+        """About the most sequences that a step of the present requests will hold."""
+        return min(self.max_running, sum(len(request.sequences) for request in self.running) + len(self.waiting))
+
     def requests(self) -> Iterator[Request]:
         return chain(self.running, self.waiting, self.parked)
 

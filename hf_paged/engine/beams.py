@@ -1,5 +1,6 @@
 """Beam search for one prompt. Choosing the next beams forks block tables; no KV moves."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -10,7 +11,8 @@ from hf_paged.core.types import Chunk, Sequence
 from hf_paged.engine.decoding import Rules
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.jobs import Job
-from hf_paged.engine.sampling import random_bits
+from hf_paged.engine.sampling import invalid_scores, random_bits
+from hf_paged.engine.transfer import Download, upload
 
 RULED_OUT = -1e9  # added to a score in float32, as Transformers does, so that rankings and scores are the same
 
@@ -52,14 +54,27 @@ class BeamJob(Job):
     def consume(cls, engine: Engine, jobs: list[Self], chunks: list[Chunk], logits: Tensor) -> None:
         for job, chunk, row in zip(jobs, chunks, logits, strict=True):
             job._logits[chunk.sequence] = row
+        kinds = defaultdict(list)
         for job in dict.fromkeys(jobs):
-            if job.ready and job.call.error is None:
+            if job.ready:
+                kinds[job.rules.kind, job.settings].append(job)
+        if not kinds:
+            return
+        # All prompts' candidates are found on the device, and come back in one transfer. The rest is a few numbers.
+        parts = [part for group in kinds.values() for part in engine.in_parts(_best_candidates, group)]
+        found = Download(*(tensor for part in parts for tensor in part)).wait()
+        scores, indices = ([row for part in found[first::2] for row in part] for first in (0, 1))
+        ready = [job for group in kinds.values() for job in group]
+        for job, own_scores, own_indices in zip(ready, scores, indices, strict=True):
+            if job.call.error is None:
                 with engine.blaming(job.call):
-                    job._advance(engine)
+                    job._advance(engine, own_scores, job._candidates(own_indices.tolist(), logits.shape[1]))
 
-    def _advance(self, engine: Engine) -> None:
+    def _advance(self, engine: Engine, scores: Tensor, candidates: list[Hypothesis]) -> None:
         width, length = self.settings.width, len(self.beams[0].tokens) + 1
-        scores, candidates = self._candidates()
+        self._logits.clear()
+        if self.rules.picker.sample and not scores.max().isfinite():
+            raise invalid_scores(self.row // width)
         ended = torch.tensor([candidate.finished for candidate in candidates], device="cpu")
 
         # Only an ending that would have been one of the beams may join the results.
@@ -83,27 +98,13 @@ class BeamJob(Job):
             tables.release(sequence)
         engine.count_generated(self.call, width)
 
-    def _candidates(self) -> tuple[Tensor, list[Hypothesis]]:
-        rules, width, count = self.rules, self.settings.width, self.settings.num_candidates
-        logits = torch.stack([self._logits.pop(sequence) for sequence in self.sequences])
-        scores = logits.float().log_softmax(-1).expand(width, -1)
-        if rules.process:
-            rows = list(range(self.row, self.row + width))
-            scores = rules.process(rows, [list(beam.tokens) for beam in self.beams], scores.contiguous())
-        totals = (scores + self._scores.to(scores.device)[:, None]).flatten()
-        if rules.picker.sample:
-            generator = torch.Generator(totals.device)
-            generator.manual_seed(random_bits(rules.seed, self.row, len(self.beams[0].tokens)))
-            chosen = torch.multinomial(totals.softmax(-1), count, generator=generator)
-            if self.settings.rank_samples:
-                chosen = chosen[totals[chosen].argsort(descending=True)]
-        else:
-            chosen = totals.topk(count).indices
-        pairs = [divmod(index, scores.shape[1]) for index in chosen.tolist()]
+    def _candidates(self, indices: list[int], vocab_size: int) -> list[Hypothesis]:
+        """From their places among all the tokens of all beams."""
+        rules, pairs = self.rules, [divmod(index, vocab_size) for index in indices]
         histories = [[*self.beams[parent].tokens, token] for parent, token in pairs]
-        stops = rules.should_stop([self.row] * count, histories) if rules.should_stop else [False] * count
+        stops = rules.should_stop([rules.row(self.row, tokens) for tokens in histories])
         full = len(histories[0]) >= rules.max_new_tokens
-        return totals[chosen].cpu(), [
+        return [
             Hypothesis(tuple(tokens), (*self.beams[parent].parents, parent), stop or full or token in rules.eos)
             for (parent, token), tokens, stop in zip(pairs, histories, stops, strict=True)
         ]
@@ -118,3 +119,28 @@ class BeamJob(Job):
         worst = self.best_scores.min()
         bar = worst if complete else worst.clamp_max(RULED_OUT)
         return (complete and settings.early_stopping is True) or not reachable > bar
+
+
+def _best_candidates(jobs: list[BeamJob]) -> tuple[Tensor, Tensor]:
+    """The scores and places of each job's candidates. The jobs are of one kind, and stay as they are."""
+    rules, settings = jobs[0].rules, jobs[0].settings
+    # Before its first token, a job has one sequence for all its beams.
+    sequences = [(job, job.sequences[beam % len(job.sequences)]) for job in jobs for beam in range(settings.width)]
+    scores = torch.stack([job._logits[sequence] for job, sequence in sequences]).float().log_softmax(-1)
+    if rules.processors:
+        scores = rules.process([job.rules.row(job.row, beam.tokens) for job in jobs for beam in job.beams], scores)
+    so_far = upload(torch.cat([job._scores for job in jobs]), scores.device)
+    totals = (scores + so_far[:, None]).view(len(jobs), -1)
+    if not rules.picker.sample:
+        best = totals.topk(settings.num_candidates)
+        return best.values, best.indices
+    # Sampling without replacement takes the largest of the probabilities over exponential noise.
+    noise = torch.empty_like(totals)
+    for job, own in zip(jobs, noise, strict=True):
+        generator = torch.Generator(totals.device)
+        generator.manual_seed(random_bits(job.rules.seed, job.row, len(job.beams[0].tokens)))
+        own.exponential_(generator=generator)
+    chosen = (totals.softmax(-1) / noise).topk(settings.num_candidates).indices
+    if settings.rank_samples:
+        chosen = chosen.gather(1, totals.gather(1, chosen).argsort(descending=True))
+    return totals.gather(1, chosen), chosen

@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from hf_paged.core.scheduler import Scheduler
-from hf_paged.core.types import CacheSpec, Counters, Request, StepPlan
+from hf_paged.core.types import CacheSpec, Chunk, Counters, Request, StepPlan
 from hf_paged.engine import memory, overlap
+from hf_paged.engine.backoff import MemoryPressure
 from hf_paged.engine.capacity import Capacity
 from hf_paged.engine.cost import StepCost
 from hf_paged.engine.eviction import evict_if_due
@@ -22,11 +23,14 @@ from hf_paged.engine.jobs import Call, Job
 from hf_paged.engine.runner import Context, build_step
 from hf_paged.engine.storage import Layer
 from hf_paged.engine.store import Store
+from hf_paged.engine.transfer import on_engine_streams
 from hf_paged.engine.turns import Turns
 from hf_paged.engine.virtual import VirtualStore
 from hf_paged.engine.world import World
 from hf_paged.errors import CapacityError, PagedError
 from hf_paged.options import Options
+
+R = TypeVar("R")
 
 MAX_BATCH_TOKENS = {"cpu": 512}
 MAX_BATCH_TOKENS_ELSEWHERE = 4096
@@ -49,12 +53,12 @@ class Engine:
         budget = options.max_batch_tokens or MAX_BATCH_TOKENS.get(
             layers[0].spec.device.type, MAX_BATCH_TOKENS_ELSEWHERE
         )
-        self._full_budget = budget
+        self._pressure = MemoryPressure(account, budget, options.running_limit)
         self.scheduler = Scheduler(self.store.tables, budget, options.running_limit, self._should_swap, counters)
-        device, *others = {layer.spec.device for layer in layers}
+        self._devices = device, *others = list(dict.fromkeys(layer.spec.device for layer in layers))
         self.overlaps = device.type in overlap.OVERLAPPED_DEVICES and not others and world.size == 1
         self.chosen: overlap.Chosen | None = None
-        self.graphs = DecodeGraphs()
+        self.graphs = DecodeGraphs(self.store)
         self._turns = Turns()
         self._dropped: deque[Iterable[Job]] = deque()
         self._scratch: dict[Any, Any] = {}
@@ -101,7 +105,7 @@ class Engine:
             self._collect()
             if not self.busy:
                 self._scratch.clear()
-                self.scheduler.max_batch_tokens = self._full_budget
+                self._pressure.reset()
                 self.store.shrink(self.scheduler, keep_prefixes=True)
                 for storage in self.store.storages:
                     storage.frugal = False
@@ -141,7 +145,7 @@ class Engine:
 
     @contextmanager
     def editing(self, wait: bool = True) -> Iterator[bool]:
-        with self._turns.edit(wait) as mine, _engine_mode():
+        with self._turns.edit(wait) as mine, _engine_mode(self._devices if mine else []):
             try:
                 if mine and self.world.size == 1:  # one rank may look in on its own, as `stats` does
                     self._collect()
@@ -167,6 +171,10 @@ class Engine:
         call.num_generated += count
         self.counters.generated_tokens += count
 
+    def in_parts(self, choose: Callable[[Any], R], rows: Sequence[Any]) -> list[R]:
+        """Work on the logits of some rows, a part of them at a time if memory is short."""
+        return self._pressure.choices.run(choose, rows, lambda _: self._pressure.cap_pool())
+
     @contextmanager
     def blaming(self, call: Call) -> Iterator[None]:
         """An exception in here belongs to one call, whichever thread is driving."""
@@ -181,8 +189,9 @@ class Engine:
         suspects: list[Job] = []  # whose fault an error would be
         consuming = self._paused = False
         try:
-            with _engine_mode():
+            with _engine_mode(self._devices):
                 self._collect()
+                self.scheduler.max_batch_tokens = self._pressure.forwards.limit
                 plan = self.scheduler.schedule()
                 suspects = jobs = cast(list[Job], [chunk.request for chunk in plan.chunks])
                 self.store.apply(plan.moves)
@@ -196,26 +205,39 @@ class Engine:
                     self._settle()
                     self._deliver(jobs, plan, counts, logits)
                     self._cost.record(plan, time.perf_counter() - start)
+                    if len(logits) and self.chosen is None:
+                        self._pressure.note_progress()
                 elif self.chosen is not None:
                     self._settle()  # these tokens may end the job that is stuck
                 elif isinstance(plan.stuck, Job):
                     self._unstick(plan.stuck)
         except BaseException as error:
             self.world.report(error)
-            self._restart()
+            if memory.is_out_of_memory(error):
+                self._pressure.cap_pool(0.5)
+            with _engine_mode(self._devices):
+                self._restart()
             self._recover(error, suspects, consuming)
         self._stepped_at = time.monotonic()
 
     def _run(self, context: Context, plan: StepPlan) -> Tensor:
-        self.world.agree("the tokens of a step", lambda: [(s.tokens[a:b], a) for _, s, a, b in plan.chunks])
         chosen = self.chosen.tokens if self.chosen else None
 
-        def forward() -> Tensor:
-            return context.run(build_step(plan.chunks, self.store, self._scratch, chosen))
+        def forward(chunks: tuple[Chunk, ...]) -> Tensor:
+            self.world.agree("the tokens of a step", lambda: [(s.tokens[a:b], a) for _, s, a, b in chunks])
+            with self.world.bounded():
+                replayed = self.graphs.replay(context, chunks, self.store, chosen, self.scheduler.num_queued)
+                if replayed is not None:
+                    return replayed
+                return context.run(build_step(chunks, self.store, self._scratch, chosen))
 
-        with self.world.bounded():
-            replayed = self.graphs.replay(context, plan.chunks, self.store, chosen, forward)
-            logits = forward() if replayed is None else replayed
+        def on_failure(error: Exception) -> None:
+            self.world.report(error)
+            self._pressure.cap_pool()
+
+        # A chunk reads only what earlier ones have written, and writing it again does no harm.
+        parts = self._pressure.forwards.run(forward, plan.chunks, on_failure, _num_tokens, _halves)
+        logits = parts[0] if len(parts) == 1 else torch.cat(parts)
         self.scheduler.commit(plan)
         self._squeezed = False
         if self.spec.kv_budget:
@@ -227,6 +249,7 @@ class Engine:
         if self.chosen is not None:
             self.chosen.settle()
             self.chosen = None
+            self._pressure.note_progress()
 
     def _deliver(self, jobs: list[Job], plan: StepPlan, counts: list[int], logits: Tensor) -> None:
         kinds = defaultdict(list)
@@ -247,6 +270,7 @@ class Engine:
         others = memory.other_tenants(self)
         if not self._squeezed:
             self._squeezed = True
+            self._pressure.uncap_pool()
             for other in others:
                 other.vacate()
             self.store.shrink(self.scheduler, keep_prefixes=False)
@@ -266,9 +290,9 @@ class Engine:
             for call in calls if consuming else ():
                 self.fail(call, PagedError("another thread was interrupted while it chose this call's tokens: retry"))
             raise error
-        if memory.is_out_of_memory(error) and not consuming and self.scheduler.max_batch_tokens > 1:
-            self.scheduler.max_batch_tokens //= 2
-        elif len(calls) > 1 and not consuming:
+        if memory.is_out_of_memory(error) and self._pressure.may_restart():
+            return
+        if len(calls) > 1:
             for job in (job for call in calls for job in call.jobs):
                 job.context = replace(job.context, alone=job.call)
         else:
@@ -326,8 +350,24 @@ def _take(logits: Tensor, spans: list[range]) -> Tensor:
     return torch.cat([logits[span.start : span.stop] for span in merged])
 
 
+def _num_tokens(chunks: tuple[Chunk, ...]) -> int:
+    return sum(chunk.end - chunk.start for chunk in chunks)
+
+
+def _halves(chunks: tuple[Chunk, ...]) -> tuple[tuple[Chunk, ...], tuple[Chunk, ...]]:
+    first, second, room = [], [], (_num_tokens(chunks) + 1) // 2
+    for chunk in chunks:
+        middle = min(chunk.end, chunk.start + room)
+        room -= middle - chunk.start
+        if middle > chunk.start:
+            first.append(chunk._replace(end=middle))
+        if middle < chunk.end:
+            second.append(chunk._replace(start=middle))
+    return tuple(first), tuple(second)
+
+
 @contextmanager
-def _engine_mode() -> Iterator[None]:
+def _engine_mode(devices: Iterable[torch.device]) -> Iterator[None]:
     """The pool outlives a caller's inference mode, and tensors made in that mode cannot be written outside it."""
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), on_engine_streams(devices):
         yield

@@ -16,6 +16,7 @@ from hf_paged.core.types import CacheSpec, Counters, Move, Sequence
 from hf_paged.engine import memory
 from hf_paged.engine.capacity import describe_limit
 from hf_paged.engine.storage import Layer, Storage
+from hf_paged.engine.transfer import hand_over, on_engine_streams, upload
 from hf_paged.engine.world import World
 from hf_paged.errors import CapacityError
 from hf_paged.kernels.interface import LayerSpec
@@ -46,12 +47,13 @@ class GatheredPool:
         self.pools: dict[tuple[int, LayerSpec, int | None], LayerPool] = {}
         self.residents: weakref.WeakSet[GatheredRows] = weakref.WeakSet()
         self.dropped: deque[tuple[LayerPool, list[Sequence]]] = deque()
+        self.devices: frozenset[torch.device] = frozenset()
         self.lock = threading.RLock()
         memory.register(self)
 
     @contextmanager
     def editing(self) -> Iterator[None]:
-        with self.lock, torch.inference_mode(False), torch.no_grad():
+        with self.lock, torch.inference_mode(False), torch.no_grad(), on_engine_streams(self.devices):
             while self.dropped:
                 pool, sequences = self.dropped.popleft()
                 for sequence in sequences:
@@ -106,13 +108,15 @@ class GatheredRows:
                 return keys, values
             assert self.pool is not None
             size = self.home.options.tokens_per_block
-            blocks = self._tables()[:, first // size :]
             span = slice(first % size, self.length - first // size * size)
-            keys, values = (pool[blocks].transpose(1, 2).flatten(2, 3)[:, :, span] for pool in self.pool.storage.kv[0])
-            return keys, values
+            with on_engine_streams([self.device]):
+                blocks, kv = self._tables()[:, first // size :], self.pool.storage.kv[0]
+                keys, values = (pool[blocks].transpose(1, 2).flatten(2, 3)[:, :, span] for pool in kv)
+            return hand_over(keys), hand_over(values)
 
     def append(self, keys: Tensor, values: Tensor) -> None:
         self.device = keys.device
+        self.home.devices |= {keys.device}
         if keys.requires_grad or values.requires_grad or self.dense is not None:
             if self.length:
                 past = self.read(self.first)
@@ -241,4 +245,4 @@ class GatheredRows:
     def _tables(self) -> Tensor:
         width = min(len(sequence.tables[0]) for sequence in self.sequences)  # a refused append may leave them uneven
         rows = np.array([sequence.tables[0][:width] for sequence in self.sequences], dtype=np.int64)
-        return torch.from_numpy(rows).to(self.device)
+        return upload(rows, self.device)

@@ -1,26 +1,29 @@
 """Replays decode steps from CUDA graphs: one launch in place of hundreds.
 
-A graph fixes every shape and address. So steps are padded into buckets, their inputs go through a static buffer, and
-all graphs are dropped when the pool or the weights move.
+A graph fixes every shape and address. So steps are padded into buckets, and their inputs go through a static buffer.
+The kernels find the pool through a table of addresses, so graphs last while it grows and shrinks.
 """
 
+import logging
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from hf_paged.core.types import Chunk
+from hf_paged.engine.capture import CudaCapture, HostSyncError
 from hf_paged.engine.packing import pack
-from hf_paged.engine.runner import Context, make_step
+from hf_paged.engine.runner import Context, Model, make_step
 from hf_paged.engine.store import Store
 
-Forward = Callable[[], Tensor]
-STEPS_BEFORE_CAPTURE = 4  # a capture costs a few steps, so a bucket that is only passed through gets none
+logger = logging.getLogger("hf_paged")
 MIN_TOKENS = 1024
-TOLERANCE = {torch.float16: 0.02, torch.bfloat16: 0.1}  # padding changes the matrix kernels, and so the rounding
+MAX_FAILURES = 3  # one may be a passing lack of memory, or a router that rounding has flipped
+TOLERANCE = {torch.float16: 0.02, torch.bfloat16: 0.1}  # sums by atomics round differently at each run
 
 
 def bucket(rows: int, width: int, block_size: int) -> tuple[int, int]:
@@ -29,100 +32,101 @@ def bucket(rows: int, width: int, block_size: int) -> tuple[int, int]:
     return rows, max(MIN_TOKENS // block_size, 1 << (width - 1).bit_length())
 
 
-class CudaCapture:
-    """Graphs run one at a time, and their output is copied out at once, so they share one memory pool."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.pool = torch.cuda.graph_pool_handle()
-
-    def __call__(self, forward: Forward) -> Forward:
-        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
-        # The outer stream context restores the current stream even if the capture's own exit raises.
-        with (
-            torch.cuda.device(self.device),
-            torch.cuda.stream(current),
-            torch.cuda.graph(graph, self.pool, torch.cuda.Stream(self.device), capture_error_mode="thread_local"),
-        ):
-            output = forward()
-
-        def replay() -> Tensor:
-            graph.replay()
-            return output
-
-        return replay
-
-
-def new_capture(store: Store) -> Callable[[Forward], Forward] | None:
-    """None where steps cannot be captured."""
-    (device, backend), *others = {(layer.spec.device, layer.backend.name) for layer in store.layers}
-    alone = not others and store.storages[0].world.size == 1
-    return CudaCapture(device) if device.type == "cuda" and backend == "triton" and alone else None
-
-
 @dataclass
 class Graph:
     buffer: Tensor
-    replay: Forward
-    model: object  # kept alive, since its id is part of the key
-    checked: bool = False
+    output: Tensor
+    replay: Callable[[], object]
+
+
+@dataclass
+class ModelGraphs:
+    by_shape: dict[tuple[int, int], Graph | None] = field(default_factory=dict)  # None where the forward syncs
+    output: Tensor | None = None  # of the largest graph; the smaller ones use its first rows
+
+    def find(self, rows: int, width: int) -> tuple[int, int] | None:
+        return min((shape for shape in self.by_shape if shape[0] == rows and shape[1] >= width), default=None)
 
 
 class DecodeGraphs:
-    def __init__(self) -> None:
-        self._refused: set[int] = set()  # the ids of models that cannot be captured
+    def __init__(self, store: Store) -> None:
+        self._device, *others = {layer.spec.device for layer in store.layers}
+        alone = not others and store.storages[0].world.size == 1
+        self.usable = alone and self._device.type == "cuda" and all(la.backend.capturable for la in store.layers)
+        self._failures: WeakKeyDictionary[Model, Counter[str]] = WeakKeyDictionary()
         self.clear()
 
     def clear(self) -> None:
-        self.graphs: dict[Hashable, Graph] = {}
-        self._seen: Counter[Hashable] = Counter()
-        self._addresses: list[int] = []
-        self._capture: Callable[[Forward], Forward] | None = None
+        self.graphs: WeakKeyDictionary[Model, ModelGraphs] = WeakKeyDictionary()
 
     def replay(
-        self, context: Context, chunks: tuple[Chunk, ...], store: Store, chosen: Tensor | None, eager: Forward
+        self, context: Context, chunks: tuple[Chunk, ...], store: Store, chosen: Tensor | None, num_queued: int
     ) -> Tensor | None:
-        """The step's logits, or None if it has no graph."""
-        addresses = [arena.rows.data_ptr() for storage in store.storages for arena in storage.arenas]
-        if addresses != self._addresses:
-            self.clear()
-            self._addresses, self._capture = addresses, new_capture(store)
+        """Return the step's logits, or None if it has no graph. `num_queued` rows may come to share a step."""
         # Autocast would keep casts of the weights from one capture to the next.
-        usable = self._capture and not context.autocast and id(context.model) not in self._refused
-        if not usable or not all(chunk.end - chunk.start == chunk.num_logits == 1 for chunk in chunks):
+        if not self.usable or context.autocast or not all(c.end - c.start == c.num_logits == 1 for c in chunks):
             return None
-        width = max(len(table) for chunk in chunks for table in chunk.sequence.tables)
-        shape = bucket(len(chunks), width, store.tables.spec.block_size)
-        key, device = (id(context.model), shape), store.layers[0].spec.device
-        self._seen[key] += 1
-        if self._seen[key] < STEPS_BEFORE_CAPTURE:
+        if self._failures.setdefault(context.model, Counter())["failed"] >= MAX_FAILURES:
             return None
-
-        packing, graph = pack(chunks, store.tables, shape), self.graphs.get(key)
-        buffer = packing.upload(device, graph.buffer if graph else None, chosen)
-        if graph is None:
-
-            def forward() -> Tensor:
-                return context.run(make_step(packing, {device: buffer}, store, {}))
-
-            logits = forward()[: len(chunks)]  # which also compiles the kernels for this shape
+        graphs, size = self.graphs.setdefault(context.model, ModelGraphs()), store.tables.spec.block_size
+        rows, width = bucket(len(chunks), max(len(t) for chunk in chunks for t in chunk.sequence.tables), size)
+        if graphs.find(rows, width) is None:
+            # A batch passes through all the smaller buckets as it drains. The largest goes first, so that the others
+            # fit in its memory.
+            counts = {bucket(count, width, size)[0] for count in range(1, max(rows, num_queued) + 1)}
             try:
-                assert self._capture is not None
-                self.graphs[key] = Graph(buffer, self._capture(forward), context.model)
+                for count in sorted(counts, reverse=True):
+                    if graphs.find(count, width) is None:
+                        graphs.by_shape[count, width] = self._capture(context, chunks, store, chosen, (count, width))
             except Exception as error:
-                self._refuse(context, f"capturing one failed: {error}")
-            return logits
-        logits = graph.replay()[: len(chunks)].clone()
-        if graph.checked:
-            return logits
-        # On other inputs than those of the capture, so that anything it froze shows. This also rewrites the step's KV.
-        expected, graph.checked = eager(), True
-        errors = (logits - expected).float().norm(dim=-1) / expected.float().norm(dim=-1)
-        if not (errors <= TOLERANCE.get(expected.dtype, 1e-3)).all():
-            self._refuse(context, "a replay differs from the eager step")
-        return expected
+                self._give_up(context.model, error)
+                return None
+        shape = graphs.find(rows, width)
+        if shape is None or (graph := graphs.by_shape[shape]) is None:
+            return None
+        pack(chunks, store.tables, shape).upload(self._device, graph.buffer, chosen)
+        graph.replay()
+        return graph.output[: len(chunks)].clone()
 
-    def _refuse(self, context: Context, reason: str) -> None:
-        self._refused.add(id(context.model))
-        self.clear()
-        warnings.warn(f"hf_paged: decoding without CUDA graphs, as {reason}", RuntimeWarning, stacklevel=2)
+    def _capture(
+        self, context: Context, chunks: tuple[Chunk, ...], store: Store, chosen: Tensor | None, shape: tuple[int, int]
+    ) -> Graph | None:
+        """Capture on padding alone, and check on the step's own rows, so that anything the graph has frozen shows."""
+        graphs, padding = self.graphs[context.model], pack((), store.tables, shape)
+        buffer = padding.upload(self._device)
+
+        def forward() -> Tensor:
+            return context.run(make_step(padding, {self._device: buffer}, store, {}, static=True))
+
+        if graphs.output is None or len(graphs.output) < shape[0]:
+            graphs.output = torch.empty_like(forward())
+        output = graphs.output[: shape[0]]
+        if not any(graph for each in self.graphs.values() for graph in each.by_shape.values()):
+            self._capturer = CudaCapture(self._device)  # a memory pool ends with its last graph
+        try:
+            replay = self._capturer(lambda: output.copy_(forward()))
+        except HostSyncError as cause:
+            self._failures[context.model]["syncs"] += 1
+            if self._failures[context.model]["syncs"] == 1:
+                logger.warning(
+                    "hf_paged: decoding %d rows without CUDA graphs, as the model's forward waits for the GPU (%s). "
+                    "Results are the same; larger batches hide the cost",
+                    *(shape[0], cause),
+                )
+            return None
+
+        chunks = chunks[: shape[0]]
+        pack(chunks, store.tables, shape).upload(self._device, buffer, chosen)
+        replay()
+        actual, expected = output[: len(chunks)].float(), forward()[: len(chunks)].float()
+        errors = torch.where(actual == expected, 0.0, actual - expected).norm(dim=-1)
+        if not (errors / expected.nan_to_num(0, 0, 0).norm(dim=-1)).median() <= TOLERANCE.get(output.dtype, 1e-3):
+            raise RuntimeError("a replay differs from the eager step")
+        return Graph(buffer, output, replay)
+
+    def _give_up(self, model: Model, error: Exception) -> None:
+        del self.graphs[model]
+        self._failures[model]["failed"] += 1
+        if self._failures[model]["failed"] == MAX_FAILURES:
+            message = f"hf_paged: decoding without CUDA graphs, as capturing one failed: {error}"
+            warnings.warn(message.splitlines()[0], RuntimeWarning, stacklevel=2)

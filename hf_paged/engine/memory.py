@@ -1,6 +1,7 @@
 """One allocator per device: every model's KV is charged to it, under one budget."""
 
 import os
+import re
 import threading
 import weakref
 from collections import Counter
@@ -11,9 +12,13 @@ from typing import Protocol
 import psutil
 import torch
 
+from hf_paged.errors import PagedError
 from hf_paged.options import parse_bytes
 
 HEADROOM = 0.1  # the share of a device, or of a container's limit, that is left for activations and other programs
+OUT_OF_MEMORY = re.compile(  # what is raised as a plain RuntimeError: by CPUs, Windows, MPS, CUDA's libraries and XPU
+    "can't allocate memory|not enough memory|out of memory|_ALLOC_FAILED|OUT_OF_DEVICE_MEMORY"
+)
 
 
 class Tenant(Protocol):
@@ -33,6 +38,8 @@ class Account:
         self.max_bytes = max_bytes
         self.exempt = exempt  # from HF_PAGED_MEMORY: the few blocks of a probe must not be refused
         self.charges: weakref.WeakSet[Charge] = weakref.WeakSet()
+        self.working_bytes = 0  # what its largest step needs beside the pool
+        self.ceilings: dict[torch.device, int] = {}  # since it last ran out of memory
 
     def committed(self, device: torch.device | None = None) -> int:
         with _lock:
@@ -40,7 +47,14 @@ class Account:
 
     def room(self, device: torch.device) -> int:
         spare = spare_bytes(device) if self.exempt else _allocator_room(device)
-        return spare if self.max_bytes is None else min(spare, self.max_bytes - self.committed(device))
+        caps = [cap - self.committed(device) for cap in (self.max_bytes, self.ceilings.get(device)) if cap is not None]
+        return min([spare, *caps])
+
+    def stop_growing(self, share: float = 1.0) -> None:
+        """Cap the pool at a share of what it holds now."""
+        with _lock:
+            devices = {device for charge in self.charges for device in charge.unit}
+            self.ceilings = {device: int(self.committed(device) * share) for device in devices}
 
 
 class Charge:
@@ -93,14 +107,28 @@ def room_alone(device: torch.device) -> int:
 
 
 def spare_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        limits = [(free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total)]
-    else:
-        host = psutil.virtual_memory()
-        limits = [(host.available, host.total), *container_limits(), *process_limits()]
-    # Where memory is already short, half of what is left may still be used.
-    return min(max(free - int(total * HEADROOM), free // 2, 0) for free, total in limits)
+    """What the pools may still take. The floor of free memory does not depend on how much they have taken."""
+    with _lock:
+        held = _all.committed(device)
+        working = max((charge.account.working_bytes for charge in _all.charges if charge.sizes.get(device)), default=0)
+    # Where memory is short even with no pool, the pools may have half of what is left.
+    return min(
+        max(free - max(int(total * HEADROOM), working), (free - held) // 2, 0) for free, total in _limits(device)
+    )
+
+
+def _limits(device: torch.device) -> list[tuple[int, int]]:
+    """The free and total bytes under each limit. What torch's allocator holds idle counts as free."""
+    module = getattr(torch, device.type, None)
+    if module is not None and hasattr(module, "mem_get_info"):
+        free, total = module.mem_get_info(device)
+        return [(free + module.memory_reserved(device) - module.memory_allocated(device), total)]
+    host = psutil.virtual_memory()
+    limits = [(host.available, host.total), *container_limits(), *process_limits()]
+    if device.type == "mps":  # it shares the host's memory, but may use only a part
+        total = torch.mps.recommended_max_memory()
+        limits.append((total - torch.mps.current_allocated_memory(), total))
+    return limits
 
 
 def container_limits(
@@ -134,8 +162,18 @@ def process_limits() -> Iterator[tuple[int, int]]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # torch's CPU allocator raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return (
+        isinstance(error, RuntimeError) and not isinstance(error, PagedError) and bool(OUT_OF_MEMORY.search(str(error)))
+    )
+
+
+def return_cached_memory() -> None:
+    """Hand what torch's allocators hold idle back to the system, pinned host memory too."""
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        getattr(torch._C, "_host_emptyCache", bool)()  # it has no public name before torch 2.12
 
 
 def _reset() -> None:

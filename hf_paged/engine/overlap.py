@@ -7,10 +7,10 @@ and the host learns the tokens only after it has launched that step. A row that 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from hf_paged.core.types import Sequence
+from hf_paged.engine.transfer import Download
 
 OVERLAPPED_DEVICES = {"cuda"}
 
@@ -19,24 +19,23 @@ OVERLAPPED_DEVICES = {"cuda"}
 class Chosen:
     """Tokens on their way from the device."""
 
-    sequences: list[Sequence]
+    sequences: list[Sequence | None]  # None for a row that must sit the next step out, as its token may be its last
     tokens: Tensor
     accept: Callable[[list[int]], None]
 
     def __post_init__(self) -> None:
-        self._copy = self.tokens.to("cpu", non_blocking=self.tokens.is_cuda)
-        self._copied = torch.cuda.current_stream(self.tokens.device).record_event() if self.tokens.is_cuda else None
+        self._download = Download(self.tokens)
         for index, sequence in enumerate(self.sequences):
-            sequence.tokens.append(-1 - index)
+            if sequence is not None:
+                sequence.tokens.append(-1 - index)
 
     def settle(self) -> None:
-        """The one host sync of a step. It waits for the copy alone, not for what was launched after it."""
-        if self._copied is not None:
-            self._copied.synchronize()
+        """The one host sync of a step."""
+        (tokens,) = self._download.wait()
         self.withdraw()
-        self.accept(self._copy.tolist())
+        self.accept(tokens.tolist())
 
     def withdraw(self) -> None:
         for sequence in self.sequences:
-            if sequence.tokens[-1] < 0:
+            if sequence is not None and sequence.tokens[-1] < 0:
                 sequence.tokens.pop()

@@ -13,6 +13,7 @@ from hf_paged.core.types import Chunk, Sequence
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.jobs import Call, Job
 from hf_paged.engine.runner import Context
+from hf_paged.engine.transfer import hand_over
 
 
 @dataclass(eq=False, kw_only=True)
@@ -66,9 +67,11 @@ class Rows:
             self.engine.abort(call)
             self.truncate(lengths)
             raise
-        results = [
-            torch.stack([job.logits.pop(p) for p in sorted(job.logits)]) if job.logits else None for job in self.jobs
-        ]
+        with self.engine.editing():  # on the engine's stream, which another thread's step may have used
+            pieces = [job.logits.pop(position) for job in self.jobs for position in sorted(job.logits)]
+            logits = torch.stack(pieces) if pieces else None
+        counts = [0 if row in twins or not new else max(1, num_wanted[row]) for row, new in enumerate(tokens)]
+        results = [None] * len(counts) if logits is None else hand_over(logits).split(counts)
         if twins:
             self.select([twins.get(row, row) for row in range(len(self.jobs))])
         return [results[twins.get(row, row)] if wanted else None for row, wanted in enumerate(num_wanted)]

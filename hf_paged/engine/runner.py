@@ -21,6 +21,7 @@ class Step:
     input_ids: Tensor  # [1, T]
     position_ids: Tensor  # [1, T]
     logit_indices: Tensor  # the packed tokens whose logits are wanted
+    host_logit_indices: list[int]
     batches: dict[tuple[int, torch.device], Batch]  # by group and device
     store: Store
     scratch: dict[Any, Any]  # for the model's use; emptied whenever the engine idles
@@ -74,15 +75,23 @@ def build_step(chunks: tuple[Chunk, ...], store: Store, scratch: dict[Any, Any],
     return make_step(packing, {device: packing.upload(device, chosen=chosen) for device in devices}, store, scratch)
 
 
-def make_step(packing: Packing, buffers: dict[torch.device, Tensor], store: Store, scratch: dict[Any, Any]) -> Step:
-    """`buffers` holds the uploaded packing for each device. The model's input goes to the first."""
-    batches, inputs = {}, []
-    for device, buffer in buffers.items():
-        *own_inputs, query_starts = (tensors := packing.split(buffer))[:4]
-        inputs.append(own_inputs)
-        for group, (max_context_len, shared_prefix_len) in enumerate(packing.groups):
-            context_lens, block_tables, slots = tensors[4 + 3 * group : 7 + 3 * group]
-            sizes = store.tables.spec.block_size, packing.max_query_len, max_context_len, shared_prefix_len
-            batches[group, device] = Batch(query_starts, context_lens, block_tables, slots, *sizes)
-    input_ids, position_ids, logit_indices = (tensor.long() for tensor in inputs[0])
-    return Step(input_ids[None], position_ids[None], logit_indices, batches, store, scratch)
+def make_step(
+    packing: Packing, buffers: dict[torch.device, Tensor], store: Store, scratch: dict[Any, Any], static: bool = False
+) -> Step:
+    """`buffers` holds the uploaded packing for each device. The model's input goes to the first.
+
+    `static` buffers will hold other steps' numbers later, so their batches get no copy on the host.
+    """
+
+    def batch(tensors: list[Tensor], group: int, host: Batch | None = None) -> Batch:
+        context_lens, block_tables, slots = tensors[4 + 3 * group : 7 + 3 * group]
+        sizes = store.tables.spec.block_size, packing.max_query_len, *packing.groups[group]
+        return Batch(tensors[3], context_lens, block_tables, slots, *sizes, host)
+
+    batches, split = {}, {device: packing.split(buffer) for device, buffer in buffers.items()}
+    for device, tensors in split.items():
+        on_host = None if static or device.type == "cpu" else list(map(torch.from_numpy, packing.arrays))
+        for group in range(len(packing.groups)):
+            batches[group, device] = batch(tensors, group, batch(on_host, group) if on_host else None)
+    input_ids, position_ids, logit_indices = (tensor.long() for tensor in next(iter(split.values()))[:3])
+    return Step(input_ids[None], position_ids[None], logit_indices, packing.arrays[2].tolist(), batches, store, scratch)

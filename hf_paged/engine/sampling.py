@@ -8,9 +8,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hf_paged.engine.transfer import upload
+
 INVALID = -1  # stands for a token where the scores held NaN or +inf, or nothing but -inf
 SEGMENT = 256
 ROWS_AT_ONCE = {"cpu": 8}  # so that the passes over the scores stay in the cache
+SCORES_SORTED_AT_ONCE = 1 << 22  # on a GPU, where a sort takes seven times the memory of its input
+
+
+def invalid_scores(row: int) -> RuntimeError:
+    return RuntimeError(
+        f"cannot sample for row {row}: its scores hold NaN or inf, or every token is banned. Check the model's dtype "
+        "and the logits processors"
+    )
 
 
 def random_bits(seed: int, row: int, position: int) -> int:
@@ -34,9 +44,7 @@ class Picker:
             return argmax(scores)
         if scores.device.type not in ("cpu", "cuda"):  # which may have no float64
             scores = scores.cpu()
-        values, on_gpu = [value / 2**53 for value in bits], scores.is_cuda
-        uniform = torch.tensor(values, dtype=torch.float64, device="cpu", pin_memory=on_gpu)
-        uniform = uniform.to(scores.device, non_blocking=on_gpu)
+        uniform = upload([value / 2**53 for value in bits], scores.device, torch.float64)
         size = ROWS_AT_ONCE.get(scores.device.type, len(scores))
         return torch.cat(
             [draw(self.weights(s), u) for s, u in zip(scores.split(size), uniform.split(size), strict=True)]
@@ -52,7 +60,7 @@ class Picker:
             scores = scores.masked_fill(scores < least, -torch.inf)
         weights = scores.softmax(-1)
         if self.top_p is not None:
-            weights = _keep_nucleus(weights, self.top_p)
+            weights = _keep_nucleus(weights, self.top_p, self.top_k)
         if self.min_p is not None:
             weights = weights.masked_fill(weights < self.min_p * weights.amax(-1, keepdim=True), 0.0)
         return weights
@@ -92,21 +100,26 @@ def _segments(values: Tensor, fill: float) -> Tensor:
     return (functional.pad(values, (0, missing), value=fill) if missing else values).unflatten(1, (-1, SEGMENT))
 
 
-def _keep_nucleus(weights: Tensor, top_p: float) -> Tensor:
+def _keep_nucleus(weights: Tensor, top_p: float, top_k: int | None) -> Tensor:
     """Zero the least likely tokens while their mass is at most `1 - top_p`. Of equals, the lower ids go first."""
-    if weights.is_cpu:
-        # Tokens below this weight are out whatever their order, so only the others are sorted.
-        likely = ~(weights < (1 - top_p) / weights.shape[1])
-        kept = torch.zeros_like(weights)
-        for row, (values, mask) in enumerate(zip(weights, likely, strict=True)):
-            ids = mask.nonzero()[:, 0]
-            kept[row, ids] = _drop_tail(values[ids], values.masked_fill(mask, 0.0).sum(), top_p)
-        return kept
-    return _drop_tail(weights, 0.0, top_p)  # selecting would cost a host sync, which is dearer than a sort here
+    size = weights.shape[1]
+    if top_k is not None and top_k < size:
+        return _cut_below(weights, weights.topk(top_k).values.flip(-1), top_p)
+    if not weights.is_cpu:  # selecting would cost a host sync, which is dearer than a sort here
+        parts = weights.split(max(1, SCORES_SORTED_AT_ONCE // size))
+        return torch.cat([_cut_below(part, part.sort().values, top_p) for part in parts])
+    # Tokens below this weight are out whatever their order, so only the others are sorted.
+    likely = ~(weights < 0.99 * (1 - top_p) / size)
+    rows = zip(weights.split(1), likely.split(1), strict=True)
+    return torch.cat([_cut_below(row, row[mask].sort().values[None], top_p) for row, mask in rows])
 
 
-def _drop_tail(weights: Tensor, below: Tensor | float, top_p: float) -> Tensor:
-    ordered, order = weights.sort(stable=True)
-    dropped = ordered.cumsum(-1) + below <= 1 - top_p
-    dropped[..., -1:] = False
-    return weights.scatter(-1, order, ordered.masked_fill(dropped, 0.0))
+def _cut_below(weights: Tensor, largest: Tensor, top_p: float) -> Tensor:
+    """Find the nucleus from the `largest` weights alone, in ascending order. Its edge must be among them."""
+    above = largest.flip(-1).cumsum(-1).flip(-1) - largest
+    edge = largest.gather(1, (above >= top_p).sum(-1, keepdim=True).clamp_max(largest.shape[1] - 1))
+    missing = top_p - torch.where(largest > edge, largest, 0.0).sum(-1, keepdim=True)
+    ties = weights == edge
+    ranks = ties.cumsum(-1, dtype=torch.int32)
+    num_dropped = ranks[:, -1:] - (missing / edge).ceil().clamp_min(1)
+    return weights.masked_fill((weights < edge) | (ties & (ranks <= num_dropped)), 0.0)

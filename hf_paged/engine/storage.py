@@ -1,15 +1,16 @@
 """The memory behind one group's pool: every layer's blocks, each on that layer's device."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from hf_paged.engine.arena import Arena, TensorArena, new_arena
-from hf_paged.engine.memory import Account, Charge
+from hf_paged.engine.memory import Account, Charge, is_out_of_memory
 from hf_paged.engine.pages import can_map
+from hf_paged.engine.transfer import upload
 from hf_paged.engine.world import World
 from hf_paged.kernels.interface import Backend, LayerKV, LayerSpec
 
@@ -63,28 +64,42 @@ class Storage:
         self.charge = Charge(account, unit)
         copied = any(isinstance(arena, TensorArena) for arena in self.arenas)
         self._copies_to_grow = copied or any(b.contiguous_pool for _, b, _ in layers)
-        self.kv = self._views()
+        self._addresses = {
+            spec.device: torch.zeros(len(layers), 2, dtype=torch.int64, device=spec.device)
+            for spec, backend, _ in layers
+            if backend.capturable and not on_host
+        }
+        self.kv = self._addressed(self._views())
 
     def grow(self, needed: int) -> int:
         """Make room for `needed` blocks if the budget allows, and return how many there is room for."""
         ahead = max(self.size if self._copies_to_grow else self.size // 16, MIN_GROWTH // self.block_bytes)
         wanted = min(needed if self.frugal else max(needed, self.size + ahead), self.max_blocks or 2**31 // 256)
         if wanted > self.size:
-            self.resize(self.world.least(self.charge.raise_to(needed, wanted)))
+            before = self.size
+            try:
+                self.resize(self.world.least(self.charge.raise_to(needed, wanted)))
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                self.charge.account.stop_growing()
+            if self.world.least(self.size) == before:
+                self.resize(before)  # some arenas, or some ranks, may have grown
         return self.size
 
     def resize(self, size: int) -> None:
         """If this fails, the blocks below both the old and the new size stay usable."""
-        if size != self.size:
+        if size != self.size or any(len(arena.rows) != size for arena in self.arenas):
             self.kv = []
             self.size = min(self.size, size)
             try:
                 for arena in self.arenas:
-                    arena.resize(size)
+                    if len(arena.rows) != size:
+                        arena.resize(size)
                 self.size = size
             finally:
                 self.charge.count = self.size
-                self.kv = self._views()
+                self.kv = self._addressed(self._views())
         self.charge.count = size
 
     def copy_to(self, target: "Storage", sources: Sequence[int], targets: Sequence[int]) -> None:
@@ -93,22 +108,51 @@ class Storage:
             for source, block in zip(sources, targets, strict=True):
                 target.arenas[0].rows[block] = self.arenas[0].rows[source]
             return
-        # The pool's side is gathered or scattered on its device. Swap space is pinned, and its blocks are mostly
-        # consecutive, so each run of them is one direct transfer.
-        indices = torch.tensor([sources, targets], device=HOST)
-        on = {device: indices.to(device) for device in (*self.charge.unit, *target.charge.unit)}
-        for old, new in zip((a.rows for a in self.arenas), (a.rows for a in target.arenas), strict=True):
-            if self.on_host and target is not self:
-                staged = new.new_empty(len(sources), new.shape[1])
-                for part, blocks in _runs(sources):
-                    staged[part] = old[blocks]
+        if target is not self:
+            self._swap(target, sources, targets)
+            return
+        for part in _independent_runs(sources, targets):
+            indices = {device: upload([sources[part], targets[part]], device) for device in self.charge.unit}
+            if self.on_host or len(self.arenas) < len(self._parts):
+                for rows in (arena.rows for arena in self.arenas):
+                    rows.index_copy_(0, indices[rows.device][1], rows.index_select(0, indices[rows.device][0]))
+                continue
+            pools = defaultdict(list)
+            for layer, kv in zip(self.layers, self.kv, strict=True):
+                pools[layer.backend, layer.spec.device].append(kv)
+            for (backend, device), kvs in pools.items():
+                backend.copy_blocks(kvs, *indices[device])
+
+    def _swap(self, target: "Storage", sources: Sequence[int], targets: Sequence[int]) -> None:
+        """The pool's side is gathered or scattered on its device. Each run of swap blocks is one direct transfer."""
+        pool, swap = (target, self) if self.on_host else (self, target)
+        pool_blocks, swap_blocks = (targets, sources) if self.on_host else (sources, targets)
+        indices = {device: upload(pool_blocks, device) for device in pool.charge.unit}
+        for own, spare in zip((a.rows for a in pool.arenas), (a.rows for a in swap.arenas), strict=True):
+            if self.on_host:
+                staged = own.new_empty(len(sources), own.shape[1])
+                for part, blocks in _runs(swap_blocks):
+                    staged[part].copy_(spare[blocks], non_blocking=own.is_cuda)
+                own.index_copy_(0, indices[own.device], staged)
             else:
-                staged = old.index_select(0, on[old.device][0])
-            if target.on_host and target is not self:
-                for part, blocks in _runs(targets):
-                    new[blocks] = staged[part]
-            else:
-                new.index_copy_(0, on[new.device][1], staged)
+                staged = own.index_select(0, indices[own.device])
+                for part, blocks in _runs(swap_blocks):
+                    spare[blocks].copy_(staged[part], non_blocking=own.is_cuda)
+        for device in indices:  # the host may move the swap space next, and it times this copy
+            if device.type == "cuda":
+                torch.cuda.current_stream(device).synchronize()
+
+    def _addressed(self, views: list[LayerKV]) -> list[LayerKV]:
+        """Write where the pools now lie into the tables through which captured kernels find them."""
+        if not self._addresses:
+            return views
+        for device, table in self._addresses.items():
+            table.copy_(upload([[pool.data_ptr() for pool in kv] for kv in views], device, torch.int64))
+        tables = [self._addresses.get(layer.spec.device) for layer in self.layers]
+        return [
+            LayerKV(kv.keys, kv.values, None if table is None else table[index])
+            for index, (kv, table) in enumerate(zip(views, tables, strict=True))
+        ]
 
     def _lay_out(self, block_size: int) -> tuple[list[int], list[torch.device]]:
         """Fill in the parts, and return the bytes in a row of each arena, and its device."""
@@ -148,3 +192,15 @@ def _runs(blocks: Sequence[int]) -> Iterator[tuple[slice, slice]]:
         if end == len(blocks) or blocks[end] != blocks[end - 1] + 1:
             yield slice(start, end), slice(blocks[start], blocks[end - 1] + 1)
             start = end
+
+
+def _independent_runs(sources: Sequence[int], targets: Sequence[int]) -> Iterator[slice]:
+    """Split copies, in order, into runs that may each be done all at once."""
+    start, read, written = 0, set[int](), set[int]()
+    for index, (source, target) in enumerate(zip(sources, targets, strict=True)):
+        if source in written or target in written or target in read:
+            yield slice(start, index)
+            start, read, written = index, set(), set()
+        read.add(source)
+        written.add(target)
+    yield slice(start, None)

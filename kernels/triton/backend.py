@@ -17,6 +17,7 @@ ELEMENTS_PER_PROGRAM = 2048  # for kernels that only stream through memory
 
 class TritonBackend(Backend):
     name = "triton"
+    capturable = True
 
     def supports(self, spec: LayerSpec) -> bool:
         runs_there = spec.device.type == "cuda" or (spec.device.type == "cpu" and bool(INTERPRETED))

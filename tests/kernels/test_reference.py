@@ -1,10 +1,13 @@
-"""The reference backend is the oracle for all the others, so it is checked against PyTorch's own attention."""
+"""The reference backend and the oracle of all backends, against PyTorch's own attention."""
+
+import random
 
 import pytest
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from hf_paged.kernels import reference
 from hf_paged.kernels.conformance import check_backend, make_problem
 from hf_paged.kernels.interface import Batch, LayerKV, LayerSpec, Scoring
 from hf_paged.kernels.reference import ReferenceBackend
@@ -51,6 +54,16 @@ def test_equals_sdpa(scoring: Scoring, kv_heads: int, block_size: int) -> None:
     queries = problem.query.split([new for new, _ in LENGTHS])
     expected = [sdpa(query, *context, scoring) for query, context in zip(queries, problem.contexts, strict=True)]
     torch.testing.assert_close(backend.attend(problem.query, problem.kv, problem.batch, scoring), torch.cat(expected))
+    torch.testing.assert_close(reference.dense_attention(queries[3], *problem.contexts[3], scoring), expected[3])
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_drawn_batches_in_one_group_or_many(seed: int, monkeypatch: pytest.MonkeyPatch) -> None:
+    rng = random.Random(seed)
+    monkeypatch.setitem(reference.GROUP_COST, "cpu", rng.choice([0, 200, 10**9]))
+    news = [rng.choice([1, 6, rng.randint(1, 20)] if seed % 3 else [1, 6][seed % 2 :][:1]) for _ in range(5)]
+    lengths = [(new, new + rng.choice([0, rng.randint(0, 30)] if seed % 5 > 1 else [0])) for new in news]
+    check_backend(ReferenceBackend(), layer(), 4, lengths, Scoring(0.3, rng.choice([None, 3, 8])))
 
 
 def test_padding_is_not_written() -> None:

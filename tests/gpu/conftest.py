@@ -1,0 +1,39 @@
+"""These tests need CUDA: a real GPU, or the pretend ones, on which `tests/test_pretend_gpu.py` runs them."""
+
+import pytest
+import torch
+
+from hf_paged.engine import memory
+from hf_paged.kernels import selection
+from tests.pretend import machine as pretend
+
+if not torch.cuda.is_available():
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture
+def machine():
+    """The pretend machine, for what a real one cannot show or be made to do. Its settings last for one test."""
+    if not pretend.installed:
+        pytest.skip("needs the pretend device")
+    for tenant in memory.other_tenants(None):
+        tenant.vacate()
+    state = pretend.machine
+    settings = {name: getattr(state, name) for name in ("memory", "has_float64", "interprets", "before_operator")}
+    state.syncs.clear()
+    state.counts.clear()
+    yield state
+    vars(state).update(settings)
+
+
+@pytest.fixture
+def fresh_verdicts():
+    """For a test that changes which backends work."""
+
+    def forget():
+        for value in vars(selection).values():
+            getattr(value, "cache_clear", bool)()
+
+    forget()
+    yield
+    forget()

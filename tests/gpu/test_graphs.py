@@ -1,0 +1,160 @@
+"""CUDA graphs are captured once, only where that is safe, and never change a token."""
+
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import hf_paged
+from hf_paged.engine import capture, store
+from tests import models
+from tests.gpu.support import ENDLESS, SCORED, check, graphs_of, on_gpu, pair
+from tests.models import tiny
+
+
+@pytest.mark.parametrize("mode", [{}, {"num_beams": 3}, SCORED], ids=str)
+def test_a_repeated_call_captures_nothing_though_the_pool_moves(mode, monkeypatch):
+    monkeypatch.setattr(store, "SLACK_BYTES", 0)
+    monkeypatch.setattr(store, "IDLE_BYTES_ELSEWHERE", 4096)
+    monkeypatch.setattr("hf_paged.engine.storage.MIN_GROWTH", 1)
+    stock, paged = pair(max_batch_tokens=16)
+    arguments = on_gpu(9, 3, 14, 20, 5) | mode | {"eos_token_id": list(range(2, 9)), "max_new_tokens": 20}
+    route = "lockstep" if mode is SCORED else "continuous"
+    check(stock, paged, route, **arguments)
+    first, stats = graphs_of(paged), hf_paged.stats(paged)
+    assert first
+    assert mode is SCORED or stats.committed_bytes <= 4096 < stats.peak_blocks * 1024
+    check(stock, paged, route, **arguments)
+    assert list(map(id, graphs_of(paged))) == list(map(id, first))
+
+
+def test_steps_are_replayed(machine):
+    stock, paged = pair()
+    check(stock, paged, **on_gpu(9, 3, 14), **ENDLESS)
+    machine.counts.clear()
+    check(stock, paged, **on_gpu(4, 7, seed=1), **ENDLESS)
+    assert (machine.counts["captures"], machine.counts["replays"]) == (0, 15)
+
+
+def test_graphs_follow_the_weights():
+    stock, paged = pair()
+    check(stock, paged, **on_gpu(9, 3), **ENDLESS)
+    for model in (stock, paged):
+        model.lm_head.weight.data = model.lm_head.weight.data.flip(0)
+    check(stock, paged, **on_gpu(9, 3), **ENDLESS)
+    assert graphs_of(paged)
+
+
+class Waiting(torch.nn.Module):
+    def __init__(self, inner, wait):
+        super().__init__()
+        self.inner, self.wait = inner, wait
+
+    def forward(self, x):
+        self.wait(x)
+        return self.inner(x) * 1.5
+
+
+def waiting(wait):
+    model = tiny()
+    model.model.norm = Waiting(model.model.norm, wait)
+    return model
+
+
+def experts(implementation):
+    model = tiny("mixtral", num_local_experts=2, num_experts_per_tok=1)
+    model.set_experts_implementation(implementation)
+    return model
+
+
+SYNCING = {
+    "dynamic RoPE": lambda: tiny(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}),
+    "a loop over experts": lambda: experts("eager"),
+    "a sync within an operator": lambda: experts("grouped_mm"),
+    "synchronize": lambda: waiting(lambda x: torch.cuda.synchronize()),
+    "an upload": lambda: waiting(lambda x: torch.ones(2).to(x.device, non_blocking=True)),
+    "a new tensor": lambda: waiting(lambda x: torch.tensor([1.0], device=x.device)),
+}
+
+
+@pytest.mark.parametrize("cause", SYNCING)
+def test_a_forward_that_syncs_never_begins_a_capture(cause, monkeypatch, caplog):
+    begun = []
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: begun.append(1))
+    stock, paged = pair(SYNCING[cause]())
+    with caplog.at_level(logging.WARNING, "hf_paged"):
+        for _ in range(2):
+            check(stock, paged, **on_gpu(9, 3, 5), max_new_tokens=4)
+    assert not begun
+    assert ["without CUDA graphs" in message for message in caplog.messages] == [True]
+    assert torch.cuda.get_sync_debug_mode() == 0
+
+
+def test_a_capture_that_fails_leaves_random_draws_working(machine, monkeypatch):
+    monkeypatch.setattr(capture, "_find_sync", lambda forward: None)
+    stock, paged = pair(SYNCING["dynamic RoPE"]())
+    with pytest.warns(RuntimeWarning, match="capturing one failed") as warned:
+        models.check(stock, paged, "continuous", "triton", **on_gpu(9, 3), **ENDLESS)
+    assert len(warned) == 1
+    assert machine.counts["failed captures"]
+    assert torch.rand(3, device="cuda").shape == (3,)
+
+
+@pytest.mark.parametrize(("bad_graphs", "kept"), [(1, True), (99, False)])
+def test_a_replay_that_differs_is_not_used(bad_graphs, kept, monkeypatch, recwarn):
+    real, count = capture.CudaCapture.__call__, iter(range(999))
+    monkeypatch.setattr(capture.CudaCapture, "__call__", lambda *a: real(*a) if next(count) >= bad_graphs else bool)
+    stock, paged = pair()
+    models.check(stock, paged, "continuous", "triton", **on_gpu(9, 3), **ENDLESS)
+    assert bool(graphs_of(paged)) == kept
+    assert sum("a replay differs" in str(warning.message) for warning in recwarn) == (not kept)
+
+
+def test_another_thread_may_draw_during_a_capture(machine):
+    stock, paged = pair()
+    draws = []
+
+    def draw_elsewhere(name):
+        if name == "embedding" and torch.cuda.is_current_stream_capturing():
+            with ThreadPoolExecutor(1) as other:
+                draws.append(other.submit(torch.rand, 3, device="cuda").result())
+
+    machine.before_operator = draw_elsewhere
+    check(stock, paged, **on_gpu(9), **ENDLESS)
+    assert draws
+
+
+@pytest.mark.parametrize("route", ["continuous", "lockstep", "cache"])
+def test_threads_with_streams_of_their_own(route):
+    """Two models capture at once, and each is driven from two streams. The pretend device raises on a race."""
+    pairs = [pair(tiny(seed=seed), route="auto" if route == "continuous" else route) for seed in range(2)]
+    ready = threading.Barrier(4)
+
+    def work(index):
+        stock, paged = pairs[index % 2]
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            arguments = on_gpu(9, 3 + index, seed=index) | {"eos_token_id": 999, "max_new_tokens": 8}
+            expected = stock.generate(**arguments).tolist()
+            ready.wait()
+            assert paged.generate(**arguments).tolist() == expected
+            models.assert_route(paged, route, "triton")
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
+
+
+def test_weights_written_on_the_callers_stream_are_waited_for():
+    stock, paged = pair()
+    check(stock, paged, **on_gpu(9, 3), **ENDLESS)
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream), torch.no_grad():
+        for _ in range(2):
+            for parameter in (*stock.parameters(), *paged.parameters()):
+                parameter.mul_(0.9)
+            check(stock, paged, **on_gpu(9, 3), **ENDLESS)
+    torch.cuda.synchronize()

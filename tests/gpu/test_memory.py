@@ -1,0 +1,116 @@
+"""The pool leaves room for activations, and running out of memory costs no call its result."""
+
+import gc
+import itertools
+
+import pytest
+import torch
+
+import hf_paged
+from hf_paged.engine import storage
+from hf_paged.engine.runner import Context
+from hf_paged.engine.sampling import Picker
+from tests.gpu.support import ENDLESS, SCORED, check, on_gpu, pair, samples
+from tests.models import tiny
+
+
+def test_a_pool_under_demand_leaves_the_headroom(machine, monkeypatch):
+    monkeypatch.setattr(storage, "MIN_GROWTH", 1)
+    model = tiny(num_hidden_layers=8, num_key_value_heads=4, head_dim=64)
+    stock, paged = pair(model, block_size=16, max_batch_tokens=16, max_running=16)
+    arguments = on_gpu(*[30] * 12) | {"eos_token_id": 999, "max_new_tokens": 12}
+    expected = stock.generate(**arguments).tolist()
+    gc.collect()
+    machine.memory = int((torch.cuda.memory_allocated() + (3 << 20)) / 0.9)
+    run, free = Context.run, []
+    monkeypatch.setattr(Context, "run", lambda *a: free.append(torch.cuda.mem_get_info()[0]) or run(*a))
+    monkeypatch.setattr("hf_paged.engine.graphs.MAX_FAILURES", 0)  # whose memory would come out of the headroom
+    assert paged.generate(**arguments).tolist() == expected
+    stats = hf_paged.stats(paged)
+    assert stats.preemptions
+    assert stats.backend == "triton"
+    assert 0.95 * machine.memory / 10 <= min(free) <= 1.5 * machine.memory / 10
+
+
+def test_the_headroom_allows_for_large_activations(machine):
+    _, paged = pair(tiny(vocab_size=20_000), max_running=256)
+    paged.generate(**on_gpu(3), max_new_tokens=1)
+    machine.memory = 200 << 20
+    free = torch.cuda.mem_get_info()[0]
+    assert paged._hf_paged.runtime.account.room(torch.device("cuda", 0)) <= free - 4 * 256 * 20_000 * 4
+
+
+def failing_once_in(period, count):
+    calls = itertools.count(1)
+
+    def before_operator(name):
+        if (call := next(calls)) % period == 0 and call <= period * count:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    return before_operator
+
+
+@pytest.mark.parametrize("mode", [{"repetition_penalty": 1.3}, {"num_beams": 2}, SCORED], ids=str)
+@pytest.mark.parametrize("period", [7, 61, 149, 401])
+def test_running_out_at_any_operator_of_a_step(period, mode, machine, monkeypatch):
+    stock, paged = pair(max_batch_tokens=16)
+    engine = paged._hf_paged.runtime._engine
+    step, fail = engine._step, failing_once_in(period, 2)
+
+    def failing_step():
+        machine.before_operator = fail
+        try:
+            step()
+        finally:
+            machine.before_operator = None
+
+    monkeypatch.setattr(engine, "_step", failing_step)
+    check(stock, paged, "lockstep" if mode is SCORED else "continuous", **on_gpu(9, 3, 14), **ENDLESS, **mode)
+    assert hf_paged.stats(paged).blocks_in_use == 0
+
+
+@pytest.mark.parametrize("where", ["forward", "sampler"])
+def test_work_that_does_not_fit_is_split_and_nothing_is_recomputed(where, monkeypatch):
+    arguments = on_gpu(9, 3, 14, 5, 6) | ENDLESS | {"top_p": 0.9, "num_return_sequences": 2}
+    _, roomy = pair()
+    expected, (_, paged) = samples(roomy, **arguments), pair()
+    owner, name = (Context, "run") if where == "forward" else (Picker, "pick")
+    real, failures = getattr(owner, name), []
+
+    def limited(self, work, *rest):
+        if (work.input_ids.numel() if where == "forward" else len(work)) > 4:
+            failures.append(1)
+            raise torch.OutOfMemoryError
+        return real(self, work, *rest)
+
+    monkeypatch.setattr(owner, name, limited)
+    monkeypatch.setattr("hf_paged.engine.graphs.MAX_FAILURES", 0)
+    assert samples(paged, **arguments) == expected
+    assert 0 < len(failures) <= 6
+    assert hf_paged.stats(paged).computed_tokens == hf_paged.stats(roomy).computed_tokens
+
+
+def test_top_p_after_top_k_sorts_nothing(machine):
+    scores, operators = torch.randn(8, 5000, device="cuda"), []
+    machine.before_operator = operators.append
+    Picker(True, 1.0, 50, 0.9).pick(scores, [1] * 8)
+    assert "topk" in operators
+    assert "sort" not in operators
+
+
+def test_release_returns_the_memory():
+    _, paged = pair()
+    paged.generate(**on_gpu(40), **ENDLESS)
+    held = torch.cuda.memory_allocated()
+    hf_paged.release(paged)
+    assert torch.cuda.memory_allocated() < held
+    assert hf_paged.stats(paged).committed_bytes == 0
+
+
+def test_release_returns_pinned_swap_space(machine):
+    stock, paged = pair(num_blocks=14, preemption="swap")
+    check(stock, paged, **on_gpu(9, 3, 14), **ENDLESS)
+    assert hf_paged.stats(paged).swapped_blocks
+    assert machine.pinned
+    hf_paged.release(paged)
+    assert not machine.pinned

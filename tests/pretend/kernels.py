@@ -1,0 +1,103 @@
+"""Triton's kernels on the pretend devices: in its interpreter, or, far faster, as their PyTorch forms."""
+
+import dataclasses
+import functools
+
+from triton.runtime.interpreter import GridExecutor
+
+from hf_paged.kernels.fused import Fusions
+from hf_paged.kernels.interface import Backend, Batch, LayerKV
+from hf_paged.kernels.reference import ReferenceBackend
+from hf_paged.kernels.triton.backend import TritonBackend
+from hf_paged.kernels.triton.fusions import TritonFusions
+from tests.pretend.machine import allocations, enqueue, machine, thread
+from tests.pretend.operators import addresses, host_memory, map_tensors, on_host, tensors_in
+
+
+def install():
+    interpret = GridExecutor.__call__
+
+    def launch(executor, *args, **kwargs):
+        tensors = tensors_in((args, kwargs))
+        args, kwargs = map_tensors(on_host, (args, kwargs))
+        _launch(lambda: interpret(executor, *args, **kwargs), tensors, [])
+
+    GridExecutor.__call__ = launch
+    _stand_in(TritonBackend, "write", _write)
+    _stand_in(TritonBackend, "attend", _attend)
+    _stand_in(TritonBackend, "copy_blocks", Backend.copy_blocks)
+    for name in ("rms_norm", "gated_mlp", "decoder_block"):
+        _stand_in(TritonFusions, name, getattr(Fusions, name))
+
+
+def _stand_in(owner, name, form):
+    real = getattr(owner, name)
+    setattr(owner, name, lambda *args: (real if machine.interprets else form)(*args))
+
+
+def _launch(kernel, reads, writes):
+    devices = {tensor.device for tensor in (*reads, *writes)}
+    if len(devices) > 1:
+        raise ValueError(f"Pointer argument cannot be accessed from Triton: its tensors are on {devices}")
+    (device,) = devices
+    machine.counts["kernels"] += 1
+    if thread.capture is not None:
+        thread.capture.add(kernel, reads, writes)
+        return
+    if device.type == "cuda":
+        enqueue(device, addresses(reads), addresses(writes), "a kernel")
+    kernel()
+
+
+def _write(backend, kv, key, value, batch):
+    pool, host_batch, new = _find(kv), _on_host(batch), (on_host(key), on_host(value))
+
+    def kernel():
+        ReferenceBackend().write(pool(True), *new, host_batch())
+
+    _launch(kernel, [key, value, batch.slots, *_pointers(kv)], [])
+
+
+def _attend(backend, query, kv, batch, scoring):
+    output = query.new_empty(*query.shape[:2], kv.values.shape[-1])
+    pool, host_batch, result, queries = _find(kv), _on_host(batch), on_host(output), on_host(query)
+    sinks = [] if scoring.sinks is None else [scoring.sinks]
+    scoring = dataclasses.replace(scoring, sinks=on_host(*sinks)) if sinks else scoring
+
+    def kernel():
+        result.copy_(ReferenceBackend().attend(queries, pool(False), host_batch(), scoring))
+
+    _launch(kernel, [query, batch.block_tables, *sinks, *_pointers(kv)], [output])
+    return output
+
+
+def _pointers(kv):
+    return list(kv) if kv.addresses is None else [kv.addresses]
+
+
+def _on_host(batch):
+    """A function that gives the batch with no plans, since a replay finds new numbers in the same tensors."""
+    tensors = batch.query_starts, batch.context_lens, batch.block_tables, batch.slots
+    sizes = batch.block_size, batch.max_query_len, batch.max_context_len
+    return functools.partial(Batch, *map(on_host, tensors), *sizes)
+
+
+def _find(kv):
+    """A function that gives the pool as the kernels find it: where its addresses point when they run."""
+    if kv.addresses is None:
+        fixed = LayerKV(*map(on_host, kv))
+        return lambda writes: fixed
+    table, layouts = on_host(kv.addresses), [(pool.dtype, pool.shape[1:], pool.stride()) for pool in kv]
+    device = kv.addresses.device
+
+    def find(writes):
+        pools = []
+        for address, (dtype, shape, strides) in zip(table.tolist(), layouts, strict=True):
+            if address not in allocations:
+                raise AssertionError("a kernel uses a pool that has been freed")
+            enqueue(device, {address}, {address} if writes else set(), "a kernel")
+            size = allocations[address].size
+            pools.append(host_memory(address, size, dtype, 0, (size // dtype.itemsize // strides[0], *shape), strides))
+        return LayerKV(*pools)
+
+    return find
