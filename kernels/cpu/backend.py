@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from hf_paged.kernels.cpu import library
-from hf_paged.kernels.cpu.launch import Workspace, address, num_threads, padded
+from hf_paged.kernels.cpu.launch import Workspace, num_threads, padded
 from hf_paged.kernels.cpu.native import jobs
 from hf_paged.kernels.cpu.planning import Schedule
+from hf_paged.kernels.cpu.tensors import address, alias, in_memory
 from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scoring
 
 NO_WINDOW = 2**31 - 1
@@ -31,7 +32,9 @@ class CpuBackend(Backend):
         return LayerKV(kv.keys.permute(0, 3, 1, 2), kv.values.transpose(1, 2))
 
     def write(self, kv: LayerKV, key: Tensor, value: Tensor, batch: Batch) -> None:
-        pool, slots, tokens = describe_pool(kv, batch, key.dtype), checked_slots(kv, batch), len(batch.slots)
+        kv, key, value = alias_pool(kv), alias(key), alias(value)
+        pool, slots = describe_pool(kv, batch, key.dtype), checked_slots(kv, batch)
+        tokens = len(slots)
         key = _checked(key, (tokens, pool.heads, pool.key_dim), key.dtype)
         value = _checked(value, (tokens, pool.heads, pool.value_dim), key.dtype)
         threads = num_threads() if tokens >= MIN_PARALLEL_WRITE else 1
@@ -40,6 +43,7 @@ class CpuBackend(Backend):
         space.run(library.load(self.target, key.dtype).write, job)
 
     def attend(self, query: Tensor, kv: LayerKV, batch: Batch, scoring: Scoring) -> Tensor:
+        kv, query = alias_pool(kv), alias(query)
         pool, threads = describe_pool(kv, batch, query.dtype), num_threads()
         tokens, heads, _ = query.shape
         group = heads // pool.heads
@@ -56,21 +60,28 @@ class CpuBackend(Backend):
         return output
 
 
+def alias_pool(kv: LayerKV) -> LayerKV:
+    return LayerKV(alias(kv.keys), alias(kv.values))
+
+
 def describe_pool(kv: LayerKV, batch: Batch, dtype: torch.dtype) -> jobs.Pool:
+    """`kv` holds aliases, which the caller keeps for as long as it uses the description."""
     keys, values = kv
     blocks, heads, key_dim, block_size = keys.shape
     value_dim = values.shape[3]
     if block_size != batch.block_size or block_size.bit_count() != 1 or values.shape[:3] != (blocks, heads, block_size):
         raise ValueError(f"Pools of {keys.shape} and {values.shape} do not suit a block size of {batch.block_size}.")
-    if keys.dtype != dtype or values.dtype != dtype or not (keys.is_cpu and values.is_cpu):
+    if keys.dtype != dtype or values.dtype != dtype or not (in_memory(keys) and in_memory(values)):
         raise ValueError(f"Expected a pool of {dtype} on the CPU, not of {keys.dtype} on {keys.device}.")
+    if not (_has_contiguous_blocks(keys) and _has_contiguous_blocks(values)):
+        raise ValueError(f"Each block must be contiguous, but the strides are {keys.stride()} and {values.stride()}.")
     shift = block_size.bit_length() - 1
     return jobs.Pool(address(keys), address(values), keys.stride(0), values.stride(0), shift, heads, key_dim, value_dim)
 
 
 def checked_slots(kv: LayerKV, batch: Batch) -> Tensor:
     if "cpu slots" not in batch.plans:
-        slots = batch.slots.to(torch.int32).contiguous()
+        slots = batch.slots.to(torch.int32, copy=True).contiguous()  # a copy, which stays as it was checked
         batch.plans["cpu slots"] = slots, max(slots.tolist(), default=-1) // batch.block_size
     slots, last_block = batch.plans["cpu slots"]
     _check_block(last_block, kv)
@@ -114,7 +125,19 @@ def attention_job(
 
 
 def wide_sinks(scoring: Scoring, heads: int) -> Tensor | None:
-    return None if scoring.sinks is None else scoring.sinks.to("cpu", torch.float32).reshape(heads).contiguous()
+    if scoring.sinks is None:
+        return None
+    return alias(scoring.sinks).to("cpu", torch.float32, copy=True).reshape(heads).contiguous()
+
+
+def _has_contiguous_blocks(pool: Tensor) -> bool:
+    _, heads, rows, columns = pool.shape
+    _, head_stride, row_stride, column_stride = pool.stride()
+    return (
+        (heads == 1 or head_stride == rows * columns)
+        and (rows == 1 or row_stride == columns)
+        and (columns == 1 or column_stride == 1)
+    )
 
 
 def _check_block(block: int, kv: LayerKV) -> None:
@@ -123,7 +146,7 @@ def _check_block(block: int, kv: LayerKV) -> None:
 
 
 def _checked(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_cpu:
+    if tensor.shape != shape or tensor.dtype != dtype or not in_memory(tensor):
         raise ValueError(
             f"Expected {shape} of {dtype} on the CPU, not {tensor.shape}, {tensor.dtype}, {tensor.device}."
         )

@@ -1,17 +1,20 @@
 """Runs a kernel on torch's own OpenMP threads. A second pool would compete with them, as they spin after each job."""
 
 import ctypes
+import functools
+import logging
 import os
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from hf_paged.kernels.cpu.library import Kernel
 from hf_paged.kernels.cpu.native.jobs import MAX_LANES, PRODUCT_SCRATCH, Team
+from hf_paged.kernels.cpu.native.loader import Kernel
 
 COUNTERS = 2 * MAX_LANES
+
+logger = logging.getLogger("hf_paged")
 
 
 class _OpenMP:
@@ -25,11 +28,12 @@ class _OpenMP:
         self.team_functions = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
 
 
-def _find_openmp() -> _OpenMP | None:
+def _find_openmp() -> tuple[_OpenMP | None, str]:
+    """The runtime, or else what the lookup said."""
     try:
-        return _OpenMP()
-    except (OSError, AttributeError):
-        return None
+        return _OpenMP(), ""
+    except (OSError, AttributeError) as error:
+        return None, str(error)
 
 
 def _forget_openmp() -> None:
@@ -38,19 +42,28 @@ def _forget_openmp() -> None:
     _openmp, forked = None, True
 
 
-_openmp = _find_openmp()
+_openmp, _lookup_error = _find_openmp()
 forked = False
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_openmp)
 
 
 def num_threads() -> int:
-    return torch.get_num_threads() if _openmp else 1
+    threads = torch.get_num_threads()
+    if _openmp:
+        return threads
+    if threads > 1 and not forked:
+        _warn_once()
+    return 1
 
 
-def address(tensor: Tensor | None) -> Any:
-    """For a pointer field of a job. The caller keeps the tensor alive."""
-    return None if tensor is None else tensor.data_ptr()
+@functools.cache
+def _warn_once() -> None:
+    logger.warning(
+        "hf_paged: the CPU kernels run on 1 thread, not torch's %d, as torch has no GNU-compatible OpenMP (%s).",
+        torch.get_num_threads(),
+        _lookup_error,
+    )
 
 
 def padded(size: int) -> int:

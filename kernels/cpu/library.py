@@ -1,12 +1,13 @@
-"""Machine code for one dtype and CPU: built once in a process of its own, cached, and loaded without Numba.
+"""Machine code for one dtype and CPU: built and tried once in child processes, cached, and loaded without Numba.
 
 Numba and what it imports take over 100 MB, and compiling takes more. This way the model's process pays for neither.
 """
 
-import ctypes
 import functools
 import hashlib
+import importlib.metadata
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -17,8 +18,15 @@ import torch
 from llvmlite import binding as llvm
 
 from hf_paged.kernels.cpu import cache
+from hf_paged.kernels.cpu.native.loader import RESULT, Library
 
 SOURCES = Path(__file__).parent / "native"
+COMPILE_SECONDS = 600  # time limits, with room for a slow machine on which every worker builds at once
+TRIAL_SECONDS = 120
+
+
+class BuildError(RuntimeError):
+    """The kernels cannot be built here, or did not survive their trial run."""
 
 
 @dataclass(frozen=True)
@@ -61,63 +69,95 @@ def host() -> Target:
 @functools.cache
 def fingerprint(target: Target) -> str:
     """Changes with anything that changes the machine code."""
-    digest = hashlib.sha256(repr((target, llvmlite.__version__)).encode())
+    digest = hashlib.sha256(repr((target, llvmlite.__version__, importlib.metadata.version("numba"))).encode())
     for path in (Path(__file__), *sorted(SOURCES.glob("*.py"))):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:20]
 
 
-def build(target: Target, dtype: torch.dtype) -> bytes:
-    """An object file, from the cache if it is there."""
+def build(target: Target, dtype: torch.dtype, foreign: bool = False) -> bytes:
+    """Return an object file, from the cache if it is there. A new one must survive a trial run before it is cached.
+
+    A `foreign` build is for another machine. It is not run, and is cached apart so that `load` never finds it.
+    """
+    if getattr(sys, "frozen", False):
+        raise BuildError("The CPU kernels cannot be compiled in a frozen application: it has no Python to start.")
     dtype_name = str(dtype).removeprefix("torch.")
-    name = f"cpu-{fingerprint(target)}-{dtype_name}.o"
+    name = f"{'foreign' if foreign else 'cpu'}-{fingerprint(target)}-{dtype_name}.o"
     if code := cache.read(name):
         return code
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")} | {
-        "PYTHONPATH": os.pathsep.join([str(SOURCES.parent), *filter(None, sys.path)]),
+    code = _compile(target, dtype_name)
+    if not foreign:
+        _run_trial(code)
+    cache.write(name, code)
+    return code
+
+
+def _compile(target: Target, dtype_name: str) -> bytes:
+    settings = {
         "NUMBA_OPT": "0",
         "HF_PAGED_BUILD_DTYPE": dtype_name,
         "HF_PAGED_BUILD_LANES": str(target.lanes),
         "HF_PAGED_BUILD_REGISTERS": str(target.registers),
         "HF_PAGED_BUILD_PAIRS": str(int(target.pairs)),
     }
-    command = [sys.executable, "-P", "-m", "native.build", target.triple, target.cpu, target.features]
-    result = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    if result.returncode:
-        raise RuntimeError(f"The CPU kernels did not compile:\n{result.stderr.decode(errors='replace')[-4000:]}")
-    code = bytes.fromhex(result.stdout.splitlines()[-1].decode())
-    cache.write(name, code)
-    return code
+    arguments = ["native.build", target.triple, target.cpu, target.features]
+    return bytes.fromhex(_run_child("Compiling the CPU kernels", arguments, COMPILE_SECONDS, settings))
 
 
-class Kernel:
-    """A C function that takes the address of a job."""
-
-    def __init__(self, engine: llvm.ExecutionEngine, name: str) -> None:
-        self.engine = engine  # owns the code
-        self.address = engine.get_function_address(f"hf_paged_{name}")
-        self.call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
+def _run_trial(code: bytes) -> None:
+    _run_child("The trial run of the CPU kernels", ["native.trial"], TRIAL_SECONDS, {}, code)
 
 
-class Library:
-    def __init__(self, code: bytes) -> None:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        self.write = Kernel(engine, "write")
-        self.attend = Kernel(engine, "attend")
-        self.linear = Kernel(engine, "linear")
-        self.rms_norm = Kernel(engine, "rms_norm")
-        self.gated_mlp = Kernel(engine, "gated_mlp")
-        self.decoder_block = Kernel(engine, "decoder_block")
+def _run_child(task: str, arguments: list[str], seconds: float, settings: dict[str, str], stdin: bytes = b"") -> str:
+    """Run a module of `native`, and return what it printed after `RESULT`. The child never outlives this call."""
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")} | settings
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, [SOURCES.parent, *filter(None, sys.path)]))
+    command, pipe = [_interpreter(), "-P", "-m", *arguments], subprocess.PIPE
+    with subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe) as child:
+        try:
+            output, errors = child.communicate(stdin, timeout=seconds)
+        except subprocess.TimeoutExpired:
+            raise BuildError(f"{task} did not finish within {seconds} seconds.") from None
+        finally:
+            child.kill()
+            child.wait()
+    # The status alone would not do: it is always zero in a process that ignores SIGCHLD.
+    results = [line for line in output.decode(errors="replace").splitlines() if line.startswith(RESULT)]
+    if child.returncode or not results:
+        status = child.returncode
+        cause = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
+        raise BuildError(f"{task} failed with {cause}.\n{errors.decode(errors='replace')[-4000:]}".strip())
+    return results[-1].removeprefix(RESULT)
+
+
+def _interpreter() -> str:
+    """Where Python is embedded, as in uWSGI, starting `sys.executable` would start the whole application again."""
+    path = Path(sys.executable or "")
+    if not any("python" in name.lower() for name in (path.name, path.resolve().name)) or not path.is_file():
+        raise BuildError(
+            f"The CPU kernels cannot be compiled, as sys.executable is {sys.executable!r} and not Python. "
+            "Set it to this environment's Python, or run the model once from there to fill the cache."
+        )
+    return str(path)
+
+
+def load(target: Target, dtype: torch.dtype) -> Library:
+    loaded = _load_once(target, dtype)
+    if isinstance(loaded, BuildError):
+        raise BuildError(*loaded.args)
+    return loaded
 
 
 @functools.cache
-def load(target: Target, dtype: torch.dtype) -> Library:
-    """Threads that race here each get a library that works, so there is no lock for a fork to catch held."""
+def _load_once(target: Target, dtype: torch.dtype) -> Library | BuildError:
+    """A failure is kept too, or each kind of layer would wait for it again.
+
+    Threads that race here each get a library that works, so there is no lock for a fork to catch held.
+    """
     if not target.supports(dtype):
         raise ValueError(f"The CPU kernels do not support {dtype} on {target.triple} ({target.cpu}).")
-    return Library(build(target, dtype))
+    try:
+        return Library(build(target, dtype))
+    except BuildError as error:
+        return BuildError(*error.args)  # without the traceback, whose frames would keep the caller's tensors alive

@@ -37,7 +37,7 @@ class Schedule:
     """
 
     def __init__(self, batch: Batch, window: int, group: int, kv_heads: int, threads: int) -> None:
-        tables = np.ascontiguousarray(batch.block_tables.numpy(), np.int32)
+        tables = batch.block_tables.numpy().astype(np.int32, order="C")  # a copy, which stays as it was checked
         starts, lengths = batch.query_starts.tolist(), batch.context_lens.tolist()
         self.num_tokens = starts[-1]
         self.last_block = -1

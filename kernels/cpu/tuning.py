@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hf_paged.kernels.cpu import cache, launch, library
+from hf_paged.kernels.cpu.tensors import alias
 from hf_paged.kernels.fused import Linear
 
 MAX_UNTIMED_ROWS = 4  # so few rows only wait for memory, and a fused block saves more than any product could
@@ -71,7 +72,8 @@ def race_pairs(native: NativeProduct) -> bytes:
 
 def race(weight: Tensor, rows: int, native: NativeProduct) -> bytes | None:
     """The winner, or `None` if the machine is too busy to tell: a wrong choice would be kept for good."""
-    sample = weight.detach()[: max(256, SAMPLE_WEIGHT // weight.shape[1] // 64 * 64)]
+    weight = alias(weight)
+    sample = weight[: max(256, SAMPLE_WEIGHT // weight.shape[1] // 64 * 64)]
     layer = Linear(sample if weight.is_contiguous() else sample.T.contiguous().T, None)
     x, threads = sample.new_ones(rows, sample.shape[1]), launch.num_threads()
     ours = theirs = float("inf")

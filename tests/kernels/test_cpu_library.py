@@ -34,9 +34,12 @@ FOREIGN = {
 
 @pytest.fixture(scope="module")
 def objects() -> dict[str, bytes]:
-    builds = RUNNABLE | FOREIGN
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(builds, pool.map(lambda build: library.build(*build), builds.values()), strict=True))
+    with ThreadPoolExecutor(2) as pool:
+        builds = {
+            name: pool.submit(library.build, *build, foreign=name in FOREIGN)
+            for name, build in (RUNNABLE | FOREIGN).items()
+        }
+    return {name: build.result() for name, build in builds.items()}
 
 
 @pytest.mark.usefixtures("objects")
@@ -94,7 +97,7 @@ def test_a_warm_start_neither_compiles_nor_imports_numba() -> None:
     program = """
 import subprocess, sys, torch
 from hf_paged.kernels.cpu import fusions, library
-subprocess.run = None
+subprocess.Popen = None
 library.load(library.host(), torch.float32)
 assert "numba" not in sys.modules
 """

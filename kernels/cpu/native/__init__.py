@@ -1,5 +1,5 @@
 """The kernels, in Numba, and the program that compiles them.
 
-Only `jobs` is imported by the process that runs the kernels. The rest is imported by the compiler's own process, as a
-top-level package so that it starts without torch: hence the relative imports.
+Only `jobs` and `loader` are imported by the model's process. The rest is imported by the processes that compile the
+kernels and try them, as a top-level package so that they start without torch: hence the relative imports.
 """

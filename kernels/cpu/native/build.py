@@ -1,6 +1,6 @@
 """Compile the kernels to one object file: `python -m native.build TRIPLE CPU FEATURES`, in LLVM's terms.
 
-The last line of the output is the file, in hexadecimal: no directory need be writable, and others may print too.
+The file is printed in hexadecimal after `RESULT`: no directory need be writable, and others may print too.
 
 Numba runs with its optimiser off, as it would optimise each function again inside every caller. The whole program
 is optimised once, here, for a machine that need not be this one.
@@ -16,6 +16,7 @@ from . import emit
 from .attention import attend
 from .block import decoder_block
 from .layers import gated_mlp, linear, rms_norm
+from .loader import RESULT
 from .pool import write
 from .settings import LANES
 
@@ -89,4 +90,4 @@ def build(triple: str, cpu: str, features: str) -> bytes:
 
 
 if __name__ == "__main__":
-    print("\n" + build(*sys.argv[1:]).hex())
+    print(f"\n{RESULT}{build(*sys.argv[1:]).hex()}")

@@ -1,0 +1,141 @@
+"""Run every kernel of the object file on standard input: `python -m native.trial`.
+
+A missing symbol or an illegal instruction then ends this process, and not the model's. It must not import Numba, which
+gives LLVM runtime helpers that the model's process lacks. The inputs are zeros, as only sizes and options choose the
+code path; the backend's self-check compares the numbers.
+"""
+
+import ctypes
+import os
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from typing import Any
+
+from . import jobs
+from .loader import RESULT, Kernel, Library
+
+THREADS = 2
+BUFFER_FLOATS = 2**18  # more than any tensor below, and than one thread's scratch
+ROWS = (*range(1, 19), 50)  # every height of a tile, when the weight is streamed and when it is packed in panels
+WIDTHS = ((128, 160), (70, 83))  # inputs and outputs: whole vectors and panels, and ragged ones
+PAST_TOKENS = 150  # more than a chunk of keys
+KV_HEADS, GROUP = 2, 1
+
+
+class Trial:
+    def __init__(self, library: Library) -> None:
+        self.library = library
+        self.memory: list[Any] = []
+        self.zeros, self.keys, self.values, self.output, self.parts = (self.floats() for _ in range(5))
+        self.wide, self.normed, self.hidden, self.attended = (self.floats() for _ in range(4))
+
+        self.local = threading.local()
+        self.threads = ThreadPoolExecutor(THREADS)
+        functions = (lambda: self.local.index), (lambda: THREADS), (lambda: time.sleep(0) or 0)
+        self.callbacks = [ctypes.CFUNCTYPE(ctypes.c_int)(function) for function in functions]
+        addresses = [ctypes.cast(callback, ctypes.c_void_p).value for callback in self.callbacks]
+        self.counters = self.floats(2 * jobs.MAX_LANES)
+        scratch, pair_room = self.floats(THREADS * BUFFER_FLOATS), BUFFER_FLOATS - jobs.PRODUCT_SCRATCH
+        self.team = jobs.Team(*addresses, self.counters, scratch, BUFFER_FLOATS, pair_room)
+
+    def floats(self, count: int = BUFFER_FLOATS) -> Any:
+        """The address of new zeros, on a cache line."""
+        self.memory.append((ctypes.c_float * (count + jobs.MAX_LANES))())
+        start = ctypes.addressof(self.memory[-1])
+        return start + -start % (4 * jobs.MAX_LANES)
+
+    def ints(self, *values: int) -> Any:
+        self.memory.append((ctypes.c_int32 * len(values))(*values))
+        return ctypes.addressof(self.memory[-1])
+
+    def run(self, kernel: Kernel, job: ctypes.Structure) -> None:
+        together = threading.Barrier(THREADS)
+
+        def work(index: int) -> None:
+            self.local.index = index
+            together.wait()
+            kernel.call(ctypes.addressof(job))
+
+        ctypes.memset(self.counters, 0, 4 * 2 * jobs.MAX_LANES)
+        list(self.threads.map(work, range(THREADS)))
+
+    def layer(self, inputs: int, outputs: int, bias: bool, transposed: bool = False) -> jobs.Layer:
+        return jobs.Layer(self.zeros, self.zeros if bias else None, outputs, inputs, transposed)
+
+    def norm(self, size: int) -> jobs.Scale:
+        return jobs.Scale(self.zeros, size, 1e-6, False)
+
+    def mlp(self, size: int, hidden: int, extras: bool) -> jobs.Mlp:
+        up, down = self.layer(size, hidden, extras), self.layer(hidden, size, extras)
+        return jobs.Mlp(up, up, down, jobs.GELU_TANH if extras else jobs.SILU)
+
+    def plan(self, rows: int, split: bool) -> jobs.Plan:
+        """One sequence with `rows` new tokens, as one task or as two whose parts are merged."""
+        end, tokens = PAST_TOKENS + rows, range(rows)
+        spans = [(0, 64, 0), (64, end, rows)] if split else [(0, end, -1)]
+        return jobs.Plan(
+            tables=self.ints(*range(end)),
+            table_stride=end,
+            positions=self.ints(*range(PAST_TOKENS, end)),
+            members=self.ints(*tokens),
+            tasks=self.ints(*(field for span in spans for field in (0, 0, rows, *span, 0, KV_HEADS))),
+            num_tasks=len(spans),
+            merged_tokens=self.ints(*tokens),
+            merge_starts=self.ints(*range(0, 2 * rows + 1, 2)),
+            merge_parts=self.ints(*(part for token in tokens for part in (token, rows + token))),
+            num_merges=rows if split else 0,
+            num_parts=2 * rows if split else 0,
+        )
+
+    def run_layers(self, rows: int, inputs: int, outputs: int, extras: bool) -> None:
+        library, team, tensors = self.library, self.team, (rows, self.zeros, self.output)
+        for transposed in (False, True):
+            layer = self.layer(inputs, outputs, extras, transposed)
+            self.run(library.linear, jobs.LinearJob(team, layer, *tensors, self.wide))
+        self.run(library.rms_norm, jobs.NormJob(team, self.norm(inputs), *tensors))
+        mlp = self.mlp(inputs, outputs, extras)
+        self.run(library.gated_mlp, jobs.MlpJob(team, mlp, *tensors, self.wide, self.hidden))
+
+    def run_attention(self, rows: int, dim: int, block_shift: int, extras: bool) -> None:
+        """Write, attend, and run a block around both."""
+        size, stride = KV_HEADS * dim, KV_HEADS * dim << block_shift
+        pool = jobs.Pool(self.keys, self.values, stride, stride, block_shift, KV_HEADS, dim, dim)
+        heads, slots = jobs.Heads(self.zeros, size, dim), self.ints(*range(PAST_TOKENS, PAST_TOKENS + rows))
+        self.run(self.library.write, jobs.WriteJob(self.team, pool, heads, heads, slots, rows))
+
+        softcap, sinks = (5.0, self.zeros) if extras else (0.0, None)
+        plan, window = self.plan(rows, split=extras), PAST_TOKENS
+        attention = jobs.AttendJob(
+            self.team, pool, plan, heads, GROUP, 1.0, softcap, window, sinks, self.parts, self.output
+        )
+        self.run(self.library.attend, attention)
+
+        attention.query, attention.wide_output = jobs.Heads(self.normed, size, dim), self.attended
+        layer, norm, head_norm = self.layer(size, size, extras), self.norm(size), self.norm(dim)
+        head_norms = [head_norm if extras else jobs.Scale()] * 2
+        weights = jobs.Weights(norm, layer, layer, layer, *head_norms, layer, norm, self.mlp(size, size, extras))
+        x = cos = sin = self.zeros
+        buffers = self.output, self.wide, self.normed, self.hidden
+        self.run(self.library.decoder_block, jobs.BlockJob(attention, weights, rows, x, cos, sin, slots, *buffers))
+
+
+def main() -> None:
+    code = sys.stdin.buffer.read()
+    if os.name == "posix":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash is an expected result, and should leave no file
+    trial = Trial(Library(code))
+    for rows, widths in product(ROWS, WIDTHS):
+        trial.run_layers(rows, *widths, extras=rows % 2 == 0)
+    # Keys and values are read in place with few rows, whole vectors and large blocks. Otherwise they are staged.
+    for rows, (dim, block_shift), extras in product((1, 6, 29), ((64, 4), (22, 1)), (False, True)):
+        trial.run_attention(rows, dim, block_shift, extras)
+    print(f"\n{RESULT}passed")
+
+
+if __name__ == "__main__":
+    main()
