@@ -1,8 +1,11 @@
-"""Compare a backend with dense attention on a random ragged batch: at first use, and in the tests."""
+"""Compare a backend with dense attention on a random ragged batch: at first use, and in the tests.
+
+What is expected is computed on the CPU in float64, where no setting of the device's precision can change it.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -10,9 +13,11 @@ from torch import Tensor
 
 from hf_paged.kernels.fused import DecoderBlock, Fusions, GatedMLP, Linear, Norm
 from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scoring
-from hf_paged.kernels.reference import dense_attention
+from hf_paged.kernels.reference import ReferenceBackend, dense_attention
 
 TOLERANCE = {torch.float16: 4e-3, torch.bfloat16: 3e-2}
+FULL_PRECISION_TOLERANCE = 5e-5
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -28,13 +33,21 @@ class Problem:
 
 
 def make_problem(
-    backend: Backend, spec: LayerSpec, block_size: int, lengths: Sequence[tuple[int, int]], window: int | None = None
+    backend: Backend,
+    spec: LayerSpec,
+    block_size: int,
+    lengths: Sequence[tuple[int, int]],
+    window: int | None = None,
+    shared: int = 0,
 ) -> Problem:
-    """`lengths` holds each sequence's number of new tokens and its whole context."""
+    """`lengths` holds each sequence's number of new tokens and its whole context.
+
+    The first `shared` tokens, in whole blocks and before every new one, are the same in all the sequences.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device="cpu").to(spec.device, spec.dtype)
+        return _normal(generator, *shape).to(spec.dtype).to(spec.device)
 
     def integers(values: object) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int32, device=spec.device)
@@ -43,12 +56,17 @@ def make_problem(
     shapes = backend.block_shapes(spec, block_size)
     sizes = [math.prod(shape) for shape in shapes]
     memory = torch.full((sum(widths) + 1, sum(sizes)), torch.nan, dtype=spec.dtype, device=spec.device)
-    kv = LayerKV(*(part.unflatten(1, shape) for part, shape in zip(memory.split(sizes, 1), shapes, strict=True)))
+    kv = with_addresses(*(part.unflatten(1, shape) for part, shape in zip(memory.split(sizes, 1), shapes, strict=True)))
     blocks = (torch.randperm(sum(widths), generator=generator, device="cpu") + 1).to(spec.device).split(widths)
     tables = torch.full((len(lengths), max(widths)), -1, device=spec.device)
-    contexts, slots = [], []
+    contexts: list[tuple[Tensor, Tensor]] = []
+    slots = []
     for row, (new, context) in enumerate(lengths):
         dense = normal(context, spec.num_kv_heads, spec.key_dim), normal(context, spec.num_kv_heads, spec.value_dim)
+        if shared and row:
+            blocks[row][: shared // block_size] = blocks[0][: shared // block_size]
+            for states, common in zip(dense, contexts[0], strict=True):
+                states[:shared] = common[:shared]
         first = max(0, context - new - window + 1) if window else 0
         past = torch.arange(first, context - new, device=spec.device)
         for pool, states in zip(backend.by_token(kv), dense, strict=True):
@@ -59,48 +77,109 @@ def make_problem(
         contexts.append(dense)
     news, totals = zip(*lengths, strict=True)
     starts = integers([0, *accumulate(news)])
-    batch = Batch(
-        starts, integers(totals), integers(tables), integers(torch.cat(slots)), block_size, max(news), max(totals)
-    )
+    sizes_on_host = block_size, max(news), max(totals), shared
+    batch = Batch(starts, integers(totals), integers(tables), integers(torch.cat(slots)), *sizes_on_host)
     key, value = (torch.cat([dense[i][-new:] for new, dense in zip(news, contexts, strict=True)]) for i in (0, 1))
     return Problem(kv, batch, normal(sum(news), spec.num_heads, spec.key_dim), key, value, contexts)
 
 
+def with_addresses(keys: Tensor, values: Tensor) -> LayerKV:
+    """A pool that has its table of addresses, as the engine's pools do."""
+    return LayerKV(keys, values, torch.tensor([keys.data_ptr(), values.data_ptr()], device=keys.device))
+
+
 def check_backend(
-    backend: Backend, spec: LayerSpec, block_size: int, lengths: Sequence[tuple[int, int]], scoring: Scoring
+    backend: Backend,
+    spec: LayerSpec,
+    block_size: int,
+    lengths: Sequence[tuple[int, int]],
+    scoring: Scoring,
+    shared: int = 0,
 ) -> None:
     """Raise `AssertionError` unless the backend's write and attention agree with dense attention."""
-    problem = make_problem(backend, spec, block_size, lengths, scoring.window)
+    problem = make_problem(backend, spec, block_size, lengths, scoring.window, shared)
     backend.write(problem.kv, problem.key, problem.value, problem.batch)
     actual = backend.attend(problem.query, problem.kv, problem.batch, scoring)
-    queries = problem.query.split([new for new, _ in lengths])
-    expected = [dense_attention(q, k, v, scoring) for q, (k, v) in zip(queries, problem.contexts, strict=True)]
-    tolerance = TOLERANCE.get(spec.dtype, 5e-5)
-    torch.testing.assert_close(actual, torch.cat(expected), atol=tolerance, rtol=tolerance)
+    if actual.device != problem.query.device:
+        raise AssertionError(f"the result is on {actual.device}, and the queries are on {problem.query.device}")
+    queries = _exact(problem.query).split([new for new, _ in lengths])
+    scoring = replace(scoring, sinks=None if scoring.sinks is None else _exact(scoring.sinks))
+    expected = [
+        dense_attention(query, _exact(key), _exact(value), scoring)
+        for query, (key, value) in zip(queries, problem.contexts, strict=True)
+    ]
+    tolerance = TOLERANCE.get(spec.dtype, FULL_PRECISION_TOLERANCE)
+    torch.testing.assert_close(actual.cpu(), torch.cat(expected).to(spec.dtype), atol=tolerance, rtol=tolerance)
+
+
+def check_copy(backend: Backend, spec: LayerSpec, block_size: int) -> None:
+    """Raise `AssertionError` unless `copy_blocks` copies the named blocks of two layers, and changes no others."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = backend.block_shapes(spec, block_size)
+    layers = [[_normal(generator, 4, *shape).to(spec.dtype) for shape in shapes] for _ in range(2)]
+    kvs = [with_addresses(*(pool.to(spec.device, copy=True) for pool in pools)) for pools in layers]
+    backend.copy_blocks(kvs, torch.tensor([3, 0], device=spec.device), torch.tensor([1, 2], device=spec.device))
+    for kv, pools in zip(kvs, layers, strict=True):
+        for actual, before in zip(kv, pools, strict=True):
+            if not torch.equal(actual.cpu(), torch.stack([before[0], before[3], before[0], before[3]])):
+                raise AssertionError("a copied block differs from its source, or another block has changed")
 
 
 def check_fusions(fusions: Fusions, like: LayerSpec, block_size: int) -> None:
     """Raise `AssertionError` unless a small fused block agrees with the plain form, for a few rows and for many."""
-    size, dim = 96, like.key_dim + like.key_dim % 2
-    spec = LayerSpec(like.num_heads // like.num_kv_heads, 1, dim, dim, like.dtype, like.device)
+    dim = like.key_dim + like.key_dim % 2
+    spec = replace(like, key_dim=dim, value_dim=dim)  # the layer's own heads, whose attention is already compiled
+    # A block is several products in a row, and the user may have let PyTorch compute those in TF32.
+    tolerance = TOLERANCE.get(spec.dtype) or max(FULL_PRECISION_TOLERANCE, 8 * product_error(spec.device))
+    for rows in (1, 21):
+        lengths = [(rows, rows + 2)]
+        problem = make_problem(fusions.backend, spec, block_size, lengths)
+        inputs = _block_inputs(spec, rows, lambda tensor: tensor.to(spec.device))
+        actual = _exact(fusions.decoder_block(*inputs, problem.kv, problem.batch))
+
+        plain = Fusions(ReferenceBackend())
+        problem = make_problem(plain.backend, replace(spec, device=CPU), block_size, lengths)
+        kv = LayerKV(_exact(problem.kv.keys), _exact(problem.kv.values))
+        expected = plain.decoder_block(*_block_inputs(spec, rows, _exact), kv, problem.batch)
+        if not (error := (actual - expected).norm() / expected.norm()) <= tolerance:
+            raise AssertionError(f"a block of {rows} rows is off by {error:.2g}")
+
+
+def product_error(device: torch.device) -> float:
+    """The relative error of a float32 matrix product on `device` under the present settings, such as TF32."""
+    generator = torch.Generator().manual_seed(0)
+    left, right = _normal(generator, 128, 128), _normal(generator, 128, 128)
+    with torch.autocast(device.type, enabled=False):
+        actual = _exact(left.to(device) @ right.to(device))
+    expected = _exact(left) @ _exact(right)
+    return float((actual - expected).norm() / expected.norm())
+
+
+def _block_inputs(
+    spec: LayerSpec, rows: int, place: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, DecoderBlock, Tensor, Tensor]:
+    """Activations, a block, cosines and sines: always the same values of the layer's dtype, put where `place` says."""
+    size, inner, dim = 96, 72, spec.key_dim
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int, scale: float = 1.0) -> Tensor:
-        return (torch.randn(shape, generator=generator, device="cpu") * scale).to(spec.device, spec.dtype)
+        return place((_normal(generator, *shape) * scale).to(spec.dtype))
 
     def linear(outputs: int, inputs: int) -> Linear:
         return Linear(normal(outputs, inputs, scale=inputs**-0.5), None)
 
-    norm, width = Norm(normal(size), 1e-6), spec.num_heads * dim
-    mlp = GatedMLP(linear(72, size), linear(72, size), linear(size, 72), "silu")
-    projections = linear(width, size), linear(dim, size), linear(dim, size)
+    norm, width, kv_width = Norm(normal(size), 1e-6), spec.num_heads * dim, spec.num_kv_heads * dim
+    mlp = GatedMLP(linear(inner, size), linear(inner, size), linear(size, inner), "silu")
+    projections = linear(width, size), linear(kv_width, size), linear(kv_width, size)
     block = DecoderBlock(norm, *projections, None, None, linear(size, width), norm, mlp, dim, Scoring(dim**-0.5))
-    for rows in (1, 21):
-        x, angles = normal(rows, size), normal(rows, dim)
-        actual, expected = (
-            form.decoder_block(x, block, angles.cos(), angles.sin(), problem.kv, problem.batch).float()
-            for form in (fusions, Fusions(fusions.backend))
-            for problem in [make_problem(fusions.backend, spec, block_size, [(rows, rows + 2)])]
-        )
-        if not (error := (actual - expected).norm() / expected.norm()) <= TOLERANCE.get(spec.dtype, 5e-5):
-            raise AssertionError(f"a block of {rows} rows is off by {error:.2g}")
+    angles = _normal(generator, rows, dim)
+    return normal(rows, size), block, place(angles.cos().to(spec.dtype)), place(angles.sin().to(spec.dtype))
+
+
+def _normal(generator: torch.Generator, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device=CPU)
+
+
+def _exact(tensor: Tensor) -> Tensor:
+    """In float64 on the CPU. It is moved first, because some devices have no float64."""
+    return tensor.cpu().double()

@@ -8,6 +8,7 @@ import math
 
 import triton
 import triton.language as tl
+from hf_paged.kernels.triton.pool import load_pointer
 from hf_paged.kernels.triton.runtime import dot, loop_range, rounded, tanh
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -36,15 +37,14 @@ def _find_tile(
 
 # Triton compiles anew when an integer becomes 1 or a multiple of 16, or a pointer's alignment changes.
 @triton.jit(
-    do_not_specialize=["table_stride", "num_seqs", "num_tokens", "prefix_len", "window"],
-    do_not_specialize_on_alignment=["log_sums", "query_starts", "context_lens", "block_tables", "sinks"],
+    do_not_specialize=["table_stride", "num_seqs", "num_tokens", "prefix_len", "short_len", "window"],
+    do_not_specialize_on_alignment=["log_sums", "addresses", "query_starts", "context_lens", "block_tables", "sinks"],
 )
 def attention_kernel(
     output: tl.tensor,  # [splits, T, HEADS, VALUE_DIM]
     log_sums: tl.tensor,  # [splits, T, HEADS], or None when `output` is the final result
     query: tl.tensor,
-    keys: tl.tensor,  # [blocks, KV heads, BLOCK_SIZE, KEY_DIM]
-    values: tl.tensor,
+    addresses: tl.tensor,  # of the keys and the values: [blocks, KV heads, BLOCK_SIZE, dim] each
     query_starts: tl.tensor,
     context_lens: tl.tensor,
     block_tables: tl.tensor,
@@ -54,12 +54,14 @@ def attention_kernel(
     value_block_stride: tl.tensor,
     table_stride: tl.tensor,
     num_seqs: tl.tensor,
-    num_tokens: tl.tensor,
+    num_tokens: tl.tensor,  # in each split of `output`
     prefix_len: tl.tensor,
+    short_len: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,  # this and the next two may be None, which removes their code
     softcap: tl.tensor,
     sinks: tl.tensor,
+    ALIGNED: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -77,6 +79,10 @@ def attention_kernel(
     - "decode": one tile for each sequence, over its keys from `prefix_len` on.
     - "ragged": as many tiles as each sequence needs, over the same keys.
     - "prefix": all tokens together, over the first `prefix_len` keys, which every sequence shares.
+
+    A `short_len` above 0 divides a mixed step: "decode" takes the sequences with at most that many queries, and
+    "ragged" the others. The partial results of "decode" then have `short_len` tokens for each sequence, so that the
+    prompts take no room in them.
     """
     # Later tiles of a prompt see more keys. Starting them first leaves the short ones to fill the last wave.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -95,8 +101,15 @@ def attention_kernel(
         past_len = tl.load(context_lens + seq) - query_len
         first_key = prefix_len
         end_key = past_len + tl.minimum((first_row + TILE_ROWS - 1) // GROUP + 1, query_len)
-    if first_row >= query_len * GROUP:
+    idle = first_row >= query_len * GROUP
+    if MODE == "decode":
+        idle |= (short_len > 0) & (query_len > short_len)
+    elif MODE == "ragged":
+        idle |= query_len <= short_len
+    if idle:
         return
+    keys = load_pointer(addresses, query.dtype.element_ty, ALIGNED)
+    values = load_pointer(addresses + 1, query.dtype.element_ty, ALIGNED)
     first_position = past_len + first_row // GROUP
     if window is not None:
         first_key = tl.maximum(first_key, first_position - window + 1)
@@ -163,6 +176,8 @@ def attention_kernel(
 
     total = tl.where(total == 0.0, 1.0, total)  # padding rows and empty splits give zeros
     result = rounded(weighted * (1.0 / total)[:, None], output.dtype.element_ty)
+    if MODE == "decode" and log_sums is not None:
+        tokens += tl.where(short_len > 0, seq * short_len - first_token, 0)
     output_rows = (split * num_tokens + tokens) * HEADS + heads
     tl.store(
         output + output_rows[:, None] * VALUE_DIM + value_dims, result, real_rows[:, None] & (value_dims < VALUE_DIM)
@@ -171,24 +186,41 @@ def attention_kernel(
         tl.store(log_sums + output_rows, best + tl.log2(total), real_rows)
 
 
-@triton.jit(do_not_specialize=["num_rows", "num_parts"])
+@triton.jit(do_not_specialize=["num_parts", "short_len"], do_not_specialize_on_alignment=["query_starts"])
 def merge_kernel(
-    output: tl.tensor,  # [rows, VALUE_DIM]
-    parts: tl.tensor,  # [parts, rows, VALUE_DIM]: attention over disjoint sets of keys
-    log_sums: tl.tensor,  # [parts, rows]: log2 of each part's softmax denominator
-    num_rows: tl.tensor,
+    output: tl.tensor,  # [T, heads, VALUE_DIM]
+    parts: tl.tensor,  # [parts, tokens, heads, VALUE_DIM]: attention over disjoint sets of keys
+    log_sums: tl.tensor,  # [parts, tokens, heads]: log2 of each part's softmax denominator
+    query_starts: tl.tensor,
     num_parts: tl.tensor,
+    short_len: tl.tensor,  # as given to the attention kernel that wrote the parts
     VALUE_DIM: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
+    MAX_PARTS: tl.constexpr,
     TILE_PARTS: tl.constexpr,
 ) -> None:
-    """Average one row's parts, each weighted by its share of the whole denominator. The grid is (rows,)."""
-    row = tl.program_id(0).to(tl.int64)
+    """Average one row's parts, each weighted by its share of the whole denominator. The grid is (tokens, heads)."""
+    token, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    row, num_rows = token.to(tl.int64) * heads + head, tl.num_programs(0).to(tl.int64) * heads
+    if short_len > 0:
+        seq, offset = token // short_len, token % short_len
+        first_token = tl.load(query_starts + seq)
+        query_len = tl.load(query_starts + seq + 1) - first_token
+        if (query_len > short_len) | (offset >= query_len):
+            return
+        token = first_token + offset
+
+    every_part = tl.arange(0, MAX_PARTS)
+    logs = tl.load(log_sums + every_part * num_rows + row, every_part < num_parts, -float("inf"))
+    best = tl.max(logs, 0)
+    total = tl.sum(tl.exp2(logs - best), 0)
+
     dims = tl.arange(0, VALUE_WIDTH)
-    real = tl.arange(0, TILE_PARTS) < num_parts
-    part_rows = tl.arange(0, TILE_PARTS).to(tl.int64) * num_rows + row
-    logs = tl.load(log_sums + part_rows, real, -float("inf"))
-    shares = tl.exp2(logs - tl.max(logs, 0))
-    results = tl.load(parts + part_rows[:, None] * VALUE_DIM + dims, real[:, None] & (dims < VALUE_DIM)[None, :], 0.0)
-    merged = tl.sum(results * shares[:, None], 0) / tl.sum(shares, 0)
-    tl.store(output + row * VALUE_DIM + dims, rounded(merged, output.dtype.element_ty), dims < VALUE_DIM)
+    weighted = tl.full((TILE_PARTS, VALUE_WIDTH), 0.0, tl.float32)
+    for start in loop_range(0, num_parts, TILE_PARTS):
+        part = start + tl.arange(0, TILE_PARTS)[:, None]
+        part_rows, real = part * num_rows + row, part < num_parts
+        shares = tl.exp2(tl.load(log_sums + part_rows, real, -float("inf")) - best)
+        weighted += shares * tl.load(parts + part_rows * VALUE_DIM + dims[None, :], real & (dims < VALUE_DIM), 0.0)
+    merged = rounded(tl.sum(weighted, 0) / total, output.dtype.element_ty)
+    tl.store(output + (token.to(tl.int64) * heads + head) * VALUE_DIM + dims, merged, dims < VALUE_DIM)

@@ -7,8 +7,8 @@ import math
 
 import triton
 import triton.language as tl
+from hf_paged.kernels.triton.pool import load_pointer, slot_rows
 from hf_paged.kernels.triton.runtime import rounded, tanh
-from hf_paged.kernels.triton.write import slot_rows
 
 GELU_SCALE = tl.constexpr(math.sqrt(2 / math.pi))
 
@@ -103,11 +103,10 @@ def _norm_and_rotate(
         tl.store(target + features, rounded(_as_stored(straight, dtype) + _as_stored(crossed, dtype), dtype), mask)
 
 
-@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["slots"])
+@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["addresses", "slots"])
 def rotate_and_write_kernel(
     rotated_query: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    addresses: tl.tensor,
     query: tl.tensor,  # [T, HEADS, DIM], contiguous
     key: tl.tensor,  # [T, KV_HEADS, DIM], contiguous
     value: tl.tensor,
@@ -121,6 +120,7 @@ def rotate_and_write_kernel(
     key_block_stride: tl.tensor,
     value_block_stride: tl.tensor,
     num_tokens: tl.tensor,
+    ALIGNED: tl.constexpr,
     QUERY_CENTRED: tl.constexpr,
     KEY_CENTRED: tl.constexpr,
     HEADS: tl.constexpr,
@@ -153,6 +153,8 @@ def rotate_and_write_kernel(
             WIDTH // 2,
         )
     else:
+        keys = load_pointer(addresses, key.dtype.element_ty, ALIGNED)
+        values = load_pointer(addresses + 1, value.dtype.element_ty, ALIGNED)
         rows = (program - query_programs) * TILE_ROWS + tl.arange(0, TILE_ROWS)
         tokens, heads = rows // KV_HEADS, rows % KV_HEADS
         starts, angles = rows[:, None] * DIM, tokens[:, None] * DIM

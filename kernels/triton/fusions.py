@@ -7,6 +7,7 @@ from hf_paged.kernels.fused import DecoderBlock, Fusions, GatedMLP, Norm
 from hf_paged.kernels.interface import Batch, LayerKV
 from hf_paged.kernels.triton.backend import ELEMENTS_PER_PROGRAM
 from hf_paged.kernels.triton.elementwise import gated_activation_kernel, rms_norm_kernel, rotate_and_write_kernel
+from hf_paged.kernels.triton.pool import pool_arguments
 from hf_paged.kernels.triton.runtime import ceil_div, launch, padded
 
 
@@ -83,8 +84,7 @@ def _rotate_and_write(
         (ceil_div(num_tokens * heads, tile_rows) + ceil_div(num_tokens * kv_heads, tile_rows),),
         query.device,
         rotated_query=rotated,
-        keys=kv.keys,
-        values=kv.values,
+        **pool_arguments(kv, key, value),
         query=query,
         key=key,
         value=value,
@@ -95,8 +95,6 @@ def _rotate_and_write(
         key_weight=key_norm.weight if key_norm else None,
         query_eps=float(query_norm.eps) if query_norm else None,
         key_eps=float(key_norm.eps) if key_norm else None,
-        key_block_stride=kv.keys.stride(0),
-        value_block_stride=kv.values.stride(0),
         num_tokens=num_tokens,
         QUERY_CENTRED=bool(query_norm and query_norm.centred),
         KEY_CENTRED=bool(key_norm and key_norm.centred),

@@ -25,15 +25,17 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments
 
 class Gpu(NamedTuple):
     multiprocessors: int
-    hopper: bool  # multiplies tiles straight from shared memory, which leaves registers for larger ones
+    capability: tuple[int, int]
+    shared_memory: int  # bytes that one program may use
 
 
 @cache
 def describe_gpu(device: torch.device) -> Gpu:
-    if device.type != "cuda":
-        return Gpu(multiprocessors=1, hopper=False)  # the interpreter runs one program at a time
+    if device.type != "cuda":  # the interpreter runs one program at a time, with the tiles of an A100
+        return Gpu(multiprocessors=1, capability=(8, 0), shared_memory=163 * 1024)
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(properties.multi_processor_count, hopper=properties.major == 9)
+    shared_memory = getattr(properties, "shared_memory_per_block_optin", 64 * 1024)  # a ROCm build may not say
+    return Gpu(properties.multi_processor_count, (properties.major, properties.minor), shared_memory)
 
 
 def ceil_div(total: int, part: int) -> int:

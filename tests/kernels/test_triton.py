@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import pytest
 import torch
@@ -9,17 +10,20 @@ from torch import Tensor
 
 pytest.importorskip("triton")
 
-from hf_paged.kernels.conformance import TOLERANCE, Problem, check_backend, make_problem
-from hf_paged.kernels.interface import Batch, LayerKV, LayerSpec, Scoring
+from triton.runtime.errors import OutOfResources
+
+from hf_paged.kernels.conformance import TOLERANCE, Problem, check_backend, check_copy, make_problem, with_addresses
+from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scoring
 from hf_paged.kernels.reference import ReferenceBackend
 from hf_paged.kernels.triton import backend as backend_module
 from hf_paged.kernels.triton.backend import TritonBackend
-from hf_paged.kernels.triton.runtime import Gpu
-from hf_paged.kernels.triton.tiling import plan_passes
+from hf_paged.kernels.triton.runtime import Gpu, launch
+from hf_paged.kernels.triton.tiling import Pass, choose_tiles, plan_passes, shared_bytes
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 BACKEND = TritonBackend()
+H100 = Gpu(132, (9, 0), 227 * 1024)
 MIXED = [(1, 70), (19, 19), (1, 1), (9, 75)]
 DECODE = [(1, 70), (1, 1), (1, 33)]
 
@@ -53,13 +57,68 @@ def assert_close(actual: Tensor, expected: Tensor) -> None:
 @pytest.fixture
 def large_gpu(monkeypatch: pytest.MonkeyPatch) -> None:
     """Plan as for an H100, which splits the keys of a small batch."""
-    monkeypatch.setattr(backend_module, "describe_gpu", lambda device: Gpu(132, hopper=True))
+    monkeypatch.setattr(backend_module, "describe_gpu", lambda device: H100)
+
+
+@pytest.fixture
+def launches(monkeypatch: pytest.MonkeyPatch) -> list[tuple[Any, tuple[int, ...], dict[str, Any]]]:
+    """The kernel, the grid and the arguments of each launch."""
+    made = []
+
+    def record(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:
+        made.append((kernel, grid, arguments))
+        launch(kernel, grid, device, **arguments)
+
+    monkeypatch.setattr(backend_module, "launch", record)
+    return made
+
+
+def plan(query_lens: list[int], gpu: Gpu = H100, host: bool = False) -> list[Pass]:
+    """The passes for Llama-8B's heads. The batch's device tensors cannot be read."""
+    spec, unread = layer(32, 8, 128), torch.empty(len(query_lens), device="meta")
+    batch = Batch(unread, unread, unread, unread, 16, max(query_lens), 8192)
+    if host:
+        batch = replace(batch, host=replace(batch, query_starts=torch.tensor([0, *query_lens]).cumsum(0)))
+    merged = plan_passes(spec, batch, sum(query_lens), None, choose_tiles(spec, gpu), gpu)
+    return [one for passes in merged for one in passes]
 
 
 def test_supported_layers() -> None:
     assert all(BACKEND.supports(layer(dtype=dtype)) for dtype in DTYPES)
     assert not BACKEND.supports(layer(dtype=torch.float64))
     assert not BACKEND.supports(replace(layer(), device=torch.device("meta")))
+    assert BACKEND.supports(layer(dim=512))
+    assert not BACKEND.supports(layer(dim=576, value_dim=512))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_tiles_follow_shared_memory(dtype: torch.dtype) -> None:
+    spec = layer(32, 8, 256, dtype=dtype)
+    for kibibytes in (227, 163, 99, 64, 52):
+        gpu = H100._replace(shared_memory=kibibytes * 1024)
+        assert all(shared_bytes(tile, spec, gpu) <= gpu.shared_memory for tile in choose_tiles(spec, gpu))
+    assert choose_tiles(spec, H100._replace(shared_memory=16 * 1024)) is None
+
+
+def test_a_refused_tile_is_replaced_for_good(monkeypatch: pytest.MonkeyPatch) -> None:
+    refused, most_rows = [], 32
+
+    def refuse(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:
+        if "MODE" in arguments and arguments["TILE_ROWS"] > most_rows:
+            refused.append(arguments["TILE_ROWS"])
+            raise OutOfResources(2, 1, "shared memory")
+        launch(kernel, grid, device, **arguments)
+
+    monkeypatch.setattr(backend_module, "launch", refuse)
+    backend = TritonBackend()
+    check_backend(backend, layer(), 16, MIXED, Scoring(0.25))
+    assert refused
+    refused.clear()
+    check_backend(backend, layer(), 16, MIXED, Scoring(0.25))
+    assert not refused
+    most_rows = 0
+    with pytest.raises(OutOfResources):
+        check_backend(backend, layer(), 16, MIXED, Scoring(0.25))
 
 
 @pytest.mark.parametrize("lengths", [MIXED, DECODE], ids=["mixed", "decode"])
@@ -75,7 +134,8 @@ def test_head_groups(heads: int, kv_heads: int) -> None:
 
 
 @pytest.mark.parametrize(
-    ("dim", "value_dim"), [(4, 4), (8, 8), (12, 12), (64, 64), (80, 80), (96, 96), (128, 128), (256, 256), (192, 128)]
+    ("dim", "value_dim"),
+    [(4, 4), (8, 8), (12, 12), (64, 64), (80, 80), (96, 96), (128, 128), (256, 256), (192, 128), (512, 512)],
 )
 def test_head_sizes(dim: int, value_dim: int) -> None:
     check_backend(BACKEND, layer(dim=dim, value_dim=value_dim), 16, [(1, 40), (10, 12)], Scoring(dim**-0.5))
@@ -110,15 +170,40 @@ def test_split_keys_within_a_window() -> None:
 
 
 def test_the_grid_follows_the_work() -> None:
-    def grid(num_seqs: int, num_tokens: int, max_query_len: int, multiprocessors: int) -> tuple[int, int]:
-        unread = torch.empty(num_seqs, device="meta")
-        batch = Batch(unread, unread, unread, unread, 16, max_query_len, 8192)
-        (only,) = plan_passes(layer(32, 8, 128), batch, num_tokens, None, Gpu(multiprocessors, hopper=True))
-        return only.num_tiles, only.splits
+    assert [(one.num_tiles, one.splits) for one in plan([1] * 256)] == [(256, 1)]
+    assert plan([1] * 4)[0].splits > plan([1] * 4, H100._replace(multiprocessors=40))[0].splits > 1
+    assert plan([1] * 100 + [2048])[0].num_tiles < 200
 
-    assert grid(256, 256, 1, 132) == (256, 1)
-    assert grid(4, 4, 1, 132)[1] > grid(4, 4, 1, 40)[1] > 1
-    assert grid(101, 100 + 2048, 2048, 132)[0] < 200
+
+def test_a_mixed_step_has_a_decode_pass_when_it_may_need_one() -> None:
+    for host in (False, True):
+        assert [(one.mode, one.tile.rows) for one in plan([1, 2048], host=host)] == [("ragged", 128), ("decode", 16)]
+        assert [one.mode for one in plan([2048, 2048], host=host)] == ["ragged"]
+    assert [one.mode for one in plan([2048, 100, 100], host=True)] == ["ragged"]
+    assert plan([1] + [512] * 99, host=True)[1].splits > plan([1] * 99 + [512], host=True)[1].splits
+
+
+@pytest.mark.parametrize("options", [[], ["window", "softcap", "sinks"]], ids=["plain", "window+softcap+sinks"])
+@pytest.mark.parametrize("context", [60, 300], ids=["whole", "split"])
+def test_each_row_of_a_mixed_step_belongs_to_one_pass(
+    monkeypatch: pytest.MonkeyPatch, launches: list[Any], context: int, options: list[str]
+) -> None:
+    monkeypatch.setattr(backend_module, "describe_gpu", lambda device: H100._replace(multiprocessors=4))
+    lengths = [(5, 9), (1, context), (40, 45), (4, context - 20), (2, 2)]  # the decode tile holds 4 tokens
+    scoring = replace(scoring_with(options, 4), window=280 if options else None)
+    check_backend(BACKEND, layer(4, 1), 16, lengths, scoring)
+
+    problem = written(layer(4, 1), 16, lengths)
+    launches.clear()
+    output = BACKEND.attend(problem.query, problem.kv, problem.batch, scoring)
+    ragged, *decode = launches
+    assert len(decode) == (1 if context == 60 else 2)
+    short = [new <= 4 for new, _ in lengths for _ in range(new)]
+    for again, expected in (([ragged], [not is_short for is_short in short]), (decode, short)):
+        output.fill_(torch.nan)
+        for kernel, grid, arguments in again:
+            launch(kernel, grid, DEVICE, **arguments)
+        assert output.isfinite().flatten(1).any(1).tolist() == expected
 
 
 @pytest.mark.usefixtures("large_gpu")
@@ -165,6 +250,67 @@ def test_strided_inputs() -> None:
     assert_close(actual, ReferenceBackend().attend(problem.query, problem.kv, batch, Scoring(0.25)))
 
 
+@pytest.mark.usefixtures("large_gpu")
+def test_the_same_launches_follow_a_pool_that_has_moved(launches: list[Any]) -> None:
+    problem = make_problem(BACKEND, layer(2, 1), 16, [(1, 300), (1, 20)])
+    old, batch = problem.kv, problem.batch
+    expected = LayerKV(*(pool.clone() for pool in old))
+    moved = with_addresses(*(pool.new_empty_strided(pool.shape, pool.stride()).copy_(pool) for pool in old))
+    sources, targets = batch.block_tables[0, :1].long(), batch.block_tables[1, :1].long()
+
+    def step(backend: Backend, kv: LayerKV) -> Tensor:
+        backend.copy_blocks([kv], sources, targets)
+        backend.write(kv, problem.key, problem.value, batch)
+        return backend.attend(problem.query, kv, batch, Scoring(0.25))
+
+    output = step(BACKEND, old)
+    for tensor in (output, *old):
+        tensor.fill_(torch.nan)
+    old.addresses.copy_(moved.addresses)
+    launches[0][2]["addresses"].copy_(moved.addresses)  # a graph would replay the concatenation that made this
+    for kernel, grid, arguments in launches:
+        launch(kernel, grid, DEVICE, **arguments)
+
+    assert_close(output, step(ReferenceBackend(), expected))
+    torch.testing.assert_close(list(moved), list(expected), atol=0, rtol=0, equal_nan=True)
+    assert all(pool.isnan().all() for pool in old)
+
+
+def test_alignment_is_claimed_only_where_it_holds(launches: list[Any]) -> None:
+    check_backend(BACKEND, layer(1, 1, dim=8), 1, [(3, 5)], Scoring(0.25))
+    check_backend(BACKEND, layer(1, 1, dim=6), 1, [(3, 5)], Scoring(0.25))  # the values start 12 bytes in
+    assert [arguments["ALIGNED"] for _, _, arguments in launches] == [True, True, False, False]
+
+
+def test_a_pool_of_another_dtype_is_refused() -> None:
+    problem = make_problem(BACKEND, layer(), 4, [(3, 3)])
+    with pytest.raises(ValueError, match="float32"):
+        BACKEND.write(problem.kv, problem.key.float(), problem.value, problem.batch)
+    with pytest.raises(ValueError, match="float32"):
+        BACKEND.attend(problem.query.float(), problem.kv, problem.batch, Scoring(0.25))
+
+
+def test_copying_blocks_takes_one_launch_for_each_shape(launches: list[Any]) -> None:
+    specs = [layer(), layer(dim=192, value_dim=72), layer(), layer(1, 1, 3, dtype=torch.float32), layer()]
+    kvs = [written(spec, 16, [(1, 70)]).kv for spec in specs]
+    kvs[2].keys.neg_()
+    kvs[4] = LayerKV(*kvs[4])  # with no table of addresses
+    expected = [LayerKV(*(pool.clone() for pool in kv)) for kv in kvs]
+    sources, targets = torch.tensor([[2, 0], [2, 4], [5, 1]], device=DEVICE).unbind(1)
+    ReferenceBackend().copy_blocks(expected, sources, targets)
+    launches.clear()
+    BACKEND.copy_blocks(kvs, sources, targets)
+    BACKEND.copy_blocks(kvs, sources[:0], targets[:0])
+    assert len(launches) == 3
+    for actual, wanted in zip(kvs, expected, strict=True):
+        torch.testing.assert_close(list(actual), list(wanted), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_copying_blocks_in_each_dtype(dtype: torch.dtype) -> None:
+    check_copy(BACKEND, layer(dim=8, value_dim=24, dtype=dtype), 4)
+
+
 def test_offsets_past_32_bits() -> None:
     problem = make_problem(BACKEND, layer(), 4, [(7, 7)])
     size = problem.kv.keys[0].numel()
@@ -175,6 +321,9 @@ def test_offsets_past_32_bits() -> None:
     ReferenceBackend().write(problem.kv, problem.key, problem.value, problem.batch)
     expected = ReferenceBackend().attend(problem.query, problem.kv, problem.batch, Scoring(0.25))
     assert_close(BACKEND.attend(problem.query, spread, problem.batch, Scoring(0.25)), expected)
+    BACKEND.copy_blocks([spread], *torch.tensor([[2], [0]], device=DEVICE))
+    for pool in spread:
+        torch.testing.assert_close(pool[0], pool[2], atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -1,17 +1,18 @@
 """Compile the Triton kernels for real GPUs, with no GPU, and inspect the machine code.
 
-The interpreter is chosen at import, so the tests run this module as a program in a process without it. The program
-makes ordinary calls to the backend under a driver that only names a target: what it compiles is what a GPU would get.
-`python -m tests.kernels.test_triton_compile` prints one line for each compiled kernel.
+The interpreter is chosen at import, so the tests compile in a process without it. That process makes ordinary calls to
+the backend under a driver that only names a target: what it compiles is what a GPU would get.
 """
 
 import json
+import multiprocessing
 import os
 import re
 import subprocess
-import sys
 import tempfile
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -26,11 +27,12 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from hf_paged.kernels.fused import DecoderBlock, GatedMLP, Linear, Norm  # noqa: E402
-from hf_paged.kernels.interface import Batch, LayerKV, Scoring  # noqa: E402
-from hf_paged.kernels.triton import backend, fusions, runtime  # noqa: E402
+from hf_paged.kernels.interface import Batch, LayerKV, LayerSpec, Scoring  # noqa: E402
+from hf_paged.kernels.triton import backend, fusions, runtime, tiling  # noqa: E402
 
-# Bytes that one program may use. Code for sm_80 is held to the smaller limit of sm_86 and sm_89.
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+SLOW = os.environ.get("HF_PAGED_SLOW_TESTS") == "1"
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}  # bytes that one program may use
+HEAD_SIZES = (64, 128, 256, 512)
 FEW_BYTES = 64  # of spills in a thread, tolerated outside the default cases
 
 
@@ -54,8 +56,8 @@ CASES = [
     Case(16, 8, 256, 256, torch.bfloat16, options=True),
     Case(12, 12, 64, 64, torch.float32),
 ]
-NO_SPILLS = {"decoder block", *map(str, CASES)}
-if os.environ.get("HF_PAGED_SLOW_TESTS") == "1":
+NO_SPILLS = set(CASES)
+if SLOW:
     CASES += [
         Case(32, 32, 80, 80, torch.float16),
         Case(32, 32, 96, 96, torch.bfloat16),
@@ -95,6 +97,8 @@ def run_step(case: Case, query_lens: list[int], context_len: int, shared_prefix_
         for shape in [(case.heads, case.key_dim), (case.kv_heads, case.key_dim), (case.kv_heads, case.value_dim)]
     )
     scoring = Scoring(0.1, 4096, 50.0, empty(case.heads, dtype=case.dtype)) if case.options else Scoring(0.1)
+    if shared_prefix_len:
+        scoring = replace(scoring, window=None)  # which would rule the prefix form out
     backend.TritonBackend().write(kv, key, value, batch)
     backend.TritonBackend().attend(query, kv, replace(batch, shared_prefix_len=shared_prefix_len), scoring)
 
@@ -105,21 +109,26 @@ def run_every_kind_of_step(case: Case) -> None:
     run_step(case, [1] * 64, 1024, shared_prefix_len=512)
     run_step(case, [1] * 1024 + [512], 512)
     run_step(case, [32], 8192)
+    kv, _ = make_step(case, [1], 1)
+    for count in (1, 3, 16):
+        backend.TritonBackend().copy_blocks([kv] * count, *torch.zeros(2, count, dtype=torch.int64))
 
 
-def run_decoder_block(with_head_norms: bool) -> None:
+def run_decoder_blocks(case: Case) -> None:
     def linear(outputs: int, inputs: int) -> Linear:
-        return Linear(empty(outputs, inputs, dtype=LLAMA.dtype), None)
+        return Linear(empty(outputs, inputs, dtype=case.dtype), None)
 
-    norm = Norm(empty(4096, dtype=LLAMA.dtype), 1e-6, centred=with_head_norms)
-    head_norm = norm._replace(weight=norm.weight[:128]) if with_head_norms else None
-    activation = "gelu_tanh" if with_head_norms else "silu"
-    mlp = GatedMLP(linear(14336, 4096), linear(14336, 4096), linear(4096, 14336), activation)
-    square, narrow = linear(4096, 4096), linear(1024, 4096)
-    block = DecoderBlock(norm, square, narrow, narrow, head_norm, head_norm, square, norm, mlp, 128, Scoring(0.1))
-    x, angles = empty(3, 4096, dtype=LLAMA.dtype), empty(3, 128, dtype=LLAMA.dtype)
-    step = make_step(LLAMA, [1] * 3, 100)
-    fusions.TritonFusions(backend.TritonBackend()).decoder_block(x, block, angles, angles, *step)
+    dim, width = case.key_dim, case.heads * case.key_dim
+    x, angles = empty(3, 4096, dtype=case.dtype), empty(3, dim, dtype=case.dtype)
+    query, key, output = linear(width, 4096), linear(case.kv_heads * dim, 4096), linear(4096, width)
+    for with_head_norms in (False, True):
+        norm = Norm(empty(4096, dtype=case.dtype), 1e-6, centred=with_head_norms)
+        head_norm = norm._replace(weight=norm.weight[:dim]) if with_head_norms else None
+        activation = "gelu_tanh" if with_head_norms else "silu"
+        mlp = GatedMLP(linear(14336, 4096), linear(14336, 4096), linear(4096, 14336), activation)
+        block = DecoderBlock(norm, query, key, key, head_norm, head_norm, output, norm, mlp, dim, Scoring(0.1))
+        step = make_step(case, [1] * 3, 100)
+        fusions.TritonFusions(backend.TritonBackend()).decoder_block(x, block, angles, angles, *step)
 
 
 def describe(kernel: Any) -> dict[str, Any]:
@@ -135,69 +144,119 @@ def describe(kernel: Any) -> dict[str, Any]:
         "shared": kernel.metadata.shared,
         "product": "wgmma" if "wgmma.mma_async" in ptx else "mma" if "mma.sync" in ptx else None,
         "pipelined": "cp.async" in ptx,
+        "vectorized": "st.global.v4" in ptx,
     }
 
 
-def compile_for(arch: int) -> Iterator[dict[str, Any]]:
+def run_largest_tiles(case: Case) -> None:
+    """The forms that need the most shared memory. Only the widest heads bring the others near the limit."""
+    run_step(case, [32], 8192)
+    if case.key_dim == max(HEAD_SIZES):
+        run_step(case, [1], 8192)
+        run_step(case._replace(dtype=torch.float32), [1], 8192)
+
+
+def run_other_lengths(case: Case) -> None:
+    for num_seqs in (1, 2, 3, 16, 17, 200):
+        for longest_query in (1, 2, 16, 333):
+            for context_len in accumulate([longest_query, 15, 1, 700, 30000]):
+                run_step(case, [1] * (num_seqs - 1) + [longest_query], context_len, context_len // 32 * 16)
+
+
+def compile_for(arch: int, case: Case, *works: Callable[[Case], None]) -> list[dict[str, Any]]:
     """Describe each distinct kernel, with the work that first needed it."""
     driver = mock.Mock()
     driver.get_current_device.return_value = arch  # Triton keeps one cache, and one target, for each device
     driver.get_current_target.return_value = GPUTarget("cuda", arch, 32)
     triton.runtime.driver.set_active(driver)
-    seen, new = set(), []
+    gpu = runtime.Gpu(132, divmod(arch, 10), SHARED_MEMORY[arch])
+    kernels = {}
 
     def compile_only(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:
         compiled = kernel.warmup(grid=grid, **{"enable_fp_fusion": True, **arguments})
-        if compiled not in seen:
-            seen.add(compiled)
-            new.append({"mode": arguments.get("MODE"), **describe(compiled)})
-
-    def report(work: str) -> Iterator[dict[str, Any]]:
-        while new:
-            yield {"arch": arch, "work": work, **new.pop(0)}
+        if compiled in kernels:
+            return
+        kernels[compiled] = {"work": work.__name__, "mode": arguments.get("MODE"), **describe(compiled)}
+        if "MODE" in arguments:
+            tile = tiling.Tile(*(arguments[name] for name in ("TILE_ROWS", "TILE_KEYS", "num_warps", "num_stages")), 1)
+            spec = LayerSpec(*case[:4], arguments["query"].dtype, device)
+            kernels[compiled] |= {"tile": tile[:4], "bound": tiling.shared_bytes(tile, spec, gpu)}
 
     with (
         mock.patch.object(backend, "launch", compile_only),
         mock.patch.object(fusions, "launch", compile_only),
-        mock.patch.object(backend, "describe_gpu", lambda device: runtime.Gpu(132, hopper=arch == 90)),
+        mock.patch.object(backend, "describe_gpu", lambda device: gpu),
     ):
-        for case in CASES:
-            run_every_kind_of_step(case)
-            yield from report(str(case))
-        for with_head_norms in (False, True):
-            run_decoder_block(with_head_norms)
-        yield from report("decoder block")
-        for num_seqs in (1, 2, 3, 16, 17, 200):
-            for longest_query in (1, 2, 16, 333):
-                for context_len in accumulate([longest_query, 15, 1, 700, 30000]):
-                    run_step(LLAMA, [1] * (num_seqs - 1) + [longest_query], context_len, context_len // 32 * 16)
-        yield from report("other lengths")
+        for work in works:
+            work(case)
+    return list(kernels.values())
+
+
+Compiler = Callable[..., list[dict[str, Any]]]
 
 
 @pytest.fixture(scope="module")
-def kernels() -> list[dict[str, Any]]:
-    environment = {**os.environ, "TRITON_INTERPRET": "0"}
-    command = [sys.executable, "-m", "tests.kernels.test_triton_compile"]
-    output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2], text=True)
-    return [json.loads(line) for line in output.splitlines()]
+def compiler() -> Iterator[Compiler]:
+    """`compile_for`, in a process that has no interpreter. With `pytest -s`, each kernel is printed."""
+
+    def compile_and_print(arch: int, case: Case, *works: Callable[[Case], None]) -> list[dict[str, Any]]:
+        kernels = process.submit(compile_for, arch, case, *works).result()
+        for kernel in kernels:
+            print(json.dumps({"arch": arch, "case": str(case), **kernel}))
+        return kernels
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", TRITON_DISABLE_LINE_INFO="1"):
+            process.submit(os.getpid).result()  # starts the process
+        yield compile_and_print
 
 
-def test_the_compiled_kernels(kernels: list[dict[str, Any]]) -> None:
-    assert {(kernel["arch"], kernel["mode"]) for kernel in kernels} == {
-        (arch, mode) for arch in SHARED_MEMORY for mode in (None, "decode", "ragged", "prefix")
-    }
+def assert_all_fit(kernels: list[dict[str, Any]], arch: int) -> None:
+    assert kernels
     for kernel in kernels:
-        assert kernel["work"] != "other lengths", f"new lengths caused a compilation: {kernel}"
-        assert kernel["spilled"] <= (0 if kernel["work"] in NO_SPILLS else FEW_BYTES), kernel
-        assert kernel["shared"] <= SHARED_MEMORY[kernel["arch"]], kernel
-        if "float32" in kernel["work"]:
+        assert kernel["shared"] <= kernel.get("bound", kernel["shared"]) <= SHARED_MEMORY[arch], kernel
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("arch", [80, 90])
+def test_the_machine_code(compiler: Compiler, arch: int, case: Case) -> None:
+    kernels = compiler(arch, case, run_every_kind_of_step, *([run_other_lengths] if case == LLAMA else []))
+    assert_all_fit(kernels, arch)
+    assert {kernel["mode"] for kernel in kernels} >= {None, "ragged"}
+    for kernel in kernels:
+        assert kernel["spilled"] <= (0 if case in NO_SPILLS else FEW_BYTES), kernel
+        if case.dtype == torch.float32:
             assert kernel["product"] is None, f"tensor cores would round to TF32: {kernel}"
         elif kernel["mode"]:
-            assert kernel["product"] == ("wgmma" if kernel["arch"] == 90 and kernel["mode"] != "decode" else "mma")
+            assert kernel["product"] == ("wgmma" if arch == 90 and kernel["mode"] != "decode" else "mma")
             assert kernel["pipelined"], kernel
+    if case == LLAMA:
+        assert Counter(kernel["mode"] for kernel in kernels) == {"decode": 2, "ragged": 2, "prefix": 1, None: 3}
+        assert all(kernel["vectorized"] for kernel in kernels if kernel["kernel"] in ("write_kernel", "copy_kernel"))
+        assert all(kernel["work"] != "run_other_lengths" for kernel in kernels), "new lengths caused a compilation"
 
 
-if __name__ == "__main__":
-    for target in SHARED_MEMORY:
-        for description in compile_for(target):
-            print(json.dumps(description), flush=True)
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_the_fusions(compiler: Compiler, arch: int) -> None:
+    kernels = compiler(arch, LLAMA, run_decoder_blocks)
+    assert_all_fit(kernels, arch)
+    assert not any(kernel["spilled"] for kernel in kernels)
+
+
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_the_largest_tiles_fit(compiler: Compiler, arch: int, head_size: int) -> None:
+    case = LLAMA._replace(key_dim=head_size, value_dim=head_size)
+    assert_all_fit(compiler(arch, case, run_largest_tiles), arch)
+
+
+@pytest.mark.skipif(not SLOW, reason="set HF_PAGED_SLOW_TESTS=1")
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float16], ids=str)
+def test_every_form_fits(compiler: Compiler, arch: int, head_size: int, dtype: torch.dtype) -> None:
+    for options in (False, True):
+        case = Case(32, 8, head_size, head_size, dtype, options)
+        kernels = compiler(arch, case, run_every_kind_of_step, *([] if options else [run_decoder_blocks]))
+        assert {kernel["mode"] for kernel in kernels} == {None, "decode", "ragged", "prefix"}
+        assert_all_fit(kernels, arch)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 pytest.importorskip("triton")
 
-from hf_paged.kernels.conformance import TOLERANCE, make_problem
+from hf_paged.kernels.conformance import TOLERANCE, make_problem, with_addresses
 from hf_paged.kernels.fused import Activation, DecoderBlock, Fusions, GatedMLP, Linear, Norm
 from hf_paged.kernels.interface import LayerKV, LayerSpec, Scoring
 from hf_paged.kernels.reference import ReferenceBackend
@@ -85,11 +85,13 @@ def test_decoder_block(dtype: torch.dtype, head_dim: int, head_norms: str | None
 
     expected = PLAIN.decoder_block(x, block, angles.cos(), angles.sin(), expected_kv, problem.batch)
     problem.batch.context_lens[-1] = 0
+    moved = with_addresses(*(pool.new_empty_strided(pool.shape, pool.stride()).copy_(pool) for pool in problem.kv))
+    problem.kv.addresses.copy_(moved.addresses)  # the kernels must go by the table, and not by the tensors
     actual = FUSED.decoder_block(x, block, angles.cos(), angles.sin(), problem.kv, problem.batch)
 
     tolerance = TOLERANCE.get(dtype, 5e-5)
     torch.testing.assert_close(actual[:-1], expected[:-1], atol=tolerance, rtol=tolerance)
     assert actual[-1].isfinite().all()
     assert torch.equal(x, original)
-    for actual_pool, expected_pool in zip(problem.kv, expected_kv, strict=True):
+    for actual_pool, expected_pool in zip(moved, expected_kv, strict=True):
         assert_rounds_alike(actual_pool, expected_pool)

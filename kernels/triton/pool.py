@@ -1,0 +1,128 @@
+"""How kernels find the pool, and the kernels that store tokens in it and copy its blocks.
+
+No kernel takes the pool as an argument, because a CUDA graph would keep that pointer. Each reads it from
+`LayerKV.addresses` as it runs.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from hf_paged.kernels.interface import LayerKV
+
+VECTOR_BYTES = tl.constexpr(16)  # the widest load
+
+
+def addresses_of(kv: LayerKV) -> Tensor:
+    """The pool's table of addresses. One that is missing is made by fills, which a CUDA graph can capture."""
+    if kv.addresses is not None:
+        return kv.addresses
+    addresses = kv.keys.new_full((2,), kv.keys.data_ptr(), dtype=torch.int64)
+    addresses[1:].fill_(kv.values.data_ptr())
+    return addresses
+
+
+def is_aligned(kv: LayerKV) -> bool:
+    """Whether vector loads are safe. A pool that moves under a CUDA graph must stay as aligned as it was."""
+    return all(pool.data_ptr() % VECTOR_BYTES.value == 0 for pool in kv)
+
+
+def pool_arguments(kv: LayerKV, *states: Tensor) -> dict[str, Any]:
+    """The arguments by which a kernel finds a pool. It takes the dtype from `states`: queries, keys or values."""
+    dtype, device = kv.keys.dtype, kv.keys.device
+    for tensor in (kv.values, *states):
+        if tensor.dtype != dtype or tensor.device != device:
+            raise ValueError(f"a pool of {dtype} on {device} cannot be used with {tensor.dtype} on {tensor.device}")
+    return {
+        "addresses": addresses_of(kv),
+        "key_block_stride": kv.keys.stride(0),
+        "value_block_stride": kv.values.stride(0),
+        "ALIGNED": is_aligned(kv),
+    }
+
+
+@triton.jit
+def load_pointer(address: tl.tensor, dtype: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    """The pointer stored at `address`. Unless told its alignment, Triton neither vectorizes nor pipelines loads."""
+    pointer = tl.load(address).to(tl.pointer_type(dtype))
+    if ALIGNED:
+        pointer = tl.multiple_of(pointer, VECTOR_BYTES)
+    return pointer
+
+
+@triton.jit
+def slot_rows(
+    pool: tl.tensor,
+    block_stride: tl.tensor,
+    slots: tl.tensor,
+    heads: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    """A column of pointers into a pool of `[blocks, KV heads, BLOCK_SIZE, DIM]`, one for each slot and head."""
+    blocks = (slots // BLOCK_SIZE).to(tl.int64)
+    return (pool + blocks * block_stride + (heads * BLOCK_SIZE + slots % BLOCK_SIZE) * DIM)[:, None]
+
+
+@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["addresses", "slots"])
+def write_kernel(
+    addresses: tl.tensor,
+    key: tl.tensor,  # [T, KV_HEADS, KEY_DIM]
+    value: tl.tensor,
+    slots: tl.tensor,
+    key_block_stride: tl.tensor,
+    value_block_stride: tl.tensor,
+    key_token_stride: tl.tensor,
+    key_head_stride: tl.tensor,
+    value_token_stride: tl.tensor,
+    value_head_stride: tl.tensor,
+    num_tokens: tl.tensor,
+    ALIGNED: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,  # holds either dimension
+    TILE_ROWS: tl.constexpr,
+) -> None:
+    """Each program stores `TILE_ROWS` of the (token, KV head) pairs."""
+    keys = load_pointer(addresses, key.dtype.element_ty, ALIGNED)
+    values = load_pointer(addresses + 1, value.dtype.element_ty, ALIGNED)
+    rows = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    tokens, heads = rows // KV_HEADS, rows % KV_HEADS
+    slot = tl.load(slots + tokens, tokens < num_tokens, -1)
+    dims = tl.arange(0, WIDTH)[None, :]
+
+    mask = (slot >= 0)[:, None] & (dims < KEY_DIM)
+    new = tl.load(key + (tokens * key_token_stride + heads * key_head_stride)[:, None] + dims, mask)
+    tl.store(slot_rows(keys, key_block_stride, slot, heads, BLOCK_SIZE, KEY_DIM) + dims, new, mask)
+
+    mask = (slot >= 0)[:, None] & (dims < VALUE_DIM)
+    new = tl.load(value + (tokens * value_token_stride + heads * value_head_stride)[:, None] + dims, mask)
+    tl.store(slot_rows(values, value_block_stride, slot, heads, BLOCK_SIZE, VALUE_DIM) + dims, new, mask)
+
+
+@triton.jit(do_not_specialize_on_alignment=["addresses", "sources", "targets"])
+def copy_kernel(
+    addresses: tl.tensor,  # [layers, 2]
+    sources: tl.tensor,
+    targets: tl.tensor,
+    key_block_stride: tl.tensor,  # in bytes, as is everything here
+    value_block_stride: tl.tensor,
+    ALIGNED: tl.constexpr,
+    KEY_BYTES: tl.constexpr,  # in one block
+    VALUE_BYTES: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Copy one tile of a block's keys, and one of its values. The grid is (blocks, tiles of a block, layers)."""
+    source, target = tl.load(sources + tl.program_id(0)), tl.load(targets + tl.program_id(0))
+    offsets = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    keys = load_pointer(addresses + 2 * tl.program_id(2), tl.uint8, ALIGNED) + offsets
+    values = load_pointer(addresses + 2 * tl.program_id(2) + 1, tl.uint8, ALIGNED) + offsets
+    key_tile = tl.load(keys + source * key_block_stride, offsets < KEY_BYTES)
+    value_tile = tl.load(values + source * value_block_stride, offsets < VALUE_BYTES)
+    tl.store(keys + target * key_block_stride, key_tile, offsets < KEY_BYTES)
+    tl.store(values + target * value_block_stride, value_tile, offsets < VALUE_BYTES)
