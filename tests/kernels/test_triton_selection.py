@@ -1,0 +1,182 @@
+"""What the self-check reaches, and what a user is told when the Triton kernels cannot be used."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from triton.runtime.build import compile_module_from_src
+
+from hf_paged.errors import UnsupportedError
+from hf_paged.kernels import selection
+from hf_paged.kernels.interface import Batch, LayerSpec
+from hf_paged.kernels.selection import select_backend, select_fusions
+from hf_paged.kernels.triton import backend as backend_module
+from hf_paged.kernels.triton.backend import TritonBackend
+from hf_paged.kernels.triton.fusions import TritonFusions
+from hf_paged.kernels.triton.runtime import Gpu, launch
+from hf_paged.kernels.triton.tiling import plan_passes
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+SPEC = LayerSpec(2, 1, 16, 16, torch.float16, DEVICE)
+H100, L4, T4 = Gpu(132, (9, 0), 227 * 1024), Gpu(58, (8, 9), 99 * 1024), Gpu(40, (7, 5), 64 * 1024)
+
+
+@pytest.fixture(autouse=True)
+def fresh_process(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    """Nothing has been selected or reported, and "auto" means Triton on an H100."""
+    monkeypatch.setitem(selection.FASTEST, "cpu", "triton")
+    monkeypatch.setattr(selection, "reported", set())
+    use_gpu(monkeypatch, H100)
+    select_backend.cache_clear()
+    select_fusions.cache_clear()
+    yield
+    select_backend.cache_clear()
+    select_fusions.cache_clear()
+
+
+def use_gpu(monkeypatch: pytest.MonkeyPatch, gpu: Gpu) -> None:
+    monkeypatch.setattr(backend_module, "describe_gpu", lambda device: gpu)
+
+
+def fail_with(monkeypatch: pytest.MonkeyPatch, owner: type, method: str, error: Exception) -> None:
+    def fail(*arguments: Any) -> None:
+        raise error
+
+    monkeypatch.setattr(owner, method, fail)
+
+
+def assert_falls_back(caplog: pytest.LogCaptureFixture, spec: LayerSpec, words: str) -> None:
+    """Layers of two shapes get the reference, with one line for both. Asking for Triton raises the same cause."""
+    for layer in (spec, replace(spec, num_heads=4, key_dim=spec.key_dim + 16)):
+        assert select_backend("auto", layer, 16).name == "reference"
+    (record,) = caplog.records
+    assert (record.name, record.levelno) == ("hf_paged", logging.WARNING)
+    assert words in record.getMessage()
+    assert "\n" not in record.getMessage()
+    with pytest.raises(UnsupportedError, match=words):
+        select_backend("triton", spec, 16)
+
+
+def test_the_check_launches_every_kernel_with_the_layers_options(monkeypatch: pytest.MonkeyPatch) -> None:
+    forms = set()
+
+    def record(kernel: Any, *where: Any, **arguments: Any) -> None:
+        if mode := arguments.get("MODE"):
+            forms.add((mode, "whole" if arguments["log_sums"] is None else "split"))
+            assert arguments["softcap"]
+            assert (arguments["sinks"] is None) == (mode == "prefix")
+        else:
+            forms.add(kernel.fn.__name__)
+        launch(kernel, *where, **arguments)
+
+    monkeypatch.setattr(backend_module, "launch", record)
+    assert select_backend("auto", SPEC, 16, softcap=True, sinks=True).name == "triton"
+    attention = {*product(["decode", "ragged"], ["whole", "split"]), ("prefix", "split")}
+    assert forms == {*attention, "write_kernel", "merge_kernel", "copy_kernel"}
+
+
+@pytest.mark.parametrize("gpu", [H100, L4], ids=["H100", "L4"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_no_step_needs_a_form_that_the_check_misses(
+    monkeypatch: pytest.MonkeyPatch, gpu: Gpu, dtype: torch.dtype
+) -> None:
+    use_gpu(monkeypatch, gpu)
+    backend = TritonBackend()
+
+    def forms(spec: LayerSpec, window: int | None, lengths: list[tuple[int, int]], shared: int) -> set[Any]:
+        (news, contexts), unread = zip(*lengths, strict=True), torch.empty(len(lengths), device="meta")
+        batch = Batch(unread, unread, unread, unread, 16, max(news), max(contexts), shared)
+        plan = plan_passes(spec, batch, sum(news), window, backend.tiles(spec), gpu)
+        return {(one.mode, sum(each.splits for each in passes) > 1) for passes in plan for one in passes}
+
+    steps = [
+        ([(1, context)] * others + [(new, context)], shared)
+        for others, new, context, shared in product((0, 1, 300), (1, 2, 5, 17, 99), (100, 9000), (0, 512))
+        if shared < context
+    ]
+    for group, kv_heads, window, block_size in product((1, 2, 4, 24, 71), (1, 8, 32), (None, 128, 4096), (1, 16, 256)):
+        spec = LayerSpec(group * kv_heads, kv_heads, 128, 128, dtype, DEVICE)
+        checked = set().union(*(forms(spec, window, *step) for step in backend.self_check_steps(spec, block_size)))
+        assert set().union(*(forms(spec, window, *step) for step in steps)) <= checked, (spec, window, block_size)
+
+
+@pytest.mark.parametrize("broken", ["merge_kernel", "copy_kernel", "prefix", "ragged", "softcap", "sinks"])
+def test_a_broken_form_fails_the_check_with_one_line(monkeypatch: pytest.MonkeyPatch, broken: str) -> None:
+    def sabotage(kernel: Any, *where: Any, **arguments: Any) -> None:
+        if broken in arguments:
+            arguments[broken] = None
+        launch(kernel, *where, **arguments)
+        if broken in (kernel.fn.__name__, arguments.get("MODE")) and "output" in arguments:
+            arguments["output"].mul_(1.5)
+
+    monkeypatch.setattr(backend_module, "launch", sabotage)
+    if broken == "copy_kernel":
+        monkeypatch.setattr(TritonBackend, "copy_blocks", lambda *arguments: None)
+    with pytest.warns(RuntimeWarning, match="^hf_paged: backend.*self-check") as caught:
+        for spec in (SPEC, replace(SPEC, num_heads=1)):
+            assert select_backend("auto", spec, 16, softcap=True, sinks=True).name == "reference"
+    (message,) = (str(warning.message) for warning in caught if "hf_paged" in str(warning.message))
+    assert "\n" not in message
+
+
+def test_an_old_gpu(monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture) -> None:
+    use_gpu(monkeypatch, T4)
+    assert_falls_back(caplog, SPEC, "compute capability 7.5")
+
+
+def test_too_little_shared_memory(monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture) -> None:
+    use_gpu(monkeypatch, L4._replace(shared_memory=16 * 1024))
+    assert_falls_back(caplog, replace(SPEC, key_dim=256), "shared memory")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"dtype": torch.float64}, "float64"),
+        ({"key_dim": 576}, "head sizes up to 512"),
+        ({"device": torch.device("mps")}, "mps"),
+        ({"device": torch.device("xpu", 0)}, "xpu"),
+    ],
+)
+def test_unsupported_layers(caplog: pytest.LogCaptureFixture, change: dict[str, Any], words: str) -> None:
+    assert_falls_back(caplog, replace(SPEC, **change), words)
+
+
+def test_no_triton(monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture) -> None:
+    for name in [name for name in sys.modules if name.startswith("hf_paged.kernels.triton.")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setattr(selection, "load_backend", selection.load_backend.__wrapped__)
+    assert_falls_back(caplog, SPEC, "Triton is not installed")
+
+
+def test_no_c_compiler(monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture, tmp_path: Any) -> None:
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(backend_module, "launch", lambda *_, **__: compile_module_from_src("#include <none.h>", "stub"))
+    assert_falls_back(caplog, SPEC, "C compiler")
+
+
+def test_asking_for_the_reference_is_not_a_fallback(caplog: pytest.LogCaptureFixture) -> None:
+    assert select_backend("reference", SPEC, 16).name == "reference"
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("Triton Error [CUDA]: out of memory")])
+def test_running_out_of_memory_is_no_verdict(monkeypatch: pytest.MonkeyPatch, error: Exception) -> None:
+    with monkeypatch.context() as patch, pytest.raises(type(error)):
+        fail_with(patch, TritonBackend, "attend", error)
+        select_backend("auto", SPEC, 16)
+    backend = select_backend("auto", SPEC, 16)
+    assert backend.name == "triton"
+    with monkeypatch.context() as patch, pytest.raises(type(error)):
+        fail_with(patch, TritonFusions, "decoder_block", error)
+        select_fusions(backend, SPEC, 16)
+    assert isinstance(select_fusions(backend, SPEC, 16), TritonFusions)
