@@ -4,7 +4,6 @@ python -m benchmarks.kernel [--backend cpu|triton|reference] [--device DEVICE] [
 """
 
 import argparse
-import dataclasses
 import importlib
 import json
 import math
@@ -18,8 +17,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from hf_paged.kernels.conformance import Problem, make_problem
-from hf_paged.kernels.interface import Backend, LayerKV, LayerSpec, Scoring
+from hf_paged.kernels.conformance import Problem, make_problem, with_addresses
+from hf_paged.kernels.interface import Backend, LayerSpec, Scoring
 
 BACKENDS = {
     "cpu": "cpu.backend.CpuBackend",
@@ -76,7 +75,7 @@ def _replayable(call: Callable[[], object], device: torch.device) -> Callable[[]
     return graph.replay
 
 
-def _medians(calls: dict[str, Callable[[], object]], device: torch.device, rounds: int) -> dict[str, float]:
+def medians(calls: dict[str, Callable[[], object]], device: torch.device, rounds: int) -> dict[str, float]:
     """The calls take turns, so that a busy machine slows them alike."""
     ready = {name: _replayable(call, device) for name, call in calls.items()}
     samples = [{name: _seconds(call, device) for name, call in ready.items()} for _ in range(rounds)]
@@ -87,7 +86,7 @@ def copy_bandwidth(device: torch.device, rounds: int) -> float:
     """Bytes read and written per second by a large copy."""
     source = torch.ones(COLD_BYTES * (4 if device.type == "cuda" else 1), dtype=torch.uint8, device=device)
     target = torch.empty_like(source)
-    return 2 * source.nbytes / _medians({"copy": lambda: target.copy_(source)}, device, rounds)["copy"]
+    return 2 * source.nbytes / medians({"copy": lambda: target.copy_(source)}, device, rounds)["copy"]
 
 
 def _sdpa_forms(case: Case, spec: LayerSpec, problem: Problem) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
@@ -101,14 +100,10 @@ def _sdpa_forms(case: Case, spec: LayerSpec, problem: Problem) -> dict[str, Call
 
 
 def _measure(backend: Backend, spec: LayerSpec, case: Case, rounds: int) -> dict[str, Any]:
-    problem = make_problem(backend, spec, BLOCK_SIZE, [(case.new, case.context)] * case.sequences)
+    problem = make_problem(backend, spec, BLOCK_SIZE, [(case.new, case.context)] * case.sequences, shared=case.shared)
     batch, scoring = problem.batch, Scoring(spec.key_dim**-0.5)
     backend.write(problem.kv, problem.key, problem.value, batch)
     key, value = (torch.stack(states).transpose(1, 2).contiguous() for states in zip(*problem.contexts, strict=True))
-    batch.block_tables[1:, : case.shared // BLOCK_SIZE] = batch.block_tables[0, : case.shared // BLOCK_SIZE]
-    for states in (key, value):
-        states[1:, :, : case.shared] = states[0, :, : case.shared]
-    batch = dataclasses.replace(batch, plans={})
     forms = _sdpa_forms(case, spec, problem)
     expected = forms["grouped"](key, value).transpose(1, 2).flatten(0, 1)
     torch.testing.assert_close(
@@ -117,7 +112,7 @@ def _measure(backend: Backend, spec: LayerSpec, case: Case, rounds: int) -> dict
 
     size = key.nbytes + value.nbytes
     copies = min(MAX_COPIES, math.ceil(COLD_BYTES / size)) if case.new == 1 else 2
-    pools = [LayerKV(*(pool.clone() for pool in problem.kv)) for _ in range(copies)]
+    pools = [with_addresses(*(pool.clone() for pool in problem.kv)) for _ in range(copies)]
     dense = [(key.clone(), value.clone()) for _ in range(copies)]
 
     def over_copies(form: Callable[[Tensor, Tensor], Tensor]) -> Callable[[], object]:
@@ -125,7 +120,7 @@ def _measure(backend: Backend, spec: LayerSpec, case: Case, rounds: int) -> dict
 
     calls = {name: over_copies(form) for name, form in forms.items()}
     calls["paged"] = lambda: [backend.attend(problem.query, kv, batch, scoring) for kv in pools]
-    seconds = {name: total / copies for name, total in _medians(calls, spec.device, rounds).items()}
+    seconds = {name: total / copies for name, total in medians(calls, spec.device, rounds).items()}
     paged = seconds.pop("paged")
     pairs = case.sequences * case.new * (case.context - (case.new - 1) / 2)
     distinct = 1 - (case.sequences - 1) * case.shared / (case.sequences * case.context)
