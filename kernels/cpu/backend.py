@@ -46,14 +46,13 @@ class CpuBackend(Backend):
         kv, query = alias_pool(kv), alias(query)
         pool, threads = describe_pool(kv, batch, query.dtype), num_threads()
         tokens, heads, _ = query.shape
-        group = heads // pool.heads
+        group, sinks = heads // pool.heads, wide_sinks(scoring, heads)
         query = _checked(query, (tokens, group * pool.heads, pool.key_dim), query.dtype)
         schedule = find_schedule(kv, batch, scoring, tokens, group, threads)
         output = query.new_empty(tokens, heads, pool.value_dim)
         if schedule.num_tokens < tokens:
             output[schedule.num_tokens :] = 0
         space = Workspace(threads, *attention_scratch(pool, schedule, group))
-        sinks = wide_sinks(scoring, heads)
         job = attention_job(space, pool, schedule, group, scoring)
         job.query, job.sinks, job.output = _heads(query), address(sinks), address(output)
         space.run(library.load(self.target, query.dtype).attend, job)

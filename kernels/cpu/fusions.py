@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -158,7 +158,7 @@ class CpuFusions(Fusions):
         Every address that can differ is set again for each launch: an interrupted call may have left stale ones.
         """
         sinks = [attention.wide_sinks(block.aliases.scoring, step.heads) for block in blocks]
-        layers = [
+        layers: list[Any] = [
             (block.weights, address(own), *pool.addresses)
             for block, own, pool in zip(blocks, sinks, pools, strict=True)
         ]

@@ -14,6 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from typing import Any
 
+from llvmlite import binding as llvm
+
 from . import jobs
 from .loader import RESULT, Kernel, Library
 
@@ -25,6 +27,11 @@ PAST_TOKENS = 150  # more than a chunk of keys
 KV_HEADS, GROUP = 2, 1
 
 
+def _yield_core() -> int:
+    time.sleep(1e-5)
+    return 0
+
+
 class Trial:
     def __init__(self, library: Library) -> None:
         self.library = library
@@ -34,7 +41,7 @@ class Trial:
 
         self.local = threading.local()
         self.threads = ThreadPoolExecutor(THREADS)
-        functions = (lambda: self.local.index), (lambda: THREADS), (lambda: time.sleep(0) or 0)
+        functions = (lambda: self.local.index), (lambda: THREADS), _yield_core
         self.callbacks = [ctypes.CFUNCTYPE(ctypes.c_int)(function) for function in functions]
         addresses = [ctypes.cast(callback, ctypes.c_void_p).value for callback in self.callbacks]
         self.counters = self.floats(2 * jobs.MAX_LANES)
@@ -122,6 +129,18 @@ class Trial:
         self.run(self.library.decoder_block, jobs.BlockJob(attention, weights, rows, x, cos, sin, slots, *buffers))
 
 
+def check_symbols(code: bytes) -> None:
+    """The loader, MCJIT, is silent about a missing symbol, and a call to it crashes. ORC prints its name."""
+    linker = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("hf_paged_write")
+    jit = llvm.create_lljit_compiler()
+    try:
+        linker.link(jit, "kernels")
+    except RuntimeError as error:
+        # Any other complaint is about ORC itself, which the model's process never uses.
+        if "Failed to materialize" in str(error):
+            sys.exit("The object file cannot be linked.")
+
+
 def main() -> None:
     code = sys.stdin.buffer.read()
     if os.name == "posix":
@@ -129,8 +148,9 @@ def main() -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash is an expected result, and should leave no file
     trial = Trial(Library(code))
-    for rows, widths in product(ROWS, WIDTHS):
-        trial.run_layers(rows, *widths, extras=rows % 2 == 0)
+    check_symbols(code)
+    for rows, (inputs, outputs) in product(ROWS, WIDTHS):
+        trial.run_layers(rows, inputs, outputs, extras=rows % 2 == 0)
     # Keys and values are read in place with few rows, whole vectors and large blocks. Otherwise they are staged.
     for rows, (dim, block_shift), extras in product((1, 6, 29), ((64, 4), (22, 1)), (False, True)):
         trial.run_attention(rows, dim, block_shift, extras)
