@@ -108,8 +108,6 @@ def attention_kernel(
         idle |= query_len <= short_len
     if idle:
         return
-    keys = load_pointer(addresses, query.dtype.element_ty, ALIGNED)
-    values = load_pointer(addresses + 1, query.dtype.element_ty, ALIGNED)
     first_position = past_len + first_row // GROUP
     if window is not None:
         first_key = tl.maximum(first_key, first_position - window + 1)
@@ -142,6 +140,8 @@ def attention_kernel(
     first_masked = first_key
     if not ALWAYS_MASKED:
         first_masked += tl.maximum(tl.minimum(end_key, first_position + 1) - first_key, 0) // TILE_KEYS * TILE_KEYS
+    keys = load_pointer(addresses, query.dtype.element_ty, ALIGNED) + kv_head * BLOCK_SIZE * KEY_DIM
+    values = load_pointer(addresses + 1, query.dtype.element_ty, ALIGNED) + kv_head * BLOCK_SIZE * VALUE_DIM
     table = block_tables + seq * table_stride.to(tl.int64)
     for MASKED in tl.static_range(1 if ALWAYS_MASKED else 0, 2):
         for start in loop_range(first_masked if MASKED else first_key, end_key if MASKED else first_masked, TILE_KEYS):
@@ -149,7 +149,7 @@ def attention_kernel(
             places = start + tl.arange(0, TILE_KEYS)
             live = places < end_key if MASKED else tl.full((TILE_KEYS,), True, tl.int1)
             blocks = tl.load(table + places // BLOCK_SIZE, live, 0).to(tl.int64)
-            within = kv_head * BLOCK_SIZE + places % BLOCK_SIZE
+            within = places % BLOCK_SIZE
             key_rows = keys + blocks * key_block_stride + within * KEY_DIM
             value_rows = values + blocks * value_block_stride + within * VALUE_DIM
             # Unused slots are never loaded: a weight of zero would not cancel a NaN.
@@ -177,8 +177,8 @@ def attention_kernel(
     total = tl.where(total == 0.0, 1.0, total)  # padding rows and empty splits give zeros
     result = rounded(weighted * (1.0 / total)[:, None], output.dtype.element_ty)
     if MODE == "decode" and log_sums is not None:
-        tokens += tl.where(short_len > 0, seq * short_len - first_token, 0)
-    output_rows = (split * num_tokens + tokens) * HEADS + heads
+        first_token = tl.where(short_len > 0, seq * short_len, first_token)
+    output_rows = (split * num_tokens + first_token + rows // GROUP).to(tl.int64) * HEADS + heads
     tl.store(
         output + output_rows[:, None] * VALUE_DIM + value_dims, result, real_rows[:, None] & (value_dims < VALUE_DIM)
     )

@@ -132,7 +132,7 @@ def _preferred_tiles(spec: LayerSpec, gpu: Gpu) -> Tiles:
     """The largest tiles that stay in registers."""
     width = padded(max(spec.key_dim, spec.value_dim))
     if spec.dtype.itemsize == 4:  # exact float32 products do not use tensor cores, and need far more registers
-        tile = Tile(rows=16, keys=32 if width <= 64 else 16, warps=8, stages=3, resident=2)
+        tile = Tile(rows=16, keys=64 if width <= 64 else 16, warps=8, stages=3, resident=2)
         return Tiles(tile, tile)
     group = spec.num_heads // spec.num_kv_heads
     small = Tile(rows=16 if group <= 16 else 32, keys=64, warps=4, stages=3, resident=4)
@@ -140,6 +140,8 @@ def _preferred_tiles(spec: LayerSpec, gpu: Gpu) -> Tiles:
         small = small._replace(keys=32, warps=8, resident=2)
     if width <= 64:
         return Tiles(small, Tile(rows=64, keys=64, warps=4, stages=3, resident=2))
+    if width > 256:
+        return Tiles(small, Tile(rows=32, keys=32, warps=8, stages=3, resident=1))
     rows, keys = (128, 64) if width <= 128 else (64, 32)
     if gpu.capability[0] == 9:  # Hopper multiplies straight from shared memory, which leaves registers for more keys
         return Tiles(small, Tile(rows, keys, warps=8, stages=3, resident=1))

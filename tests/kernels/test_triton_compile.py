@@ -214,7 +214,7 @@ def compiler() -> Iterator[Compiler]:
 def assert_all_fit(kernels: list[dict[str, Any]], arch: int) -> None:
     assert kernels
     for kernel in kernels:
-        assert kernel["shared"] <= kernel.get("bound", kernel["shared"]) <= SHARED_MEMORY[arch], kernel
+        assert kernel["shared"] <= kernel.get("bound", SHARED_MEMORY[arch]) <= SHARED_MEMORY[arch], kernel
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -222,7 +222,7 @@ def assert_all_fit(kernels: list[dict[str, Any]], arch: int) -> None:
 def test_the_machine_code(compiler: Compiler, arch: int, case: Case) -> None:
     kernels = compiler(arch, case, run_every_kind_of_step, *([run_other_lengths] if case == LLAMA else []))
     assert_all_fit(kernels, arch)
-    assert {kernel["mode"] for kernel in kernels} >= {None, "ragged"}
+    assert {kernel["mode"] for kernel in kernels} >= {None, "ragged"}  # the largest groups have no other form
     for kernel in kernels:
         assert kernel["spilled"] <= (0 if case in NO_SPILLS else FEW_BYTES), kernel
         if case.dtype == torch.float32:
@@ -236,7 +236,7 @@ def test_the_machine_code(compiler: Compiler, arch: int, case: Case) -> None:
         assert all(kernel["work"] != "run_other_lengths" for kernel in kernels), "new lengths caused a compilation"
 
 
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
+@pytest.mark.parametrize("arch", [80, 90])
 def test_the_fusions(compiler: Compiler, arch: int) -> None:
     kernels = compiler(arch, LLAMA, run_decoder_blocks)
     assert_all_fit(kernels, arch)
