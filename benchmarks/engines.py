@@ -1,12 +1,14 @@
 """The engines that are compared. Each runs a workload from a cold prefix cache."""
 
+import contextlib
 import copy
 import json
 import random
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ import torch
 
 import hf_paged
 from benchmarks.workloads import Workload
+from hf_paged.patches.batching import in_order
+from hf_paged.patches.lookup import require_runtime
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,11 @@ class Run:
     @property
     def rate(self) -> float:
         return self.tokens / self.seconds
+
+
+@dataclass(frozen=True)
+class Unfinished(Run):
+    """A run that was cut off. It is credited with all of its tokens, so its rate is an upper bound."""
 
 
 def timed(function: Callable[[], int]) -> Run:
@@ -43,6 +52,19 @@ def generate(model: Any, workload: Workload, prompts: list[list[int]], **more: A
     settings = workload.settings | more | {"max_new_tokens": workload.max_new_tokens, "pad_token_id": pad}
     ends = torch.isin(model.generate(input_ids, attention_mask=mask, **settings)[:, width:].cpu(), eos).long()
     return int((ends.cumsum(1) == ends).sum())
+
+
+def generate_each(model: Any, workload: Workload, output_lengths: list[int]) -> int:
+    """A call for each prompt, with its own length, in one continuous batch: as a pipeline and `TextGenerator` do it."""
+
+    def call(prompt: list[int], length: int, on_host: bool = False) -> int:
+        input_ids = torch.tensor([prompt], device="cpu" if on_host else model.device)
+        settings = workload.settings | {"max_new_tokens": length, "pad_token_id": 0}
+        output = model.generate(input_ids, attention_mask=torch.ones_like(input_ids), **settings)
+        return int(output[:, len(prompt) :].numel())
+
+    calls = [partial(call, *request) for request in zip(workload.prompts, output_lengths, strict=True)]
+    return sum(in_order(require_runtime(model), calls, len(calls)))
 
 
 def run_paged(model: Any, workload: Workload) -> Run:
@@ -84,6 +106,41 @@ def run_generate_batch(model: Any, workload: Workload, share: float, max_batch_t
         return sum(len(output.generated_tokens) for output in outputs.values())
 
     return replace(timed(call), share=count / len(workload.prompts), setting=f"{max_batch_tokens} tokens a step")
+
+
+@contextlib.contextmanager
+def batching_manager(model: Any, workload: Workload, output_lengths: list[int], max_batch_tokens: int) -> Iterator[Any]:
+    """The manager behind `generate_batch`, which takes a length for each request. It has room for all at once."""
+    from transformers import ContinuousBatchingConfig
+
+    config = copy.deepcopy(model.generation_config)
+    config.update(**workload.settings, max_new_tokens=workload.max_new_tokens)
+    slots = sum(map(len, workload.prompts)) + sum(output_lengths) + 256 * len(output_lengths)
+    batching = ContinuousBatchingConfig(num_blocks=slots // 256 + 8, max_batch_tokens=max_batch_tokens)
+    with model.continuous_batching_context_manager(config, continuous_batching_config=batching) as manager:
+        yield manager
+
+
+def run_manager(manager: Any, prompts: list[list[int]], output_lengths: list[int], seconds: float) -> Run:
+    """Submit all the requests and wait for them, or cancel them when the time is up."""
+    tokens, start = 0, time.perf_counter()
+    requests = zip(prompts, output_lengths, strict=True)
+    waiting = {manager.add_request(prompt, max_new_tokens=length) for prompt, length in requests}
+    while waiting:
+        if (elapsed := time.perf_counter() - start) > seconds:
+            for request in waiting:
+                manager.cancel_request(request)
+            return Unfinished(sum(output_lengths), elapsed)
+        output = manager.get_result(timeout=0.1)
+        if output is None:
+            if not manager.is_running():
+                raise RuntimeError("the thread of generate_batch has ended")
+        elif output.error is not None:
+            raise RuntimeError(f"generate_batch failed: {output.error}")
+        elif output.is_finished() and output.request_id in waiting:
+            waiting.remove(output.request_id)
+            tokens += len(output.generated_tokens)
+    return Run(tokens, time.perf_counter() - start)
 
 
 class OpenVino:

@@ -1,116 +1,207 @@
-"""Everything for a GPU machine in one command, with no network and no install: the GPU tests, the kernel benchmark,
-and the workloads on random-weight models. It stops by itself within 8 minutes, and keeps what it has by then."""
+"""The GPU tests and benchmarks in one command of under 10 minutes, on random weights, with no network and no install.
+
+Each part has a process and a time limit of its own, and leaves the time that it does not use to the later ones. Results
+go into the JSON file as they come, beside those of the parts that earlier commands ran on the same kind of machine.
+
+In the ShareGPT-like workload, both prompts (mean 161) and outputs (mean 338) vary in length. An output's length stands
+for an EOS, so no engine may sort by it. hf_paged and `generate_batch` end each request at its length. Stock gets
+batches sorted by prompt length and runs each until its longest output ends; the tokens after a row's end do not count.
+
+Stock's batch size, and whether it uses cuDNN's attention, are chosen by short trials on shapes that it has not seen.
+A rate is the median of up to three rounds, as many as fit. A round of stock may cover only its typical batches, and one
+of `generate_batch` that is cut off gives a bound on its rate. The tables say where this happened.
+"""
 
 import argparse
+import contextlib
 import json
-import random
-import statistics
-import subprocess
+import multiprocessing
+import os
 import sys
 import time
-import unittest
-from dataclasses import asdict
-from functools import partial
+import traceback
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
 
-import hf_paged
-from benchmarks import kernel, report
-from benchmarks.engines import run_stock
-from benchmarks.throughput import compare
-from benchmarks.workloads import Workload
-from hf_paged.patches.pickling import portable
+from benchmarks import report
+from benchmarks.gpu_parts import PARTS, CannotRehearse, Task
 
-SHAPES = {  # hidden, MLP, layers, heads, KV heads, vocabulary
-    "llama-8b": (4096, 14336, 32, 32, 8, 128256),
-    "smollm2-135m": (576, 1536, 30, 9, 3, 49152),
-    "rehearsal": (64, 96, 2, 4, 2, 512),
-}
-LIMITS = {"tests": 90, "kernel": 50, "llama-8b": 200, "smollm2-135m": 120}  # seconds for each part
+KERNEL_TARGET = 0.8  # of copy bandwidth
+RATIO_TARGETS = (("sharegpt", "stock", 5.0), ("sharegpt", "generate_batch", 1.5), ("single", "compile", 1.0))
+PEERS = ("stock", "generate_batch", "compile")
+REHEARSAL = "A rehearsal on a pretend device, at tiny sizes. These numbers measure nothing."
 
 
-def random_workloads(vocabulary: int, scale: int) -> list[Workload]:
-    """The lengths of the standard workloads, and ShareGPT's means. Random weights never end early."""
-    rng = random.Random(0)
+def work(name: str, deadline: float, rehearsal: bool, pipe: Connection) -> None:
+    """Run a part in its own process. Each message updates the part's record."""
+    results: dict[str, Any] = {}
 
-    def prompts(count: int, mean: int, stem: int = 0) -> list[list[int]]:
-        start = [rng.randrange(3, vocabulary) for _ in range(stem // scale)]
-        lengths = [min(1024, int(rng.expovariate(scale / mean))) + 1 for _ in range(max(1, count // scale))]
-        return [start + [rng.randrange(3, vocabulary) for _ in range(length)] for length in lengths]
+    def save(key: str, value: Any) -> None:
+        results[key] = value
+        pipe.send({"results": results})
 
-    sampling = {"do_sample": True, "top_k": 0, "num_return_sequences": 8}
+    try:
+        PARTS[name].run(Task(deadline, rehearsal, save))
+    except CannotRehearse as reason:
+        pipe.send({"status": "not rehearsed", "reason": str(reason)})
+    except Exception as error:
+        traceback.print_exc()
+        pipe.send({"status": "failed", "reason": f"{type(error).__name__}: {error}"[:1000]})
+    else:
+        pipe.send({"status": "done"})
+
+
+def supervise(name: str, seconds: float, rehearsal: bool) -> Iterator[dict[str, Any]]:
+    """Start a part and yield the updates to its record. The last one holds its status."""
+    # CUDA does not survive a fork. The pretend device does, which saves setting it up for each part.
+    context = multiprocessing.get_context("fork") if rehearsal else multiprocessing.get_context("spawn")
+    receiver, sender = context.Pipe(duplex=False)
+    deadline = time.monotonic() + seconds
+    process = context.Process(target=work, args=(name, deadline, rehearsal, sender))
+    process.start()
+    sender.close()
+    try:
+        while receiver.poll(max(0, deadline - time.monotonic())):
+            update = receiver.recv()
+            yield update
+            if "status" in update:
+                return
+        yield {"status": "out of time"}
+    except (EOFError, OSError):
+        process.join(1)
+        yield {"status": "failed", "reason": f"its process ended with code {process.exitcode}"}
+    finally:
+        if process.is_alive():
+            for worker in psutil.Process(process.pid).children(recursive=True):  # pytest's, or the compiler's
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    worker.kill()
+            process.kill()
+        process.join()
+
+
+def results_of(parts: dict[str, Any], name: str) -> dict[str, Any]:
+    return dict(parts.get(name, {}).get("results", {}))
+
+
+def judge(parts: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each target with what was measured, or with None where a part is missing."""
+    share = results_of(parts, "kernel").get("decode", {}).get("share_of_copy")
+    rows = [("decode attention / copy bandwidth", share, KERNEL_TARGET, False)]
+    for workload, peer, target in RATIO_TARGETS:
+        ours, theirs = (results_of(parts, name).get(workload, {}) for name in ("ours", peer))
+        ratio = ours["rate"] / theirs["rate"] if "rate" in ours and "rate" in theirs else None
+        rows.append((f"{workload}: hf_paged / {peer}", ratio, target, theirs.get("unfinished", False)))
+
+    def verdict(measured: float | None, target: float, at_least: bool) -> str:
+        if measured is None:
+            return "not measured"
+        if measured >= target:
+            return "met"
+        return "undecided" if at_least else "missed"
+
     return [
-        Workload("sharegpt", prompts(256, 161), 338 // scale),
-        Workload("instruct", prompts(64, 84), 128 // scale),
-        Workload("fewshot", prompts(32, 64, stem=805), 32 // scale),
-        Workload("sample", prompts(8, 84), 64 // scale, sampling),
-        Workload("beam", prompts(8, 84), 48 // scale, {"do_sample": False, "num_beams": 4}),
-        Workload("single", prompts(1, 84), 128 // scale),
+        {"name": name, "measured": value, "at_least": bound, "target": target, "verdict": verdict(value, target, bound)}
+        for name, value, target, bound in rows
     ]
 
 
-def run_model(shape: str, device: str, emit: Any) -> None:
-    names = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
-    config = LlamaConfig(**dict(zip(names.split(), SHAPES[shape], strict=True)), max_position_embeddings=4096)
-    with torch.device(device):
-        stock = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    paged = hf_paged.enable(portable(stock), progress=False)  # over the same weights
-    workloads = random_workloads(config.vocab_size, 16 if shape == "rehearsal" else 1)
-    for workload in workloads:
-        peers = ("stock", "generate_batch") if workload.name in ("sharegpt", "instruct") else ("stock",)
-        runs = compare(stock, paged, workload, [64, 256], rounds=2, seconds=24, others={}, peers=peers)
-        rates = {name: statistics.median(run.rate for run in own) for name, own in runs.items()}
-        emit(workload.name, {"rates": rates, "runs": {name: list(map(asdict, own)) for name, own in runs.items()}})
-    compiled = partial(run_stock, stock, workloads[-1], 1, 0, cache_implementation="static")
-    emit("single, stock with a static cache and compile", [compiled().rate for _ in range(3)][-1])
+def rate_cell(result: dict[str, Any], ours: dict[str, Any] | None = None) -> str:
+    if "rate" not in result:
+        return str(result.get("status", ""))
+    ratio = f" ({ours['rate'] / result['rate']:.2f}x)" if ours and "rate" in ours else ""
+    share = result["runs"][0]["share"]
+    notes = [result.get("setting"), f"{share:.0%} of the prompts" if share < 1 else "", f"n={len(result['runs'])}"]
+    return f"{'under ' if result['unfinished'] else ''}{result['rate']:.0f}{ratio}; {', '.join(filter(None, notes))}"
 
 
-def run_part(part: str, device: str) -> None:
-    def emit(name: str, value: Any) -> None:
-        print("RESULT", json.dumps({name: value}), flush=True)
+def summary(saved: dict[str, Any]) -> str:
+    parts = saved["parts"]
+    statuses = [
+        [name, part["status"], f"{part['seconds']} of {part['limit']}", part.get("reason", "").split("\n")[0][:150]]
+        for name, part in parts.items()
+    ]
+    kernels = [
+        [name, f"{case['paged_ms']:.3f}", f"{case['speedup']:.2f}x", f"{case['share_of_copy']:.0%}"]
+        for name, case in results_of(parts, "kernel").items()
+    ]
+    rates = []
+    for workload in dict.fromkeys(key for name in ("ours", *PEERS) for key in results_of(parts, name)):
+        ours, *peers = (results_of(parts, name).get(workload, {}) for name in ("ours", *PEERS))
+        rates.append([workload, rate_cell(ours), *(rate_cell(peer, ours) for peer in peers)])
+    small = [
+        [workload, rate_cell(both["ours"]), rate_cell(both.get("stock", {}), both["ours"])]
+        for workload, both in results_of(parts, "small").items()
+    ]
+    targets = []
+    for row in saved["targets"]:
+        measured = "" if row["measured"] is None else f"{'over ' if row['at_least'] else ''}{row['measured']:.2f}"
+        targets.append([row["name"], measured, row["target"], row["verdict"]])
+    tables = [
+        (["part", "status", "seconds", "reason"], statuses),
+        (["tests", "count"], [list(item) for item in results_of(parts, "tests").get("counts", {}).items()]),
+        (["attention", "ms", "against SDPA", "of copy bandwidth"], kernels),
+        (["Llama-8B, tokens/s", "hf_paged", *PEERS], rates),
+        (["SmolLM2-135M, tokens/s", "hf_paged", "stock"], small),
+        (["ratio", "measured", "target", "verdict"], targets),
+    ]
+    ending = saved["rehearsal"] or str(saved["machine"])
+    return "\n\n".join([*(report.table(header, rows) for header, rows in tables if rows), ending])
 
-    if part == "tests":  # unittest, since such a machine may have no pytest
-        result = unittest.TextTestRunner().run(unittest.defaultTestLoader.loadTestsFromName("tests.test_gpu"))
-        problems = [text for _, text in result.failures + result.errors]
-        emit("summary", {"run": result.testsRun, "skipped": len(result.skipped), "problems": problems})
-    elif part == "kernel":
-        emit("summary", kernel.run(device=device))
-    else:
-        run_model(part, device, emit)
+
+def write(path: Path, saved: dict[str, Any]) -> None:
+    """Replace the file in one move, since the command may be killed at any time."""
+    saved["targets"] = judge(saved["parts"])
+    if saved["rehearsal"]:
+        saved["targets"] = [row | {"verdict": "rehearsal"} for row in saved["targets"]]
+    draft = path.with_name(path.name + ".tmp")
+    draft.write_text(json.dumps(saved, indent=1) + "\n")
+    draft.replace(path)
+
+
+def run_parts(names: list[str], seconds: float, path: Path, saved: dict[str, Any]) -> None:
+    end = time.monotonic() + seconds
+    for index, name in enumerate(names):
+        start = time.monotonic()
+        limit = max(0, end - start) * PARTS[name].seconds / sum(PARTS[later].seconds for later in names[index:])
+        started = datetime.now(UTC).isoformat(timespec="seconds")
+        record = saved["parts"][name] = {"status": "interrupted", "started": started, "limit": round(limit)}
+        for update in supervise(name, limit, bool(saved["rehearsal"])):
+            record.update(update, seconds=round(time.monotonic() - start))
+            write(path, saved)
+        print(f"{name}: {record['status']} after {record['seconds']} s", flush=True)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, default=Path("gpu-results.json"))
-    parser.add_argument("--rehearse", action="store_true", help="try this script on the CPU, with a tiny model")
-    parser.add_argument("--part", help=argparse.SUPPRESS)
+    limits = ", ".join(f"{name} {part.seconds}" for name, part in PARTS.items())
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="always run in this order")
+    parser.add_argument("--seconds", type=float, help=f"for all chosen parts; by default the sum of theirs: {limits}")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="by default gpu-results.json, or gpu-rehearsal.json")
+    parser.add_argument("--rehearse", action="store_true", help="try this script on a pretend device, at tiny sizes")
     arguments = parser.parse_args()
-    if not (arguments.rehearse or torch.cuda.is_available()):
+    if arguments.rehearse and "tests.pretend.cuda" not in sys.modules:
+        os.execv(sys.executable, [sys.executable, "-m", "tests.pretend", "benchmarks.gpu", *sys.argv[1:]])
+    if not torch.cuda.is_available():
         parser.error("there is no CUDA device. To try the script itself, pass --rehearse")
-    if arguments.part:
-        run_part(arguments.part, "cpu" if arguments.rehearse else "cuda")
-        return 0
 
-    results: dict[str, Any] = {"machine": report.machine()}
-    failed = False
-    for part, limit in ({"tests": 200, "rehearsal": 200} if arguments.rehearse else LIMITS).items():
-        command, start = [sys.executable, "-m", "benchmarks.gpu", *sys.argv[1:], "--part", part], time.monotonic()
-        try:
-            finished = subprocess.run(command, stdout=subprocess.PIPE, timeout=limit, check=False)
-            output, status = finished.stdout, "failed" if finished.returncode else "done"
-        except subprocess.TimeoutExpired as late:
-            output, status = late.stdout or b"", "out of time"
-        results[part] = {"status": status, "seconds": round(time.monotonic() - start)}
-        for line in output.decode().splitlines():
-            if line.startswith("RESULT "):
-                results[part] |= json.loads(line.removeprefix("RESULT "))
-        failed |= status == "failed" or (part == "tests" and results[part].get("summary", {}).get("problems") != [])
-        arguments.json.write_text(json.dumps(results, indent=1) + "\n")
-        print(part, status, flush=True)
-    return int(failed)
+    path = arguments.json or Path("gpu-rehearsal.json" if arguments.rehearse else "gpu-results.json")
+    about = {"rehearsal": arguments.rehearse and REHEARSAL, "machine": report.machine()}
+    saved: dict[str, Any] = json.loads(path.read_text()) if path.exists() else about | {"parts": {}}
+    if any(saved.get(key) != value for key, value in about.items()):
+        parser.error(f"{path} is from another kind of machine, so its rates do not compare: name a new file in --json")
+    write(path, saved)
+
+    names = [name for name in PARTS if name in arguments.parts]
+    run_parts(names, arguments.seconds or sum(PARTS[name].seconds for name in names), path, saved)
+    print("\n" + summary(saved))
+    tests_failed = "tests" in names and "failures" in results_of(saved["parts"], "tests")  # even if it ran out of time
+    return int(tests_failed or any(saved["parts"][name]["status"] == "failed" for name in names))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Runs `tests/gpu` on the pretend CUDA devices, where there is no real one. Each file gets a process."""
 
+import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -26,3 +28,59 @@ def run_pretending(*arguments):
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "tests/gpu").glob("test_*.py")))
 def test_gpu_tests(name):
     assert " passed" in run_pretending("pytest", "-q", "-p", "no:cacheprovider", f"tests/gpu/{name}")
+
+
+REHEARSAL = """
+import sys, time, torch
+from benchmarks import gpu, gpu_parts
+
+def generate(model, workload, prompts, real=gpu_parts.generate):
+    if len(prompts) == 2 and workload.name == "sharegpt":
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    return real(model, workload, prompts)
+
+def stall(task):
+    task.save("counts", {"passed": 1})
+    time.sleep(600)
+
+gpu_parts.generate = generate
+gpu_parts.PARTS["tests"] = gpu_parts.Part(stall, 2)
+command = sys.argv[:]
+for parts in (["tests"], command[1].split()):
+    sys.argv = [command[0], *command[2:], "--parts", *parts]
+    assert gpu.main() == 0
+"""
+
+
+def test_a_rehearsal_of_the_gpu_benchmarks(tmp_path, monkeypatch):
+    """In two commands. The first one's part stalls, and one of stock's batch sizes runs out of memory."""
+    (tmp_path / "rehearsal.py").write_text(REHEARSAL)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    done = ["ours", "kernel", "stock", "generate_batch", "small"]
+    done += ["tiles"] if (ROOT / "benchmarks/tiles.py").exists() else []
+    path = tmp_path / "results.json"
+    output = run_pretending("rehearsal", " ".join([*done, "compile"]), "--rehearse", "--json", str(path))
+
+    saved = json.loads(path.read_text())
+    assert "measure nothing" in saved["rehearsal"] and saved["rehearsal"] in output
+    statuses = {name: part["status"] for name, part in saved["parts"].items()}
+    assert statuses == dict.fromkeys(done, "done") | {"tests": "out of time", "compile": "not rehearsed"}
+    results = {name: part.get("results") for name, part in saved["parts"].items()}
+    assert results["tests"] == {"counts": {"passed": 1}}
+
+    assert list(results["ours"]) == ["sharegpt", "single", "instruct", "fewshot", "sample", "beam"]
+    for workload, ours in results["ours"].items():
+        assert (ours["route"], ours["backend"], len(ours["runs"])) == ("continuous", "triton", 2)
+        assert ours["cached_tokens"] == 0 or workload == "fewshot"
+        peers = [results[peer][workload] for peer in ("stock", "generate_batch") if workload in results[peer]]
+        assert len({run["tokens"] for result in (ours, *peers) for run in result["runs"]}) == 1
+    trials = [(t["batch_size"], t["cudnn"], t.get("status")) for t in results["stock"]["sharegpt"]["trials"]]
+    assert trials == [
+        (size, cudnn, "out of memory" if size == 2 else None) for size in (1, 2, 4) for cudnn in (False, True)
+    ]
+
+    kernel, stock, _, compiled = saved["targets"]
+    assert kernel["measured"] == results["kernel"]["decode"]["share_of_copy"]
+    assert stock["measured"] == results["ours"]["sharegpt"]["rate"] / results["stock"]["sharegpt"]["rate"]
+    assert compiled["measured"] is None
+    assert {target["verdict"] for target in saved["targets"]} == {"rehearsal"}
