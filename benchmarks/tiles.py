@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.errors import TritonError
 from triton.runtime.errors import OutOfResources
 
 from benchmarks import kernel
@@ -67,6 +68,8 @@ def _trials(spec: LayerSpec, case: Case, small: bool) -> Iterator[dict[str, Any]
             actual = attend(tiles)[0]
         except OutOfResources:
             return {"status": "does not fit"}
+        except (TritonError, RuntimeError) as error:  # an unusual tile can crash a pass of the compiler
+            return {"status": "failed", "error": str(error)[-300:]}
         if not torch.allclose(actual, expected, atol=TOLERANCE[spec.dtype], rtol=TOLERANCE[spec.dtype]):
             return {"status": "wrong"}
         seconds = kernel.medians({"paged": lambda: attend(tiles)}, spec.device, rounds=1 if small else 9)["paged"]
@@ -119,13 +122,13 @@ def table(report: dict[str, Any]) -> str:
 
     lines = [
         f"{report['device']}; a tile is rows, keys, warps, stages",
-        f"{'form':8}{'default':30}{'best':30}{'tried':>6}{'too large':>11}{'wrong':>7}",
+        f"{'form':8}{'default':30}{'best':30}{'tried':>6}{'too large':>11}{'wrong':>7}{'failed':>8}",
     ]
     for form, sweep in report["forms"].items():
         statuses = [trial["status"] for trial in sweep["trials"]]
         lines.append(
             f"{form:8}{describe(sweep['default']):30}{describe(sweep['best']):30}{len(statuses):6}"
-            f"{statuses.count('does not fit'):11}{statuses.count('wrong'):7}"
+            f"{statuses.count('does not fit'):11}{statuses.count('wrong'):7}{statuses.count('failed'):8}"
             + ("" if sweep["complete"] else "  out of time")
         )
     return "\n".join(lines)

@@ -67,7 +67,9 @@ def plan_passes(
         num_short = _count_short(batch, num_tokens, short_len)
         if num_short == 0:
             return [[ragged]]
-        decode = Pass("decode", small, num_seqs, splits(small, num_short, longest), short_len=short_len)
+        # The long sequences have room in the partial results too, so a few short ones among many are split less.
+        decode_splits = splits(small, max(num_short, num_seqs // 8), longest)
+        decode = Pass("decode", small, num_seqs, decode_splits, short_len=short_len)
         return [[ragged._replace(short_len=short_len)], [decode]]
 
     # With a window, rows see different parts of the prefix, and some of its blocks may be gone.

@@ -52,14 +52,16 @@ def test_the_sweep_stops_at_its_limit() -> None:
     assert tiles.table(report).count("out of time") == 3
 
 
-def test_a_tile_that_is_wrong_or_too_large_never_wins(monkeypatch: pytest.MonkeyPatch) -> None:
-    def attend(chosen: Any, query: torch.Tensor, *rest: Any) -> torch.Tensor:
+def test_a_tile_that_is_wrong_or_cannot_run_never_wins(monkeypatch: pytest.MonkeyPatch) -> None:
+    def attend(chosen: Any, query: torch.Tensor, kv: Any, batch: Any, scoring: Any) -> torch.Tensor:
         if len(query) > 2:
             raise OutOfResources(2, 1, "shared memory")
+        if batch.shared_prefix_len:
+            raise RuntimeError("PassManager::run failed")
         return torch.zeros_like(query)
 
     monkeypatch.setattr(tiles, "attend_in_tiles", attend)
     report = tiles.run(DEVICE, seconds=600, small=True)
-    assert [sweep["default"]["status"] for sweep in report["forms"].values()] == ["wrong", "does not fit", "wrong"]
+    assert [sweep["default"]["status"] for sweep in report["forms"].values()] == ["wrong", "does not fit", "failed"]
     assert all(sweep["best"] is None for sweep in report["forms"].values())
     assert "does not fit" in tiles.table(report)
