@@ -1,10 +1,12 @@
 """Prompts to tokens, and tokens to text."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 Chat = list[dict[str, Any]]
 Prompt = str | Chat
+MEDIA = re.compile("(input_)?(image|audio|video)(s|_url)?")
 
 
 def as_list(values: Any) -> Any:
@@ -28,6 +30,11 @@ def checked(prompt: Any, where: str) -> Prompt:
     if isinstance(prompt, list) and prompt and all(isinstance(m, Mapping) and m.get("role") for m in prompt):
         # Arrow gives every message the keys of all the others, as None.
         chat = [{key: as_list(value) for key, value in message.items() if value is not None} for message in prompt]
+        if kind := next(filter(None, map(_other_media, chat)), None):
+            raise ValueError(
+                f"{where} has a message with {kind!r} in it, but a TextGenerator takes text alone. Use the model's "
+                "processor with generate, or an image-text-to-text pipeline"
+            )
         if all(len(message) > 1 for message in chat):
             return chat
     found = "None" if prompt is None else f"{type(prompt).__name__} {prompt!r:.80}"
@@ -35,6 +42,19 @@ def checked(prompt: Any, where: str) -> Prompt:
         f"{where} is {found}, but a prompt is a string or a list of messages with a 'role' and a 'content'. Filter "
         "such rows out, or convert them"
     )
+
+
+def _other_media(message: dict[str, Any]) -> str | None:
+    """Name an image, audio or video in a message. A chat template would drop it, or leave only its placeholder."""
+    content = message.get("content")
+    for part in [message, *(content if isinstance(content, list) else [content])]:
+        if isinstance(part, Mapping):
+            given = [key for key, value in part.items() if value is not None and (type(value) is not list or value)]
+            if name := next((name for name in (part.get("type"), *given) if MEDIA.fullmatch(str(name))), None):
+                return str(name)
+        elif not isinstance(part, str | int | float | None):
+            return type(part).__name__
+    return None
 
 
 def encode(tokenizer: Any, prompt: Prompt, where: str, chat_template_kwargs: Mapping[str, Any]) -> list[int]:

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, PreTrainedConfig
 
 from hf_paged.api import enable
-from hf_paged.engine.forking import go_serial_if_forked
+from hf_paged.engine.forking import call_after_fork, go_serial_if_forked
 from hf_paged.errors import CapacityError
 from hf_paged.options import Options
 from hf_paged.patches.batching import in_order
@@ -29,6 +29,11 @@ from hf_paged.patches.streaming import stream_tokens
 from hf_paged.prompts import Prompt, as_list, checked, decode, decode_pieces, encode, is_single
 
 Completion = str | list[str]
+HUB_SETTINGS = ("revision", "token", "cache_dir", "trust_remote_code", "local_files_only", "subfolder")
+
+# Python waits for an executor's threads before it runs `atexit` functions. This hook comes before that wait.
+_exiting = threading.Event()
+threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
 
 
 class TextGenerator:
@@ -114,8 +119,12 @@ class TextGenerator:
     async def agenerate(self, prompts: Any, **generate_kwargs: Any) -> Any:
         """As `generate`. Concurrent calls share one batch, and cancelling one frees its blocks."""
         cancelled = threading.Event()
+
+        def interrupted() -> bool:
+            return cancelled.is_set() or _exiting.is_set()
+
         async with _worker(cancelled.set) as run:
-            return await run(lambda: self._complete(as_list(prompts), generate_kwargs, interrupted=cancelled.is_set))
+            return await run(lambda: self._complete(as_list(prompts), generate_kwargs, interrupted=interrupted))
 
     async def astream(self, prompt: Prompt, **generate_kwargs: Any) -> AsyncGenerator[str, None]:
         """As `stream`."""
@@ -143,26 +152,31 @@ class TextGenerator:
 
     def _start_afresh(self) -> None:
         self._loaded: tuple[Any, Any] | None = None
-        self._lock = threading.Lock()
         self._hinted = False
+        self._renew_lock()
+        call_after_fork(self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()
 
     def _load(self, rank: int | None = None) -> tuple[Any, Any]:
         go_serial_if_forked()
         with self._lock:
             if self._loaded is None:
                 model, tokenizer = self._source, self._tokenizer_source
+                hub_settings = {key: value for key, value in self._model_kwargs.items() if key in HUB_SETTINGS}
                 if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
                     name = tokenizer or (model if isinstance(model, str) else unwrap(model).name_or_path)
                     if not name:
                         raise ValueError("this model was not loaded by name, so pass its tokenizer too")
-                    shared = ("revision", "token", "cache_dir", "trust_remote_code", "local_files_only", "subfolder")
-                    settings = {key: value for key, value in self._model_kwargs.items() if key in shared}
-                    tokenizer = AutoTokenizer.from_pretrained(name, **({} if tokenizer else settings))
+                    tokenizer = AutoTokenizer.from_pretrained(name, **({} if tokenizer else hub_settings))
                 if isinstance(model, str):
                     gpus = torch.cuda.device_count()
                     sharded = {"distributed_config", "tp_plan", "tp_size"} & set(self._model_kwargs)
                     placement = {"device_map": f"cuda:{(rank or 0) % gpus}"} if gpus and not sharded else {}
-                    model = AutoModelForCausalLM.from_pretrained(model, **placement | self._model_kwargs)
+                    config, _ = PreTrainedConfig.get_config_dict(model, **hub_settings)  # empty for an adapter
+                    kind = AutoModelForSeq2SeqLM if config.get("is_encoder_decoder") else AutoModelForCausalLM
+                    model = kind.from_pretrained(model, **placement | self._model_kwargs)
                 self._loaded = model, tokenizer
             if installed(unwrap(self._loaded[0])) is None:
                 enable(self._loaded[0], **self._paged_options)
@@ -180,7 +194,7 @@ class TextGenerator:
         overrides: dict[str, Any],
         rank: int | None = None,
         column: str = "",
-        interrupted: Callable[[], bool] = bool,
+        interrupted: Callable[[], bool] | None = None,
     ) -> Any:
         single = is_single(values)
         prompts = [checked(value, f"row {row}{column}") for row, value in enumerate([values] if single else values)]
@@ -196,7 +210,9 @@ class TextGenerator:
             check_rows(snapshot, rows, [len(tokens) for tokens in rows])
         try:
             for output in in_order(runtime, calls, len(rows), interrupted):
-                samples = output[:, len(rows[len(completions)]) :].tolist()
+                # The output of an encoder-decoder begins with the decoder's first token, not with the prompt.
+                start = 1 if runtime.model.config.is_encoder_decoder else len(rows[len(completions)])
+                samples = output[:, start:].tolist()
                 texts = [decode(tokenizer, _unpadded(s, pad) if len(samples) > 1 else s) for s in samples]
                 completions.append(texts if len(texts) > 1 else texts[0])
         except (ValueError, CapacityError) as error:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 
-from hf_paged.errors import UnsupportedError
+from hf_paged.errors import UnsupportedError, is_out_of_memory
 from hf_paged.kernels.conformance import check_backend, check_copy, check_fusions
 from hf_paged.kernels.fused import Fusions
 from hf_paged.kernels.interface import Backend, LayerSpec, Scoring
@@ -71,7 +71,7 @@ def select_backend(
             _self_check(name, spec, block_size, _scoring(spec, window, softcap, sinks))
             return load_backend(name)
     except Exception as error:
-        if _is_out_of_memory(error):
+        if is_out_of_memory(error):
             raise
         obstacle = _missing_software(error)
         if obstacle is None:
@@ -93,7 +93,7 @@ def select_fusions(backend: Backend, spec: LayerSpec, block_size: int) -> Fusion
         with torch.autocast(spec.device.type, enabled=False):
             check_fusions(fusions, spec, block_size)
     except Exception as error:
-        if _is_out_of_memory(error):
+        if is_out_of_memory(error):
             raise
         _warn_once(f"the fusions of backend {backend.name!r} failed their self-check, and are off", spec, error)
         return None
@@ -133,12 +133,6 @@ def _self_check(name: str, spec: LayerSpec, block_size: int, scoring: Scoring) -
         for lengths, shared in steps:
             check_backend(backend, spec, block_size, lengths, scoring, shared)
         check_copy(backend, spec, block_size)
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch's CPU allocator and Triton's loader raise a plain `RuntimeError`."""
-    phrases = "out of memory", "can't allocate memory", "not enough memory"
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(phrase in str(error) for phrase in phrases)
 
 
 def _missing_software(error: Exception) -> str | None:

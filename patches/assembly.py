@@ -9,55 +9,60 @@ from transformers import DynamicCache
 from hf_paged.engine.storage import Layer
 from hf_paged.kernels.selection import select_backend, select_fusions
 from hf_paged.options import Options
-from hf_paged.patches import attention, limits
+from hf_paged.patches import attention, compat, limits
+from hf_paged.patches.audit import Audit
 from hf_paged.patches.compat import CACHE
+from hf_paged.patches.fingerprint import Placement
 from hf_paged.patches.fusion import candidates, fuse
 from hf_paged.patches.packed import PackedModel
 from hf_paged.patches.sharding import is_sharded
 from hf_paged.patches.shortcut import find_shortcut, with_own_leaves
 from hf_paged.patches.survey import NotPageable, Survey
 from hf_paged.patches.tracing import tracing
-from hf_paged.patches.view import make_view
+from hf_paged.patches.view import make_view, walk
 
 
 def stock_layers(model: Any) -> list[Any]:
     return DynamicCache(config=model.config.get_text_config(decoder=True)).layers
 
 
-def assemble(model: Any, options: Options) -> PackedModel:
+def assemble(model: Any, options: Options, audit: Audit) -> PackedModel:
     view = make_view(model, attention.NAME)
-    applies_softcap = model.config.get_text_config(decoder=True)._attn_implementation != "sdpa"
+    applies_softcap = compat.attention_name(model.config.get_text_config(decoder=True)) != "sdpa"
     input_ids = ordinary_tokens(model, 3)[None].to(input_device(model))
     positions = torch.arange(3, device=input_ids.device)[None]
 
-    selects = model._supports_logits_to_keep()
+    selects = compat.selects_logits(model)
     is_spread = len({parameter.device for parameter in model.parameters() if not parameter.is_meta}) > 1
     last = {"logits_to_keep": [1] if is_spread else positions[0, 1:2]} if selects else {}
     survey, before = Survey(applies_softcap), _random_state(model)
     swappable = candidates(view)
     with with_own_leaves(view, swappable) as leaves, tracing([*swappable, *leaves]) as recording:
-        output = attention.run_view(view, survey, input_ids, positions, use_cache=False, **last)
+        output = audit.run(lambda: attention.run_view(view, survey, input_ids, positions, use_cache=False, **last))
     if not survey.calls:
         raise NotPageable("it does not use Transformers' attention interface")
-    # Only in train mode, since another thread's draws would look the same.
+    # Only in train mode, since another thread's draws would look the same. The audit sees those of foreign code.
     if is_training(model) and not all(map(torch.equal, before, _random_state(model))):
-        raise NotPageable("its forward draws random numbers, as dropout does in train mode")
+        raise NotPageable(
+            "its forward draws random numbers, as dropout does in train mode", "Call model.eval() to generate"
+        )
 
     def logits_at(cache_length: int) -> Tensor:
         arguments = {CACHE: _EmptyCache(cache_length), "use_cache": True, **last}
-        return attention.run_view(view, Survey(applies_softcap), input_ids[:, :2], positions[:, :2], **arguments).logits
+        return attention.run_view(view, survey.fresh(), input_ids[:, :2], positions[:, :2], **arguments).logits
 
     max_positions = limits.learned_positions(model)
-    reads_length = not torch.equal(logits_at(0), logits_at(1 << 20 if max_positions is None else 1))
+    near, far = logits_at(0), logits_at(1 << 20 if max_positions is None else 1)
+    reads_length = not torch.equal(near.nan_to_num(), far.nan_to_num())
     lengths = survey.limits | limits.exact_lengths(model, survey, stock_layers(model), reads_length)
 
     size = options.tokens_per_block
-    layers = tuple(Layer(spec, select_backend(options.backend, spec, size, w), w) for spec, w in survey.layers)
+    layers = tuple(_layer(survey, index, options) for index in range(len(survey.layers)))
     # Fusions are chosen by timing, so ranks might round differently.
     uniform = len({(layer.backend, layer.spec.device) for layer in layers}) == 1 and not is_sharded(model)
     shortcut = None
     if uniform and (fusions := select_fusions(layers[0].backend, layers[0].spec, size)):
-        fused = fuse(view, {m: ts for m, ts in recording.traces.items() if m not in leaves}, survey.calls, fusions)
+        fused = fuse(view, recording, leaves, survey, fusions)
         if selects and not reads_length and not is_spread:
             inputs = input_ids, positions, positions[0, 1:2]
             shortcut = find_shortcut(view, recording, leaves, fused, inputs, output.logits)
@@ -73,7 +78,16 @@ def assemble(model: Any, options: Options) -> PackedModel:
         is_spread,
         type(output),
         shortcut,
+        Placement(walk(model)),
     )
+
+
+def _layer(survey: Survey, index: int, options: Options) -> Layer:
+    spec, window = survey.layers[index]
+    scorings = [call.scoring for call in survey.calls if call.layer == index]
+    softcap, sinks = any(s.softcap for s in scorings), any(s.sinks is not None for s in scorings)
+    backend = select_backend(options.backend, spec, options.tokens_per_block, window, softcap=softcap, sinks=sinks)
+    return Layer(spec, backend, window)
 
 
 class _EmptyCache(DynamicCache):

@@ -1,14 +1,15 @@
 """The attention and mask functions that a view runs. Both hand over to the forward that is in progress."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
+
+T = TypeVar("T")
 
 NAME = "hf_paged"
 
@@ -51,20 +52,20 @@ def mask_rule(*, mask_function: Callable[..., Tensor], local_size: int | None = 
 
 def run_view(view: nn.Module, handler: Pass, input_ids: Tensor, position_ids: Tensor, **arguments: Any) -> Any:
     """`logits_to_keep` should be indices: given a count, some models slice their queries and their masks."""
-    with handled_by(handler, view):
-        # With no mask, Transformers would search the positions for sequence boundaries, at the cost of a host sync.
-        mask = torch.ones_like(input_ids)
-        return view(input_ids=input_ids, position_ids=position_ids, attention_mask=mask, return_dict=True, **arguments)
+    # With no mask, Transformers would search the positions for sequence boundaries, at the cost of a host sync.
+    inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": torch.ones_like(input_ids)}
+    return run_with(handler, lambda: view(**inputs, return_dict=True, **arguments), view)
 
 
-@contextmanager
-def handled_by(handler: Pass, view: nn.Module | None = None) -> Iterator[None]:
-    tokens = current_pass.set(handler), current_view.set(view)
-    try:
-        yield
-    finally:
-        current_pass.reset(tokens[0])
-        current_view.reset(tokens[1])
+def run_with(handler: Pass, forward: Callable[[], T], view: nn.Module | None = None) -> T:
+    """In a context of its own, so that not even an interrupt can leave the handler set for the user's forwards."""
+
+    def handled() -> T:
+        current_pass.set(handler)
+        current_view.set(view)
+        return forward()
+
+    return copy_context().run(handled)
 
 
 def attention_dtype(value: Tensor) -> torch.dtype:

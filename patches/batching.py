@@ -4,6 +4,7 @@ Each call is made twice. The first time, it is unwound as soon as the engine has
 returns the finished result at once. So the code around `generate` is the caller's own, and no call is padded.
 """
 
+import contextvars
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -67,7 +68,10 @@ class _Starter:
 
 
 def in_order(
-    runtime: Runtime, functions: Iterable[Callable[..., Any]], total: int | None, interrupted: Callable[[], bool] = bool
+    runtime: Runtime,
+    functions: Iterable[Callable[..., Any]],
+    total: int | None,
+    interrupted: Callable[[], bool] | None = None,
 ) -> Iterator[Any]:
     """Yield what each function returns. An exception comes out in its place, after the results before it.
 
@@ -80,8 +84,8 @@ def in_order(
     engine, closed = None, False
     try:
         with Progress(runtime, total, "prompt") as progress:
-            while (source or queue) and not interrupted():
-                client, active = Intercept(), sum(not item.done for item in queue)
+            while (source or queue) and not (interrupted and interrupted()):
+                client, active = Intercept(interrupted=interrupted), sum(not item.done for item in queue)
                 # Each round of new calls checks the model for changes, so they come several at a time.
                 wanted = width + width // 8 if active < width else 0
                 # A call on another route has run to its end by now, so its result is not held back for later ones.
@@ -122,8 +126,6 @@ def _is_direct(queue: deque[Started]) -> bool:
 
 
 def _intercepted(function: Callable[[], Any], client: Intercept) -> Any:
-    token = intercept.set(client)
-    try:
-        return function()
-    finally:
-        intercept.reset(token)
+    context = contextvars.copy_context()  # so that no interrupt can leave the client set for a later call
+    context.run(intercept.set, client)
+    return context.run(function)

@@ -18,11 +18,13 @@ from hf_paged.engine.rows import Rows
 from hf_paged.errors import PagedError, UnsupportedError
 from hf_paged.patches.cache_layer import PagedLayer, cropped_length, row_numbers
 from hf_paged.patches.compat import CACHE
+from hf_paged.patches.fingerprint import Fingerprint
 from hf_paged.patches.inputs import check_rows, padded_positions, unpad
 from hf_paged.patches.lookup import require_runtime
 from hf_paged.patches.runtime import Runtime, Snapshot
 from hf_paged.patches.view import without_hooks
 
+USED = "the cache has been used by the model's own attention. Start a new cache to use the kernels again"
 STALE = (
     "this cache has to recompute its KV, but the model's weights, adapters, hooks or autocast state have changed since "
     "it was filled. Start a new cache, or use a DynamicCache to carry KV across such a change"
@@ -43,7 +45,7 @@ class PagedCache(DynamicCache):
         self._rows: Rows | None = None
         self._mask = torch.empty(0, 0, dtype=torch.bool, device="cpu")  # the columns that are tokens, while in place
         self._state: Any = None  # of the model that filled it; STALE once that was more than one
-        self._weights: bytes | None = None  # within `generate`: the digest taken at its start
+        self._weights: Fingerprint | None = None  # within `generate`: as they were at its start
         self._gathers_for: str | None = None  # why it takes route `cache`, once it does
 
     # What DynamicCache does
@@ -108,7 +110,7 @@ class PagedCache(DynamicCache):
 
     def _why_gathered(self) -> str | None:
         used = self._rows is None and any(isinstance(each, PagedLayer) and each.is_initialized for each in self.layers)
-        return self._gathers_for or ("the cache has been used by the model's own attention" if used else None)
+        return self._gathers_for or (USED if used else None)
 
     def _adopt(self, snapshot: Snapshot, tokens: list[list[int]], mask: Tensor) -> None:
         """Stand for these tokens. They are computed, mostly from the prefix cache, if the cache is ever used."""
@@ -124,14 +126,17 @@ class PagedCache(DynamicCache):
         if self._rows is None:
             rows = Rows.of(snapshot.engine, snapshot.context, [snapshot.salt() for _ in tokens], [[] for _ in tokens])
         else:
-            rows = self._rows
+            rows, lengths = self._rows, self._mask.sum(1).tolist()
+            if [len(sequence.tokens) for sequence in rows.sequences] != lengths:  # a forward was interrupted
+                rows.truncate(lengths)
             if self._state != snapshot.state:
                 self._state = STALE
                 rows.keep_exact(PagedError(STALE))
         kept = mask[:, -num_kept:]
-        results = [
-            logits for logits in rows.extend(snapshot.context, tokens, kept.sum(1).tolist()) if logits is not None
-        ]
+        # Within `generate` the model is checked once, and after the prompt the user's callbacks run, and may edit it.
+        is_checked = snapshot.is_certain if self._weights is None else input_ids.shape[1] > 1
+        extended = rows.extend(snapshot.context, tokens, kept.sum(1).tolist(), publishes=is_checked)
+        results = [logits for logits in extended if logits is not None]
         self._rows, self._state = rows, self._state or snapshot.state
         self._set_mask(mask)
         logits = torch.cat(results)
@@ -160,7 +165,7 @@ class PagedCache(DynamicCache):
         )
         inputs = {"input_ids": input_ids, "attention_mask": mask.long(), "position_ids": padded_positions(mask)}
         last_only = {"logits_to_keep": 1} if snapshot.packed.selects_logits else {}
-        reason = self._gathers_for or "the cache's tensors were read"
+        reason = self._gathers_for or "the cache's tensors were read. Start a new cache to use the kernels again"
         self.reset()
         self._gathers_for = reason
         try:

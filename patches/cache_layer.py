@@ -9,6 +9,7 @@ from transformers.cache_utils import DynamicLayer
 
 from hf_paged.engine.gathered import GatheredRows
 from hf_paged.errors import PagedError
+from hf_paged.patches.compat import WINDOW_TENSOR
 
 
 class PagedLayer(DynamicLayer):
@@ -22,7 +23,7 @@ class PagedLayer(DynamicLayer):
         self.length_in_place = 0  # while the cache's KV is with the engine
         if rows.window is not None:
             self.sliding_window = rows.window
-            self._sliding_window_tensor = torch.tensor(rows.window)
+            setattr(self, WINDOW_TENSOR, torch.tensor(rows.window))
 
     @property
     def rows(self) -> GatheredRows:
@@ -51,6 +52,7 @@ class PagedLayer(DynamicLayer):
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
 
+    @torch.compiler.disable
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         rows, first = self.rows, self._first_visible()
         self.lazy_initialization(key_states, value_states)
@@ -119,8 +121,13 @@ class PagedLayer(DynamicLayer):
         return max(0, self.get_seq_length() - self._rows.window + 1) if self._rows.window else 0
 
     def _visible(self) -> tuple[Tensor, Tensor]:
-        keys, values = self.rows.read(self._first_visible())
-        return (keys.to(self._dtypes[0]), values.to(self._dtypes[1])) if self._dtypes else (keys, values)
+        """Their reader may edit them in place, so until the next update these very tensors are the layer's content."""
+        rows = self.rows
+        keys, values = rows.read(rows.first)
+        if self._dtypes:
+            keys, values = keys.to(self._dtypes[0]), values.to(self._dtypes[1])
+        rows.replace(keys, values)
+        return rows.read(self._first_visible())
 
     def _replace(self, keys: Tensor, values: Tensor) -> None:
         self._rows.first = self._first_visible()

@@ -14,14 +14,15 @@ from hf_paged.patches.tracing import Trace
 Blocks = dict[Any, Callable[[], DecoderBlock]]  # each module, and what describes its weights as they are now
 
 
-def find_chains(blocks: Blocks, traces: dict[nn.Module, list[Trace]]) -> list[Blocks]:
+def find_chains(blocks: Blocks, traces: dict[nn.Module, list[Trace]], may_join: bool) -> list[Blocks]:
     """Runs of blocks in which each hands its output to the next and to nothing else, under one rotation and window."""
     chains: list[Blocks] = []
     last: Trace | None = None
     for module, describe in blocks.items():
         trace, *again = traces[module]
         follows = (
-            last is not None
+            may_join
+            and last is not None
             and not again
             and trace.args[0] is last.output
             and not last.used_outside
@@ -40,19 +41,17 @@ def fuse_chain(chain: Blocks, fusions: Fusions) -> None:
     """The first block does the work of all, and the others pass its result on."""
     first, *others = chain
     attentions = [block.self_attn for block in chain]
-    modules = [module for block in chain for module in block.modules()]
-    slots = [(m._parameters, name) for m in modules for name, p in m._parameters.items() if p is not None]
-    table, name = slots[0]
+    table = first.input_layernorm._parameters
 
     def forward(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not fits(x, table[name]):
+        if not fits(x, table["weight"]):
             for block in chain:
                 x = type(block).forward(block, x, *args, **kwargs)
             return x
         handler = cast(PackedPass, current_pass.get())
-        addresses, scratch = [own[key].data_ptr() for own, key in slots], handler.step.scratch
-        if first not in scratch or scratch[first][0] != addresses:
-            scratch[first] = addresses, [describe() for describe in chain.values()]
+        scratch = handler.step.scratch
+        if first not in scratch or scratch[first][0] is not handler.addresses:
+            scratch[first] = handler.addresses, [describe() for describe in chain.values()]
         cos, sin = map(flat, kwargs["position_embeddings"])
         layers = [handler.next_call(attention).layer for attention in attentions]
         kvs, (_, batch) = [handler.step.store.kv(layer) for layer in layers], handler.step.layer(layers[0])

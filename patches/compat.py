@@ -1,17 +1,142 @@
-"""Where the supported versions of Transformers differ. Each is found by looking, not by version number."""
+"""Every private name of Transformers that we use, and where its supported versions differ.
+
+No name has a default. `missing_internals` tries them all, and calls take route `stock` if one has gone. Differences
+are found by looking, not by version number.
+"""
 
 import dataclasses
 import functools
 import inspect
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from transformers import GenerationMixin, generation
-from transformers.generation import GenerateDecoderOnlyOutput
+from torch import Tensor, nn
+from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel, generation
+from transformers.cache_utils import DynamicSlidingWindowLayer
 
 CACHE_NAMES = ("cache", "past_key_values")
+_OUTPUT_FIELDS = [field.name for field in dataclasses.fields(generation.GenerateDecoderOnlyOutput)]
 # The name of the cache among a forward's arguments and an output's fields.
-CACHE = next(field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput) if field.name in CACHE_NAMES)
+CACHE = next((name for name in _OUTPUT_FIELDS if name in CACHE_NAMES), CACHE_NAMES[0])
+LOOPS = {
+    "greedy_search": "_sample",
+    "sample": "_sample",
+    "beam_search": "_beam_search",
+    "beam_sample": "_beam_search",
+    "assisted_generation": "_assisted_decoding",
+}
+MODEL_NAMES = (
+    *dict.fromkeys(LOOPS.values()),
+    *("_prepare_generation_config", "_extract_generation_mode_kwargs", "_get_top_k_continuations"),
+    *("_supports_logits_to_keep", "_supports_default_dynamic_cache", "_tp_size", "_device_mesh"),
+)
+# What `PagedLayer` provides in place of a `DynamicLayer`'s own fields.
+LAYER_FIELDS = {"keys", "values", "is_initialized", "sliding_window", "cumulative_length", "record_past"}
+WINDOW_TENSOR = "_sliding_window_tensor"
+# To miss one of these after a renaming costs only another probe, a fusion or a cache hit.
+BOOKKEEPING = {  # attributes that Transformers leaves on modules
+    "_is_hf_initialized",
+    "_gradient_checkpointing_func",
+    "_require_grads_hook",
+    "_require_grads_hooks",
+    "_output_capturing_hooks_installed",
+}
+PASSIVE_HOOKS = {"output_capturing_hook", "make_inputs_require_grads"}  # they change no value
+CONFIG_HASH = "_original_object_hash"  # which differs between processes
+
+
+def resolve_config(model: Any, config: Any, fields: dict[str, Any]) -> Any:
+    return model._prepare_generation_config(config, **fields)[0]
+
+
+def keep_loop_arguments(stand_in: Any, model: Any) -> None:
+    """Transformers withholds the streamer and the tokenizer from a custom loop. This makes it hand them over."""
+    stand_in._extract_generation_mode_kwargs = lambda _, *rest: model._extract_generation_mode_kwargs(None, *rest)
+
+
+def pad_token(config: Any) -> Tensor | None:
+    return config._pad_token_tensor
+
+
+def eos_tokens(config: Any) -> Tensor | None:
+    return config._eos_token_tensor
+
+
+def attention_name(config: Any) -> str | None:
+    return config._attn_implementation
+
+
+def set_attention_name(config: Any, name: str) -> None:
+    """For this config alone: the setter would also switch those within it, which the model itself still uses."""
+    config._attn_implementation_internal = name
+
+
+def selects_logits(model: Any) -> bool:
+    return bool(model._supports_logits_to_keep())
+
+
+def uses_dynamic_cache(model: Any) -> bool:
+    return bool(model._supports_default_dynamic_cache())
+
+
+def reorders_its_cache(model: Any) -> bool:
+    return hasattr(model, "_reorder_cache")
+
+
+def sharding(model: Any) -> tuple[int, Any]:
+    """The number of tensor-parallel ranks, and the device mesh if there is one."""
+    return model._tp_size or 1, model._device_mesh
+
+
+def has_pipeline_forward(kind: type, stock: type) -> bool:
+    """Whether a pipeline class runs the model as `stock` does. If the name has gone, pipelines do not batch."""
+    return hasattr(stock, "_forward") and kind._forward is stock._forward  # type: ignore[attr-defined]
+
+
+def missing_names(model: Any) -> str | None:
+    return next((name for name in MODEL_NAMES if not hasattr(type(model), name)), None)
+
+
+def missing_internals(model: Any) -> str | None:
+    """Name a private part of Transformers that we rely on, and that has gone or now works in another way."""
+    if name := missing_names(model):
+        return name
+    if CACHE not in _OUTPUT_FIELDS:
+        return "the cache's field in the output of generate"
+    if unknown := set(vars(DynamicSlidingWindowLayer(2))) - LAYER_FIELDS - {WINDOW_TENSOR}:
+        return f"DynamicLayer without the field {min(unknown)}"
+    config = PreTrainedConfig(num_hidden_layers=1, vocab_size=2)
+    set_attention_name(config, "eager")
+    if getattr(config, "_attn_implementation", None) != "eager":
+        return "_attn_implementation_internal"
+    try:
+        arguments = _prepare_dummy_call(config)
+        pad_token(arguments["generation_config"]), eos_tokens(arguments["generation_config"])
+        ranks_sampled_beams()
+    except (AttributeError, TypeError, KeyError) as error:
+        return getattr(error, "name", None) or f"a way of calling generate ({error})"
+    return None if "streamer" in arguments else "_extract_generation_mode_kwargs"
+
+
+def _prepare_dummy_call(config: Any) -> dict[str, Any]:
+    """What Transformers hands to a custom loop, for a call with a streamer."""
+    model, ids = _Dummy(config), torch.ones(1, 1, dtype=torch.long, device="cpu")
+    model.generation_config = GenerationConfig(max_new_tokens=1, pad_token_id=0, eos_token_id=0, use_cache=False)
+    extract = functools.partial(GenerationMixin._extract_generation_mode_kwargs, model)
+    keep_loop_arguments(model, SimpleNamespace(_extract_generation_mode_kwargs=extract))
+    loop: Callable[..., Any] = lambda *_, **arguments: arguments  # noqa: E731
+    return model.generate(ids, attention_mask=ids, streamer=SimpleNamespace(put=id, end=bool), custom_generate=loop)
+
+
+class _Dummy(PreTrainedModel, GenerationMixin):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.weight = nn.Parameter(torch.zeros(1, device="cpu"))
+
+    def forward(self, input_ids: Any = None, attention_mask: Any = None) -> None:
+        raise NotImplementedError
 
 
 @functools.cache

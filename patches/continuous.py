@@ -15,10 +15,12 @@ from hf_paged.engine.beams import BeamJob, BeamSettings
 from hf_paged.engine.decoding import DecodeJob
 from hf_paged.engine.jobs import Call
 from hf_paged.engine.transfer import upload
+from hf_paged.errors import PagedError
+from hf_paged.patches import compat
 from hf_paged.patches.cache import PagedCache
 from hf_paged.patches.compat import CACHE, ranks_sampled_beams
 from hf_paged.patches.inputs import check_rows, unpad
-from hf_paged.patches.processors import make_rules
+from hf_paged.patches.processors import make_rules, warn_as_stock
 from hf_paged.patches.routing import Prepared
 from hf_paged.patches.runtime import Runtime, Snapshot
 
@@ -37,15 +39,17 @@ class Submission:
         self.outputs = [array("i") for _ in range(len(prepared.input_ids))]
         self.beams = self._beam_jobs(prompts) if config.num_beams > 1 else []
         try:
-            with self.engine.editing():
-                runtime.counters.prompt_tokens += sum(map(len, prompts))
-                self.engine.add(self.beams or self._decode_jobs(prompts))
+            self.engine.edit(lambda: self._add(prompts))
         except BaseException:
             self.close()
             raise
 
+    def _add(self, prompts: list[list[int]]) -> None:
+        self.runtime.counters.prompt_tokens += sum(map(len, prompts))
+        self.engine.add(self.beams or self._decode_jobs(prompts))
+
     def __del__(self) -> None:
-        if self.call.jobs:
+        if "call" in vars(self) and self.call.jobs:
             self.engine.drop_later(self.call.jobs)
 
     @property
@@ -56,14 +60,31 @@ class Submission:
     def num_rows(self) -> int:
         return len(self.beams or self.outputs)
 
-    def tokens(self) -> Iterator[int]:
-        """The first row's tokens as they come. The engine is free for other threads between two of them."""
+    def tokens(self, trusts_reader: bool = False) -> Iterator[int]:
+        """The first row's tokens as they come. The engine is free for other threads between two of them.
+
+        A reader may edit the weights and restore them unseen, so what is computed after it has run is not shared.
+        """
         row, sent = self.outputs[0], 0
         while sent < len(row) or not self.done:
             self.engine.wait(lambda: len(row) > sent or self.done)  # noqa: B023
             if sent < len(row):
+                if not (sent or trusts_reader):
+                    for job in list(self.call.jobs):
+                        job.sequences[0].publishes = False
                 yield row[sent]
                 sent += 1
+
+    def follow_model(self) -> None:
+        """Go on with the model as it is now, over the KV so far, as stock would after a streamer has changed it."""
+        snapshot = self.runtime.snapshot(self.snapshot.weights, tries_behaviour=False)
+        if isinstance(snapshot, str) or snapshot.engine is not self.engine:
+            cause = snapshot if isinstance(snapshot, str) else "its keys and values have another shape or place"
+            raise PagedError(f"the streamer has changed the model, so that this call cannot go on: {cause}")
+        if snapshot.packed is not self.snapshot.packed:
+            self.snapshot = snapshot
+            for job in list(self.call.jobs):
+                job.context = snapshot.context
 
     def close(self) -> None:
         self.engine.abort(self.call)
@@ -71,9 +92,11 @@ class Submission:
     def result(self) -> Any:
         if self.call.error is not None:
             raise self.call.error
+        rows: abc.Sequence[abc.Sized] = [job.beams[0].tokens for job in self.beams] or self.outputs
+        warn_as_stock(self.prepared.criteria, self.prepared.input_ids.shape[1] + max(map(len, rows)))
         if self.beams:
             return self._beam_result()
-        pad = self.prepared.config._pad_token_tensor
+        pad = compat.pad_token(self.prepared.config)
         sequences = self._sequences(self.prepared.input_ids, self.outputs, 0 if pad is None else int(pad))
         if not self.prepared.config.return_dict_in_generate:
             return sequences
@@ -88,6 +111,7 @@ class Submission:
         for index, prompt in enumerate(prompts):
             rows_of.setdefault(tuple(prompt), []).extend(range(index * repeats, (index + 1) * repeats))
         shared: dict[str, Any] = {"call": self.call, "rules": self.rules, "outputs": self.outputs}
+        shared["may_run_ahead"] = not self.prepared.has_foreign_streamer
         return [
             DecodeJob(
                 self._sequence(list(prompt)), context=self.snapshot.context, row=rows[0], twins=rows[1:], **shared
@@ -97,7 +121,8 @@ class Submission:
 
     def _beam_jobs(self, prompts: list[list[int]]) -> list[BeamJob]:
         config = self.prepared.config
-        width, num_eos = config.num_beams, 0 if config._eos_token_tensor is None else len(config._eos_token_tensor)
+        width, eos = config.num_beams, compat.eos_tokens(config)
+        num_eos = 0 if eos is None else len(eos)
         ranked = bool(config.do_sample) and ranks_sampled_beams()
         settings = BeamSettings(
             width, max(2, 1 + num_eos) * width, config.length_penalty, config.early_stopping, ranked
@@ -110,7 +135,7 @@ class Submission:
 
     def _beam_result(self) -> Any:
         config, input_ids = self.prepared.config, self.prepared.input_ids
-        pad, eos = config._pad_token_tensor, config._eos_token_tensor
+        pad, eos = compat.pad_token(config), compat.eos_tokens(config)
         fill = -1 if eos is None else int(pad or eos[0])
         best = [(job.row, hypothesis) for job in self.beams for hypothesis in job.best[: config.num_return_sequences]]
         sequences = self._sequences(

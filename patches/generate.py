@@ -3,18 +3,21 @@
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin
+from transformers import GenerationMixin, StoppingCriteriaList
 
-from hf_paged.patches.compat import CACHE
+from hf_paged.patches import compat
+from hf_paged.patches.compat import CACHE, LOOPS
 from hf_paged.patches.continuous import Submission
+from hf_paged.patches.forward import ASKED_FOR_CACHE
 from hf_paged.patches.interception import Intercept, Submitted, intercept
 from hf_paged.patches.loops import run_loop, run_over_cache
 from hf_paged.patches.progress import Progress
-from hf_paged.patches.routing import LOOP_ARGUMENTS, LOOPS, Prepared, choose_route, slowest_route, why_stock
+from hf_paged.patches.routing import LOOP_ARGUMENTS, Prepared, choose_route, slowest_route, why_stock
 from hf_paged.patches.runtime import Runtime, Snapshot
 from hf_paged.patches.sharding import run_together, shared_randomness
 from hf_paged.patches.view import shallow_copy
@@ -52,17 +55,20 @@ def _generate(
     if client is not None and client.on_host and arguments.get("streamer") is not None:
         raise Submitted(None)
     if previous is not None or arguments.get("custom_generate") is not None or len(args) >= len(PARAMETERS):
-        reason = "a custom generate function is in use"
-    else:
+        reason = "a custom generate function is in use. Remove it to use the kernels"
+    elif not (reason := runtime.why_not_ours()):
         fields = {
             name: value for name, value in kwargs.items() if name not in PARAMETERS and name not in LOOP_ARGUMENTS
         }
-        config, _ = model._prepare_generation_config(arguments.get("generation_config"), **fields)
+        config = compat.resolve_config(model, arguments.get("generation_config"), fields)
         reason = why_stock(model, config, arguments)
     if reason:
         runtime.record("stock", reason, None)
         if client is not None and client.batched_only:
             raise Submitted(None)
+        if client is not None and client.interrupted is not None:
+            criteria = [*(kwargs.get("stopping_criteria") or ()), client.stop_if_interrupted]
+            kwargs = kwargs | {"stopping_criteria": StoppingCriteriaList(criteria)}
         with shared_randomness(runtime.world, model):
             return previous(*args, **kwargs) if previous else type(model).generate(model, *args, **kwargs)
 
@@ -80,12 +86,13 @@ def _generate(
         if "inputs_tensor" in inspect.signature(getattr(model, loop)).parameters:
             for_loop["inputs_tensor"] = inputs_tensor
         cache = rest.pop(CACHE, None)
-        call = Prepared(input_ids, logits_processor, stopping_criteria, generation_config, loop, for_loop, rest, cache)
+        owns_cache = cache is None or all(cache is not value for value in kwargs.values())
+        callbacks = logits_processor, stopping_criteria
+        call = Prepared(input_ids, *callbacks, generation_config, loop, for_loop, rest, cache, owns_cache)
         return _run(runtime, call, client)
 
-    # Transformers withholds the streamer and the tokenizer from a custom loop. A stand-in keeps them in the call.
     stand_in = shallow_copy(model)
-    stand_in._extract_generation_mode_kwargs = lambda _, *rest: model._extract_generation_mode_kwargs(None, *rest)
+    compat.keep_loop_arguments(stand_in, model)
     if client is not None and client.on_host:  # the device of a model is that of its first parameter
         stand_in._parameters = {"first": torch.empty(0, dtype=model.dtype, device="cpu"), **model._parameters}
     return GenerationMixin.generate(stand_in, *args, **kwargs | {"custom_generate": decode})
@@ -93,7 +100,7 @@ def _generate(
 
 def _run(runtime: Runtime, call: Prepared, client: Intercept | None) -> Any:
     if runtime.options.route == "cache":
-        snapshot: Snapshot | str = "route='cache' was asked for"
+        snapshot: Snapshot | str = ASKED_FOR_CACHE
     else:
         snapshot = (client and client.snapshot) or runtime.snapshot()
     if client is not None:
@@ -102,6 +109,8 @@ def _run(runtime: Runtime, call: Prepared, client: Intercept | None) -> Any:
     runtime.record(route.name, route.reason, route.snapshot.packed.backend if route.snapshot else None)
     if route.name != "continuous" and client is not None and client.batched_only:
         raise Submitted(None)
+    if route.name != "continuous" and client is not None and client.interrupted is not None:
+        call = replace(call, criteria=StoppingCriteriaList([*call.criteria, client.stop_if_interrupted]))
     if route.name == "stock":
         return run_loop(runtime, call, call.cache, call.criteria)
     if route.name != "continuous" or route.snapshot is None:
@@ -114,8 +123,11 @@ def _run(runtime: Runtime, call: Prepared, client: Intercept | None) -> Any:
         if streamer is None:
             _wait(runtime, submission)
         else:
-            for token in submission.tokens():
+            is_foreign = call.has_foreign_streamer
+            for token in submission.tokens(trusts_reader=not is_foreign):
                 streamer.put(torch.tensor([token], device="cpu"))
+                if is_foreign and not submission.done and runtime.world.size == 1:
+                    submission.follow_model()
     finally:
         submission.close()
     result = submission.result()

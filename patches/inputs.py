@@ -40,25 +40,34 @@ def why_not_packable(packed: PackedModel, arguments: dict[str, Any], mask: Tenso
     """For the `arguments` of a forward on the last `new` columns of `mask`, which may grow to `length` columns."""
     for name, value in arguments.items():
         if name not in PACKABLE and not _is_absent(name, value):
-            return f"the model is given {name}"
+            return _describe_argument(name)
     for limit, reason in packed.limits.items():
         if length > limit:
-            return f"the batch may grow past {limit} tokens, where {reason}"
+            return f"the batch may grow past {limit} tokens, where {reason}. Lower max_new_tokens to stay under that"
     given, positions = arguments.get("attention_mask"), arguments.get("position_ids")
     if given is not None and not ((given == 0) | (given == 1)).all():
-        return "attention_mask holds values other than 0 and 1"
+        return "attention_mask holds values other than 0 and 1. Pass the mask that the tokenizer gives"
     if not isinstance(arguments.get("logits_to_keep", 0), int):
-        return "logits_to_keep is a tensor"
+        return "logits_to_keep is a tensor. Pass a number"
     if positions is None:
         if not mask.all():
-            return "a padded batch comes without position_ids"
+            return "a padded batch comes without position_ids. Pass attention_mask.cumsum(1) - 1 as those"
     elif positions.shape not in ((len(mask), new), (1, new)):
-        return "position_ids are not one number for each token"
+        return "position_ids are not one number for each token. Leave them to generate"
     elif ((positions.cpu() != padded_positions(mask)[:, -new:]) & mask[:, -new:]).any():
-        return "position_ids are not the count of each row's tokens"
+        return "position_ids are not the count of each row's tokens. Leave them to generate"
     if any(layer.window for layer in packed.layers) and (mask[:, :-1] & ~mask[:, 1:]).any():
-        return "the attention mask has holes, which count towards a sliding window"
+        return "the attention mask has holes, which count towards a sliding window. Pad on the left only"
     return None
+
+
+def _describe_argument(name: str) -> str:
+    """Transformers has by now turned a user's images or audio into arguments with names of its own."""
+    if name.startswith(("mm_", "pixel_", "image_", "video_", "audio_", "input_features")):
+        return "the prompt has images, video or audio. Put the rows that are text alone in a call of their own"
+    if name in ("output_attentions", "output_hidden_states"):
+        return f"{name} is set. Turn it off if you do not need it"
+    return f"the model is given {name}. Leave that out if you do not need it"
 
 
 def _is_absent(name: str, value: Any) -> bool:

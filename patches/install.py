@@ -4,13 +4,14 @@ import inspect
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
 from hf_paged.options import Options
 from hf_paged.patches import pipeline
-from hf_paged.patches.forward import make_forward
+from hf_paged.patches.foreign import PREVIOUS
+from hf_paged.patches.forward import is_paged_forward, make_forward
 from hf_paged.patches.generate import generate
-from hf_paged.patches.hooks import PREVIOUS
 from hf_paged.patches.lookup import Installed, installed
 from hf_paged.patches.runtime import Runtime
 
@@ -18,6 +19,7 @@ from hf_paged.patches.runtime import Runtime
 class PagedGenerate(Installed):
     """`model.generate`, paged and continuously batched. It takes the arguments of Transformers' own."""
 
+    @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         current = installed(self.model)  # not this object, if somebody kept it past `disable` or another `enable`
         if current is None:
@@ -92,7 +94,7 @@ def _unpatch_forward(model: Any) -> None:
     """If somebody has wrapped our forward since, it stays: it passes everything through."""
     vars(model).pop("_replicate_for_data_parallel", None)
     forward = vars(model).get("forward")
-    if hasattr(forward, "_is_hf_paged") and getattr(forward, "__wrapped__", None) is type(model).forward:
+    if is_paged_forward(forward):
         del model.forward
         if PREVIOUS in vars(model):
             model.forward = vars(model).pop(PREVIOUS)

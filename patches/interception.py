@@ -1,5 +1,7 @@
 """How a client that batches whole `generate` calls tells the next one to hand its work over, and not to wait."""
 
+from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +18,13 @@ class Intercept:
     result: Any = None  # to be returned at once
     batched_only: bool = False  # unwind without running a call that takes another route
     on_host: bool = False  # its inputs have been left on the host, so Transformers prepares it there
+    interrupted: Callable[[], bool] | None = None  # asked at each step of a call that takes another route
+
+    def stop_if_interrupted(self, *_: Any, **__: Any) -> bool:
+        """A stopping criterion."""
+        if self.interrupted is not None and self.interrupted():
+            raise CancelledError
+        return False
 
 
 class Submitted(BaseException):

@@ -7,11 +7,12 @@ from torch import Tensor
 from transformers import StoppingCriteriaList
 
 from hf_paged.patches.cache import PagedCache
-from hf_paged.patches.compat import CACHE
+from hf_paged.patches.compat import CACHE, eos_tokens
 from hf_paged.patches.progress import Progress
 from hf_paged.patches.routing import Prepared, Route
 from hf_paged.patches.runtime import Runtime
 from hf_paged.patches.sharding import SharedCriteria, shared_randomness
+from hf_paged.patches.view import shallow_copy, uncompiled
 
 
 def run_over_cache(runtime: Runtime, call: Prepared, route: Route) -> Any:
@@ -46,9 +47,13 @@ def run_over_cache(runtime: Runtime, call: Prepared, route: Route) -> Any:
 def run_loop(runtime: Runtime, call: Prepared, cache: Any, criteria: Any) -> Any:
     if runtime.world.size > 1:
         criteria = SharedCriteria(criteria, runtime.world)
-    with shared_randomness(runtime.world, runtime.model):
-        return getattr(type(runtime.model), call.loop)(
-            runtime.model,
+    model = runtime.model
+    if isinstance(cache, PagedCache) and runtime.has_compiled_parts:
+        model = shallow_copy(model)
+        model.forward = uncompiled(model.forward)
+    with shared_randomness(runtime.world, model):
+        return getattr(type(model), call.loop)(
+            model,
             call.input_ids,
             logits_processor=call.processors,
             stopping_criteria=criteria,
@@ -60,7 +65,7 @@ def run_loop(runtime: Runtime, call: Prepared, cache: Any, criteria: Any) -> Any
 
 
 def _count_tokens(runtime: Runtime, call: Prepared, sequences: Tensor) -> None:
-    new, eos = sequences[:, call.input_ids.shape[1] :], call.config._eos_token_tensor
+    new, eos = sequences[:, call.input_ids.shape[1] :], eos_tokens(call.config)
     ends = torch.zeros_like(new) if eos is None else torch.isin(new, eos.to(new.device)).long()
     runtime.counters.prompt_tokens += int(call.mask[:: call.repeats].sum())
     runtime.counters.generated_tokens += int((ends.cumsum(1) == ends).sum())

@@ -1,5 +1,6 @@
 """A Transformers model as the engine runs it: one packed forward per step, on a view."""
 
+import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -8,13 +9,14 @@ from torch import Tensor, nn
 from hf_paged.engine.runner import Step
 from hf_paged.engine.storage import Layer
 from hf_paged.errors import PagedError
-from hf_paged.patches.attention import attention_dtype, handled_by, run_view
+from hf_paged.patches.attention import attention_dtype, run_view, run_with
+from hf_paged.patches.fingerprint import Placement
 from hf_paged.patches.survey import AttentionCall
 
 if TYPE_CHECKING:
     from hf_paged.patches.shortcut import Shortcut
 
-CHANGED = "the model now calls its attention differently than when it was probed: call hf_paged.enable again"
+CHANGED = "the model now calls its attention differently than when it was probed: leave it as it is during a call"
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +31,14 @@ class PackedModel:
     is_spread: bool  # over several devices
     output_type: type
     shortcut: "Shortcut | None"
+    placement: Placement
 
     @property
     def backend(self) -> str:
         return "+".join(dict.fromkeys(layer.backend.name for layer in self.layers))
+
+    def addresses(self) -> list[int]:
+        return self.placement.read()
 
     def working_bytes(self, num_tokens: int, num_rows: int) -> int:
         """A generous guess at what a step holds at once: four of its widest activations, and four copies of scores."""
@@ -41,13 +47,12 @@ class PackedModel:
         return 4 * (num_tokens * widest * self.layers[0].spec.dtype.itemsize + num_rows * self.vocab_size * 4)
 
     def __call__(self, step: Step) -> Tensor:
-        handler = PackedPass(self.calls, step)
+        handler = PackedPass(self.calls, step, self.addresses())
         wanted = step.logit_indices
         # Not every model can compute no logits at all.
         kept, inputs = wanted if len(wanted) else wanted.new_zeros(1), (step.input_ids, step.position_ids)
         if self.shortcut and self.shortcut.applies(wanted.device):
-            with handled_by(handler):
-                logits = self.shortcut(*inputs, kept)
+            logits = run_with(handler, functools.partial(self.shortcut, *inputs, kept))
         else:
             # Accelerate would put a tensor on the first device, but the states that it indexes are on the last.
             indices = (step.host_logit_indices or [0]) if self.is_spread else kept
@@ -59,9 +64,10 @@ class PackedModel:
 
 
 class PackedPass:
-    def __init__(self, calls: tuple[AttentionCall, ...], step: Step) -> None:
+    def __init__(self, calls: tuple[AttentionCall, ...], step: Step, addresses: list[int]) -> None:
         self.calls = calls
         self.step = step
+        self.addresses = addresses  # of the weights, as the step began
         self.count = 0
 
     def next_call(self, module: nn.Module) -> AttentionCall:

@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_paged.patches.fingerprint import walk
+from hf_paged.patches.compat import CONFIG_HASH
 from hf_paged.patches.install import PagedGenerate
 from hf_paged.patches.lookup import installed, unwrap
-from hf_paged.patches.view import make_view
+from hf_paged.patches.view import make_view, walk
 
 LARGE = 1000  # entries: a vocabulary, or its merges
 
 
 def portable(target: Any) -> Any:
     """A stand-in that pickles to the same bytes in every process. A generation config holds a hash that does not."""
-    stand_in = make_view(target, attention=None)
+    stand_in = make_view(target, attention=None, keeps_compile=True)
     for module in walk(stand_in):
         if "generation_config" in vars(module) and module.generation_config is not None:
             module.generation_config = copy.copy(module.generation_config)
-            vars(module.generation_config).pop("_original_object_hash", None)
+            vars(module.generation_config).pop(CONFIG_HASH, None)
     if patch := installed(unwrap(target)):
         model = unwrap(stand_in)
         model.generate = model._hf_paged = PagedGenerate(model, patch.options, patch.previous)

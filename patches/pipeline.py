@@ -16,6 +16,7 @@ from transformers.pipelines.base import Pipeline
 from transformers.pipelines.text_generation import TextGenerationPipeline
 
 from hf_paged.patches.batching import in_order
+from hf_paged.patches.compat import has_pipeline_forward
 from hf_paged.patches.lookup import Installed, installed, unwrap
 from hf_paged.patches.runtime import Runtime
 
@@ -42,9 +43,9 @@ def get_iterator(pipe: Any, inputs: Any, num_workers: int, batch_size: int, *par
     if runtime is not None and pipe.tokenizer.pad_token_id is None:
         batch_size = 1  # we batch without padding
     results = Pipeline.get_iterator(pipe, inputs, num_workers, batch_size, *parameters, **named)
-    if runtime is not None:
-        # Stock chains three iterators: preprocess, forward, postprocess. The middle one now only unbatches.
-        forwards = results.loader
+    # Stock chains three iterators: preprocess, forward, postprocess. The middle one now only unbatches.
+    forwards: Any = getattr(results, "loader", None)
+    if runtime is not None and all(hasattr(forwards, name) for name in ("loader", "infer", "params")):
         forwards.loader = _Forwards(runtime, pipe, forwards.loader, forwards.infer, forwards.params)
         forwards.infer, forwards.params = _identity, {}
     return results
@@ -71,7 +72,7 @@ class _Forwards:
 
 def _runtime_of(pipe: Any) -> Runtime | None:
     # A subclass's own forward might not bear being run twice.
-    if type(pipe)._forward is not TextGenerationPipeline._forward or type(pipe).forward is not Pipeline.forward:
+    if not has_pipeline_forward(type(pipe), TextGenerationPipeline) or type(pipe).forward is not Pipeline.forward:
         return None
     try:
         patch = installed(unwrap(pipe))

@@ -27,7 +27,8 @@ from hf_paged.engine.penalties import (
     SequenceBias,
 )
 from hf_paged.engine.sampling import Picker
-from hf_paged.patches.compat import bias_matches_whole_row, penalises_every_sample
+from hf_paged.patches import compat
+from hf_paged.patches.foreign import foreign_method, is_foreign, is_foreign_class, name_of
 
 # Classes go by name, as a release of Transformers may remove one. A subclass is the user's own.
 # Each function takes the processor and the padded width of the prompts. Its results count generated tokens.
@@ -69,6 +70,15 @@ WARPERS = {
     "LogitNormalization",
 }
 CRITERIA = {"MaxLengthCriteria", "EosTokenCriteria", "StopStringCriteria"}
+FIELDS = {  # what we read from them, beyond what the comparison with the original covers
+    "RepetitionPenaltyLogitsProcessor": ("prompt_ignore_length",),
+    "EncoderRepetitionPenaltyLogitsProcessor": ("encoder_input_ids",),
+    "EncoderNoRepeatNGramLogitsProcessor": ("batch_size", "generated_ngrams"),
+    "MaxLengthCriteria": ("max_length",),
+    "EosTokenCriteria": ("eos_token_id",),
+    "StopStringCriteria": ("stop_strings", "embedding_vec", "maximum_token_len"),
+} | {name: (setting,) for name, setting in PICKED.items()}
+USE_BUILT_IN = "Where an argument of generate does the same, that keeps continuous batching"
 
 # For each penalty, arguments with which it acts on the rows below at some of their lengths.
 EXAMPLE_WIDTH = 3
@@ -113,37 +123,49 @@ class StopStrings:
 
 
 def built_in_name(callback: Any) -> str | None:
-    """The name of its class, if that is Transformers' own."""
+    """The name of its class, if that is Transformers' own and is not patched."""
     kind = type(callback)
-    return kind.__name__ if getattr(hf, kind.__name__, None) is kind else None
+    is_own = getattr(hf, kind.__name__, None) is kind and not is_foreign_class(kind) and not foreign_method(kind)
+    return kind.__name__ if is_own else None
 
 
 def why_not_row_by_row(processors: list[Any], criteria: list[Any], config: Any, input_ids: Tensor) -> str | None:
     """`input_ids` is on the host."""
     names = list(map(built_in_name, processors))
+    for kind in (type(processors), type(criteria)):
+        if method := foreign_method(kind):
+            return f"{method} is not Transformers' own. Remove it for continuous batching"
+    if config.do_sample and is_foreign(torch.multinomial):
+        return "torch.multinomial has been patched. Undo that for continuous batching"
     for processor, name in zip(processors, names, strict=True):
-        if name not in WARPERS and not (name in PENALTIES and _is_reproduced(name)):
-            return f"the logits processor {_name(processor)} sees the whole batch"
-        if reason := _why_not_for_these_rows(processor, input_ids):
-            return reason
-    if names.count("RepetitionPenaltyLogitsProcessor") > 1:
-        return "there are several repetition penalties"
+        if name not in WARPERS and not (name in PENALTIES and _is_reproduced(name, type(processor).__call__)):
+            return f"the logits processor {name_of(processor)} sees the whole batch. {USE_BUILT_IN}"
     for criterion in criteria:
         if built_in_name(criterion) not in CRITERIA:
-            return f"the stopping criterion {_name(criterion)} sees the whole batch"
-    kinds = set(map(built_in_name, criteria))
+            return f"the stopping criterion {name_of(criterion)} sees the whole batch. {USE_BUILT_IN}"
+    for callback in (*processors, *criteria):
+        fields = FIELDS.get(type(callback).__name__, ())
+        if missing := next((field for field in fields if not hasattr(callback, field)), None):
+            return f"this Transformers' {name_of(callback)} lacks {missing}. Upgrade hf-paged"
+        if reason := _why_not_for_these_rows(callback, input_ids):
+            return reason
+    if names.count("RepetitionPenaltyLogitsProcessor") > 1:
+        return "there are several repetition penalties. Keep one"
+    kinds, is_batch = set(map(built_in_name, criteria)), len(input_ids) > 1 and config.num_beams == 1
     if "MaxLengthCriteria" not in kinds:
-        return "there is no maximum length"
-    if "EosTokenCriteria" in kinds and config._pad_token_tensor is None:
-        return "there is no token to pad finished rows with"
-    if (
-        "StopStringCriteria" in kinds
-        and "EosTokenCriteria" not in kinds
-        and len(input_ids) > 1
-        and config.num_beams == 1
-    ):
-        return "with no EOS token, rows run on after their stop string"
+        return "there is no maximum length. Set max_new_tokens"
+    if "EosTokenCriteria" in kinds and compat.pad_token(config) is None:
+        return "there is no token to pad finished rows with. Set pad_token_id"
+    if "StopStringCriteria" in kinds and "EosTokenCriteria" not in kinds and is_batch:
+        return "with no EOS token, rows run on after their stop string. Set eos_token_id"
     return None
+
+
+def warn_as_stock(criteria: list[Any], length: int) -> None:
+    """Stock's length criterion warns once a row has passed the model's positions, which `length` may have."""
+    for criterion in criteria:
+        if type(criterion).__name__ == "MaxLengthCriteria":
+            criterion(torch.empty(0, max(0, min(length, criterion.max_length - 1)), device="cpu"), None)
 
 
 def make_rules(input_ids: Tensor, processors: list[Any], criteria: list[Any], config: Any, seed: int) -> Rules:
@@ -184,8 +206,8 @@ def _why_not_for_these_rows(processor: Any, input_ids: Tensor) -> str | None:
         fits = len(processor.prompt_ignore_length) == count
     elif name == "EncoderRepetitionPenaltyLogitsProcessor":
         own = processor.encoder_input_ids.cpu()
-        if len(own) != count and not penalises_every_sample():
-            return "this version of Transformers applies encoder_repetition_penalty to some samples or beams only"
+        if len(own) != count and not compat.penalises_every_sample():
+            return "this Transformers applies encoder_repetition_penalty to some samples or beams only. Upgrade it"
         fits = torch.equal(own.repeat_interleave(count // len(own), dim=0), input_ids)
     elif name == "EncoderNoRepeatNGramLogitsProcessor":
         repeats = max(1, count // processor.batch_size)
@@ -194,12 +216,12 @@ def _why_not_for_these_rows(processor: Any, input_ids: Tensor) -> str | None:
         fits &= type(processor)(processor.ngram_size, prompts).generated_ngrams == processor.generated_ngrams
     else:
         fits = True
-    return None if fits else f"the logits processor {name} was made for other rows than this call's"
+    return None if fits else f"the logits processor {name} was made for other rows than this call's. {USE_BUILT_IN}"
 
 
 @functools.cache
-def _is_reproduced(name: str) -> bool:
-    """Whether our penalty does what the installed Transformers' processor of this name does."""
+def _is_reproduced(name: str, method: Any) -> bool:
+    """Whether our penalty does what the installed Transformers' processor of this name does, with this `method`."""
     with torch.device("cpu"):
         rows, scores = torch.tensor(EXAMPLE_ROWS), torch.linspace(-2, 3, 12).view(2, 6)
         prompts = rows[:, :EXAMPLE_WIDTH]
@@ -224,7 +246,7 @@ def _warper(processor: Any, width: int) -> Warper:
 
 
 def _bias(processor: Any) -> SequenceBias:
-    return SequenceBias(tuple(processor.sequence_bias.items()), bias_matches_whole_row())
+    return SequenceBias(tuple(processor.sequence_bias.items()), compat.bias_matches_whole_row())
 
 
 def _ids(tokens: Any) -> tuple[int, ...]:
@@ -233,7 +255,3 @@ def _ids(tokens: Any) -> tuple[int, ...]:
 
 def _is_plain(warper: Any) -> bool:
     return getattr(warper, "filter_value", -torch.inf) == -torch.inf and getattr(warper, "min_tokens_to_keep", 1) == 1
-
-
-def _name(callback: Any) -> str:
-    return str(getattr(callback, "__name__", type(callback).__name__))

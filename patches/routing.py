@@ -8,10 +8,15 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationMixin
 
+from hf_paged.patches import compat
 from hf_paged.patches.cache import PagedCache
+from hf_paged.patches.compat import LOOPS
+from hf_paged.patches.foreign import is_foreign, is_foreign_class
+from hf_paged.patches.forward import why_wrapped
 from hf_paged.patches.inputs import token_mask, why_not_packable
 from hf_paged.patches.processors import why_not_row_by_row
 from hf_paged.patches.runtime import Runtime, Snapshot
+from hf_paged.patches.survey import NO_REMEDY
 
 # Every field of GenerationConfig, by what becomes of it. Any other field lowers the route when it is set.
 FIELDS = {
@@ -36,13 +41,7 @@ FIELDS = {
         decoder_start_token_id transformers_version""",
 }
 KNOWN_FIELDS = {name for names in FIELDS.values() for name in names.split()}
-LOOPS = {
-    "greedy_search": "_sample",
-    "sample": "_sample",
-    "beam_search": "_beam_search",
-    "beam_sample": "_beam_search",
-    "assisted_generation": "_assisted_decoding",
-}
+TURN_OFF = "Turn it off if you do not need it"
 LOOP_ARGUMENTS = {"streamer", "tokenizer", "assistant_model", "assistant_tokenizer", "synced_gpus", "inputs_tensor"}
 
 
@@ -58,6 +57,7 @@ class Prepared:
     loop_arguments: dict[str, Any]
     model_arguments: dict[str, Any]  # without the cache
     cache: Any
+    owns_cache: bool  # False if the user gave it
 
     @cached_property
     def host_ids(self) -> Tensor:
@@ -68,12 +68,13 @@ class Prepared:
         return token_mask(self.model_arguments.get("attention_mask"), *self.input_ids.shape)
 
     @property
-    def repeats(self) -> int:
-        return int(max(self.config.num_beams, self.config.num_return_sequences))
+    def has_foreign_streamer(self) -> bool:
+        streamer = self.loop_arguments.get("streamer")
+        return streamer is not None and (is_foreign_class(type(streamer)) or is_foreign(streamer.put))
 
     @property
-    def owns_cache(self) -> bool:
-        return not getattr(self.cache, "_is_user_defined", False)
+    def repeats(self) -> int:
+        return int(max(self.config.num_beams, self.config.num_return_sequences))
 
 
 class Route(NamedTuple):
@@ -86,39 +87,43 @@ def why_stock(model: Any, config: Any, arguments: dict[str, Any]) -> str | None:
     """What can be told before Transformers prepares the call."""
     mode = config.get_generation_mode(arguments.get("assistant_model")).value
     if mode not in LOOPS:
-        return f"the mode {mode} is not built into Transformers"
+        return f"the mode {mode} is not built into Transformers. Use greedy search, sampling or beams"
     if any(getattr(type(model), name) is not getattr(GenerationMixin, name) for name in ("generate", LOOPS[mode])):
-        return "the model has a decoding loop of its own"
+        return f"the model has a decoding loop of its own. {NO_REMEDY}"
     prepare = vars(model).get("prepare_inputs_for_generation")
     if prepare is not None and getattr(prepare, "__func__", None) is not type(model).prepare_inputs_for_generation:
-        return "prepare_inputs_for_generation has been replaced, as prompt tuning does"
+        return "prepare_inputs_for_generation has been replaced, as prompt tuning does. LoRA keeps the kernels"
     if model.config.is_encoder_decoder:
-        return "the model is an encoder-decoder"
+        return f"the model is an encoder-decoder. {NO_REMEDY}"
     if config.cache_implementation not in (None, "dynamic"):
-        return f"cache_implementation={config.cache_implementation!r} was asked for"
+        return f"cache_implementation={config.cache_implementation!r} was asked for. Pass 'dynamic' instead"
     for name in ("token_healing", "is_assistant", "use_mtp", "speculation_type"):
         if getattr(config, name, None):
-            return f"{name} is set"
+            return f"{name} is set. {TURN_OFF}"
     return None
 
 
 def choose_route(runtime: Runtime, call: Prepared, snapshot: Snapshot | str) -> Route:
     if call.loop_arguments.get("synced_gpus"):
-        return Route("stock", "synced_gpus is on")
+        return Route("stock", f"synced_gpus is on. {TURN_OFF}")
     if not call.owns_cache and not (isinstance(call.cache, PagedCache) and call.cache._runtime.model is runtime.model):
-        return Route("stock", f"it is given a {type(call.cache).__name__} that is not this model's PagedCache")
+        kind = type(call.cache).__name__
+        return Route("stock", f"it is given a {kind} that is not its own PagedCache. Pass hf_paged.PagedCache(model)")
     reason = snapshot if isinstance(snapshot, str) else _why_cache(runtime, call, snapshot)
     if isinstance(snapshot, str) or reason:
         route = Route("cache", reason)
     elif reason := _why_lockstep(runtime, call):
-        route = Route("lockstep", reason, snapshot)
+        wrapped = why_wrapped(runtime.model)
+        route = Route("cache", wrapped) if wrapped else Route("lockstep", reason, snapshot)
     else:
         return Route("continuous", None, snapshot)
     # These two routes are Transformers' loop over a PagedCache, so that loop must want a dynamic cache.
     if not call.config.use_cache:
         return Route("stock", f"use_cache is off and {reason}")
     if call.owns_cache and not _is_replaceable(call.cache):
-        return Route("stock", "the model keeps no keys and values in a DynamicCache")
+        return Route("stock", f"the model keeps no keys and values in a DynamicCache. {NO_REMEDY}")
+    if call.owns_cache and route.name == "cache" and runtime.has_compiled_parts:
+        return Route("stock", f"the model is compiled and {route.reason}")
     return route
 
 
@@ -137,42 +142,42 @@ def _is_replaceable(cache: Any) -> bool:
 def _why_cache(runtime: Runtime, call: Prepared, snapshot: Snapshot) -> str | None:
     config, model = call.config, runtime.model
     if call.loop == "_assisted_decoding":
-        return "decoding is assisted"
+        return "decoding is assisted. Leave out assistant_model and prompt_lookup_num_tokens"
     if call.model_arguments.get("inputs_embeds") is not None:
-        return "the model is given inputs_embeds"
+        return "the model is given inputs_embeds. Pass input_ids where you can"
     for name in ("output_attentions", "output_hidden_states"):
         if getattr(config, name) or getattr(model.config, name, False):
-            return f"{name} is set"
-    if config.num_beams > 1 and hasattr(model, "_reorder_cache"):
-        return "the model reorders its cache itself"
+            return f"{name} is set. {TURN_OFF}"
+    if config.num_beams > 1 and compat.reorders_its_cache(model):
+        return f"the model reorders its cache itself for beams. {NO_REMEDY}"
     if call.input_ids.ndim != 2 or call.input_ids.dtype not in (torch.int64, torch.int32) or not len(call.input_ids):
-        return "the input is not a batch of token ids"
+        return "the input is not a batch of token ids. Pass integers of shape [rows, tokens]"
     if not call.owns_cache and (reason := call.cache._why_gathered()):
         return reason
     mask = call.mask
     if mask.shape != call.input_ids.shape:
-        return None if not call.owns_cache else "attention_mask and input_ids differ in shape"
+        return None if not call.owns_cache else "attention_mask and input_ids differ in shape. Pass both whole"
     if not mask.any(dim=1).all():
         row = int(mask.any(dim=1).byte().argmin()) // call.repeats
         raise ValueError(f"row {row} is empty: give every row at least one token that is not masked, such as BOS")
     if not mask[:, -1].all():
-        return "the batch is padded on the right"
+        return "the batch is padded on the right. Load the tokenizer with padding_side='left'"
     return why_not_packable(snapshot.packed, call.model_arguments, mask, mask.shape[1], config.max_length)
 
 
 def _why_lockstep(runtime: Runtime, call: Prepared) -> str | None:
     config = call.config
     if runtime.options.route == "lockstep":
-        return "route='lockstep' was asked for"
+        return "route='lockstep' was asked for. Leave that out for continuous batching"
     if not call.owns_cache:
-        return "it is given a cache"
+        return "it is given a cache. Leave it out: the prefix cache finds earlier turns by itself"
     if config.return_dict_in_generate and (config.output_scores or config.output_logits):
-        return "scores or logits are returned for the whole batch"
+        return f"output_scores or output_logits asks for the whole batch at each step. {TURN_OFF}"
     if "streamer" in call.loop_arguments and len(call.input_ids) > 1:
-        return "a streamer sees the whole batch"
+        return "a streamer sees the whole batch. Stream one row at a time, from several threads"
     if config.low_memory and config.num_beams > 1:
-        return "low_memory is set"
+        return f"low_memory is set. {TURN_OFF}"
     for name, value in vars(config).items():
         if name not in KNOWN_FIELDS and not name.startswith("_") and value is not None:
-            return f"the generation config has the unknown field {name!r}"
+            return f"the generation config has the unknown field {name!r}. Set it to None if nothing reads it"
     return why_not_row_by_row(call.processors, call.criteria, config, call.host_ids)

@@ -10,23 +10,27 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import transformers
+from transformers import DynamicCache, GenerationMixin
+from transformers.cache_utils import DynamicSlidingWindowLayer
+
 from hf_paged.core.types import Counters
 from hf_paged.engine.engine import Engine
-from hf_paged.engine.forking import go_serial_if_forked
+from hf_paged.engine.forking import call_after_fork, go_serial_if_forked
 from hf_paged.engine.gathered import GatheredPool
 from hf_paged.engine.memory import Account, configured_budget, return_cached_memory
 from hf_paged.engine.runner import Context, autocast_state
 from hf_paged.errors import UnsupportedError
 from hf_paged.options import Options
-from hf_paged.patches import fingerprint
-from hf_paged.patches.hooks import foreign_hook
+from hf_paged.patches import compat, foreign
+from hf_paged.patches.fingerprint import Fingerprint
 from hf_paged.patches.packed import PackedModel
-from hf_paged.patches.probe import probe
 from hf_paged.patches.sharding import world_of
+from hf_paged.patches.verdicts import Verdicts
 from hf_paged.statistics import Stats
 
 logger = logging.getLogger("hf_paged")
-MAX_VIEWS = 4  # training loops switch between a few states: train and eval, adapters on and off
+GENERATION_METHODS = {name for name in vars(GenerationMixin) if not name.startswith("__")}
 LOCAL_OPTIONS: dict[str, Any] = {"max_kv_memory": None, "progress": False}  # these may differ between ranks
 
 
@@ -38,8 +42,9 @@ class Snapshot:
     engine: Engine
     context: Context
     state: Hashable  # equal whenever the same tokens give the same KV
-    weights: bytes
+    weights: Fingerprint
     shared_salt: bytes | None
+    is_certain: bool  # False if foreign code was not tried, so that what it computes now must not be shared
 
     def salt(self) -> bytes:
         """For one request. With no prefix cache, its own sequences still share."""
@@ -60,43 +65,95 @@ class Runtime:
         self.gathered = GatheredPool(options, self.account, self.counters)
         self._engine: Engine | None = None
         self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()  # older ones live while a call or a cache uses them
-        self._views: dict[Any, PackedModel | str] = {}
-        self._state: Hashable = None
+        self._verdicts = Verdicts(model, options, self.world)
+        self._missing: str | None = None  # a private name of Transformers; empty if none is, None until checked
+        self._state: tuple[PackedModel, Fingerprint, int] | None = None
         self._epoch = 0
-        self._lock = threading.RLock()
+        self._renew_lock()
+        call_after_fork(self._renew_lock)
         self._last = threading.local()
         self._logged: set[tuple[str, str]] = set()
 
-    def snapshot(self, weights: bytes | None = None, despite_hooks: bool = False) -> Snapshot | str:
-        """Or the reason why the model cannot run on the kernels. Give `weights` if they were read a moment ago."""
-        modules = fingerprint.walk(self.model)
-        hook = self.world.any(foreign_hook(modules))
-        if hook and not despite_hooks:
-            return hook
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
+
+    def why_not_ours(self) -> str | None:
+        """Why Transformers must run a call from its start to its end, whatever its arguments."""
+        model = self.model
+        if mode := foreign.active_mode():
+            return f"the torch mode {mode} is on, and must see each operation of the model. Generate outside it"
+        own = (name for name in GENERATION_METHODS & vars(model).keys() if name != "generate")
+        replaced = next((name for name in own if foreign.is_foreign(vars(model)[name])), None)
+        if method := replaced or foreign.foreign_method(type(model), GENERATION_METHODS):
+            return f"{method} is not Transformers' own, and changes how it generates. Remove it to use the kernels"
+        for kind in (DynamicCache, DynamicSlidingWindowLayer):
+            if method := foreign.foreign_method(kind):
+                return f"{method} has been patched, and a paged cache would pass it by. Undo that to use the kernels"
+        if self._missing is None:
+            self._missing = compat.missing_internals(model) or ""
+        if name := compat.missing_names(model) or self._missing:
+            return (
+                f"Transformers {transformers.__version__} lacks {name}, which hf_paged relies on. Upgrade hf-paged, or "
+                "install an earlier Transformers"
+            )
+        return None
+
+    def snapshot(
+        self, weights: Fingerprint | None = None, tries_behaviour: bool = True, despite_hooks: bool = False
+    ) -> Snapshot | str:
+        """Return the model as it runs on the kernels now, or the reason why it cannot.
+
+        Give `weights` if they were read a moment ago. `tries_behaviour` costs a model with foreign code a forward.
+        """
+        if reason := self.why_not_ours():
+            return reason
         with self._lock:
-            packed = self._views.get(fingerprint.structure(modules), hook) if hook else self._view(modules)
+            hook = self.world.any(self._verdicts.inventory().hook)
+            if hook is None:
+                verdict, weights = self._verdicts.current(weights, tries_behaviour)
+            elif despite_hooks and (found := self._verdicts.find()):
+                verdict, weights = found, self._verdicts.fingerprint(found)
+            else:
+                return f"{hook}, which must see the batch as you gave it. Remove it while you generate"
+            packed = verdict.result
             if isinstance(packed, str):
                 return f"this model is not on the paged kernels: {packed}"
+            assert weights is not None
             engine = self._engine_for(packed)
-            weights = weights or fingerprint.weights_digest(modules)
-            if any(self.world.gather(self._state != (packed, weights))):
-                self._state = packed, weights
-                self._epoch += 1
-                engine.forget_weights()
-                if self.world.size > 1:
-                    engine.release()  # one rank may have done so alone
+            self._follow(engine, packed, weights)
             autocast = autocast_state(dict.fromkeys(layer.spec.device.type for layer in packed.layers))
             salt = (
                 hashlib.sha256(repr((self._epoch, autocast)).encode()).digest() if self.options.prefix_cache else None
             )
-        return Snapshot(packed, engine, Context(packed, autocast), (packed, weights, autocast), weights, salt)
+        is_certain = tries_behaviour or verdict.behaviour is None
+        context, state = Context(packed, autocast), (packed, weights, autocast)
+        return Snapshot(packed, engine, context, state, weights, salt, is_certain)
+
+    @property
+    def has_compiled_parts(self) -> bool:
+        with self._lock:
+            return self._verdicts.inventory().has_compiled_parts
+
+    def _follow(self, engine: Engine, packed: PackedModel, weights: Fingerprint) -> None:
+        """Start a new epoch of prefixes if the model has changed, even if only for a while."""
+        packed.addresses()
+        old, state = self._state, (packed, weights, packed.placement.num_moves)
+        if any(self.world.gather(old != state)):
+            self._epoch += 1
+            engine.forget_prefixes()
+            # Graphs read the weights where they lie, so they outlast an optimizer step.
+            if old is None or old[0] is not packed or old[1].buffer_addresses != weights.buffer_addresses:
+                engine.forget_graphs()
+            if self.world.size > 1:
+                engine.release()  # one rank may have done so alone
+            self._state = state
 
     def record(self, route: str, reason: str | None, backend: str | None) -> None:
         """Note the route of this thread's call, or refuse it if the options rule it out."""
         if route in ("cache", "stock") and self.options.kv_budget:
-            raise UnsupportedError(f"kv_budget cannot be honoured on route {route!r}, as {reason}. Drop kv_budget")
+            raise UnsupportedError(f"kv_budget cannot be honoured on route {route!r}, as {reason}. Or drop it")
         if route == "stock" and self.options.strict:
-            raise UnsupportedError(f"this call needs route 'stock', as {reason}. Pass strict=False to allow that")
+            raise UnsupportedError(f"this call needs route 'stock', as {reason}. Or pass strict=False")
         self._last.call = {"route": route, "reason": reason, "backend": backend}
         if reason and (route, reason) not in self._logged:
             self._logged.add((route, reason))
@@ -106,8 +163,7 @@ class Runtime:
     def stats(self) -> Stats:
         in_use = self.gathered.blocks_in_use()
         for engine in list(self._engines):
-            with engine.editing():
-                in_use += engine.store.tables.num_in_use
+            in_use += engine.count_blocks()
         last = getattr(self._last, "call", dict.fromkeys(("route", "reason", "backend")))
         counts = dataclasses.asdict(self.counters)
         return Stats(**last, **counts, blocks_in_use=in_use, committed_bytes=self.account.committed())
@@ -123,18 +179,6 @@ class Runtime:
         for engine in list(self._engines):
             engine.release()
         return_cached_memory()
-
-    def _view(self, modules: list[Any]) -> PackedModel | str:
-        key = fingerprint.structure(modules)
-        if self.world.any(key not in self._views):
-            with self.world.bounded():
-                packed = probe(self.model, self.options, self.world)
-            packed = self.world.any(packed if isinstance(packed, str) else None) or packed
-            key = fingerprint.structure(modules)  # a first forward may leave attributes behind
-            # A view of other modules would keep their weights alive.
-            same = [(other, view) for other, view in self._views.items() if other[0] == key[0]]
-            self._views = dict([*same[1 - MAX_VIEWS :], (key, packed)])
-        return self._views[key]
 
     def _engine_for(self, packed: PackedModel) -> Engine:
         budget = self.options.kv_budget

@@ -12,19 +12,21 @@ from transformers import GenerationConfig, StoppingCriteriaList
 
 from hf_paged.engine.ranks import Ranks
 from hf_paged.engine.world import World
+from hf_paged.patches import compat
 
 _worlds: weakref.WeakKeyDictionary[Any, Ranks] = weakref.WeakKeyDictionary()  # by process group
 
 
 def is_sharded(model: Any) -> bool:
     """Being in a process group says nothing: replicas of a model are in one too, each with its own inputs."""
-    return (getattr(model, "_tp_size", None) or 1) > 1 and getattr(model, "_device_mesh", None) is not None
+    size, mesh = compat.sharding(model)
+    return size > 1 and mesh is not None
 
 
 def other_sharding(model: Any) -> str | None:
     """A way of sharding under which a rank cannot choose its own forwards, or does not hold every layer."""
     config = getattr(model.config, "distributed_config", None)
-    if getattr(model, "_device_mesh", None) is not None:
+    if compat.sharding(model)[1] is not None:
         for size, name in (("fsdp_size", "FSDP"), ("dp_replicate_size", "FSDP"), ("pp_size", "pipeline parallelism")):
             if (getattr(config, size, None) or 1) > 1:
                 return name
@@ -32,9 +34,9 @@ def other_sharding(model: Any) -> str | None:
 
 
 def world_of(model: Any) -> World:
-    if not is_sharded(model):
+    if compat.missing_names(model) or not is_sharded(model):
         return World()
-    mesh = model._device_mesh
+    _, mesh = compat.sharding(model)
     group = mesh.get_group("tp" if mesh.ndim > 1 else None)
     if group not in _worlds:
         _worlds[group] = Ranks(group, torch.device(mesh.device_type))

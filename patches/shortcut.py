@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_paged.patches.foreign import is_bare
 from hf_paged.patches.fusion import SHAPING, Fused
-from hf_paged.patches.hooks import is_bare
-from hf_paged.patches.tracing import Recording
+from hf_paged.patches.tracing import FOREIGN, Recording
 from hf_paged.patches.view import shallow_copy
 
 
@@ -24,12 +24,9 @@ class Shortcut:
     blocks: nn.Module  # the first of a chain, which does the work of all
     norm: nn.Module
     head: nn.Module
-    skipped: tuple[nn.Module, ...]
 
     def applies(self, device: torch.device) -> bool:
-        """A library may have added a hook since the probe."""
-        hooked = any(module._forward_hooks or module._forward_pre_hooks for module in self.skipped)
-        return not hooked and not torch.is_autocast_enabled(device.type)
+        return not torch.is_autocast_enabled(device.type)
 
     def __call__(self, input_ids: Tensor, position_ids: Tensor, logit_indices: Tensor) -> Tensor:
         x = self.embedding(input_ids)
@@ -65,6 +62,8 @@ def find_shortcut(
     skipped = view, *(child for child in view.children() if child._modules)
     if len(chains) != 1 or not recording.outside <= SHAPING or not all(map(is_bare, skipped)):
         return None
+    if any(FOREIGN in trace.operations for _, trace in top[-2:]):  # which would be given other shapes
+        return None
     if [module for module, _ in top[2:-2]] != list(chains[0]):
         return None
     modules = [leaves.get(module, module) for module, _ in top]
@@ -84,6 +83,6 @@ def find_shortcut(
     if not (linked and modules[-2] in norms and type(modules[-1]) is nn.Linear and len(head.args) == 1):
         return None
     kept = norm.output[:, logit_indices]
-    if head.args[0].dtype != kept.dtype or not torch.equal(head.args[0], kept):
+    if not norm.used_outside or head.args[0].dtype != kept.dtype or not torch.equal(head.args[0], kept):
         return None
-    return Shortcut(modules[0], modules[1], modules[2], modules[-2], modules[-1], skipped)
+    return Shortcut(modules[0], modules[1], modules[2], modules[-2], modules[-1])

@@ -12,6 +12,7 @@ from hf_paged.kernels.reference import dense_attention
 from hf_paged.patches.attention import MaskRule, attention_dtype
 from hf_paged.patches.tracing import unrecorded
 
+NO_REMEDY = "No setting changes that, and only speed is lost"
 FAR = 1 << 17  # a window that is not declared is looked for up to this size
 HONOURED = {"attention_mask", "dropout", "scaling", "softcap", "s_aux", "sliding_window", "is_causal"}
 # Arguments of the forward that models pass on to an attention which has no use for them.
@@ -19,7 +20,11 @@ PASSED_THROUGH = {"position_ids", "cache_position", "use_cache", "return_dict", 
 
 
 class NotPageable(Exception):
-    """Says why a model cannot run on the paged kernels."""
+    """Says why a model cannot run on the paged kernels, and what its user can do."""
+
+    def __init__(self, cause: str, remedy: str = NO_REMEDY, rests_on_weights: bool = False) -> None:
+        super().__init__(f"{cause}. {remedy}")
+        self.rests_on_weights = rests_on_weights  # so that other weights deserve another probe
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,10 @@ class Survey:
     limits: dict[int, str] = field(default_factory=dict)  # lengths past which we would differ from stock, and why
     _windows: dict[MaskRule, int | None] = field(default_factory=dict)
     _states: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    def fresh(self) -> "Survey":
+        """One for further forwards, that already knows these masks."""
+        return Survey(self.applies_softcap, _windows=self._windows)
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
         if query.ndim != 4 or len(query) != 1 or not query.shape[2] == key.shape[2] == value.shape[2]:
@@ -64,7 +73,7 @@ class Survey:
             if name not in HONOURED | PASSED_THROUGH and value is not None and value is not False:
                 raise NotPageable(f"its attention takes the argument {name!r}")
         if arguments["dropout"]:
-            raise NotPageable("it is in train mode with attention dropout")
+            raise NotPageable("it is in train mode with attention dropout", "Call model.eval() to generate")
         if not isinstance(arguments["attention_mask"], MaskRule):
             raise NotPageable("it builds its own attention mask")
         rule = arguments["attention_mask"]

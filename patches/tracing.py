@@ -28,6 +28,15 @@ class Recording:
 
 
 _open: ContextVar[tuple[Trace, ...]] = ContextVar("hf_paged_traces", default=())
+_recording: ContextVar[Recording | None] = ContextVar("hf_paged_recording", default=None)
+FOREIGN = "foreign code"  # counts as an operation, which no fused form has
+
+
+def note_foreign_code() -> None:
+    """Keep the modules that are running from being fused or skipped, so that this code runs as written."""
+    if (recording := _recording.get()) is not None:
+        for operations in [trace.operations for trace in _open.get()] or [recording.outside]:
+            operations.add(FOREIGN)
 
 
 @contextmanager
@@ -48,10 +57,12 @@ def tracing(modules: list[nn.Module]) -> Iterator[Recording]:
 
     for module in modules:
         module.forward = traced(module, module.forward)
+    token = _recording.set(recording)
     try:
         with _Operations(recording):
             yield recording
     finally:
+        _recording.reset(token)
         for module in modules:
             del module.forward
 

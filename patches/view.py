@@ -6,16 +6,32 @@ that shares that config are never switched, so another thread can run them at an
 
 import copy
 import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from types import MethodType
 from typing import Any, TypeVar
 
 from torch import nn
 from transformers import PreTrainedConfig
 
-from hf_paged.patches.fingerprint import walk
-from hf_paged.patches.hooks import foreign_hook, is_foreign
+from hf_paged.patches import compat, foreign
+from hf_paged.patches.inventory import MAX_ITEMS
 
 M = TypeVar("M", bound=nn.Module)
+
+MODULE_TABLES = set(vars(nn.Module()))
+
+
+def walk(model: nn.Module) -> list[nn.Module]:
+    """As `model.modules()`, without building names."""
+    modules = [model]
+    seen = {id(model)}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
 
 
 def shallow_copy(module: M) -> M:
@@ -25,38 +41,72 @@ def shallow_copy(module: M) -> M:
     return twin
 
 
-def make_view(model: M, attention: str | None) -> M:
+def make_view(model: M, attention: str | None, keeps_compile: bool = False) -> M:
     """Modules with no children are shared rather than copied: some, like rotary embeddings, keep state."""
-    return _connect(model, {id(module): shallow_copy(module) for module in walk(model) if module._modules}, attention)
-
-
-def _connect(model: M, twins: dict[int, Any], attention: str | None) -> M:
-    for twin in list(twins.values()):
-        for table in (twin._modules, vars(twin)):
-            table.update({name: _redirect(value, twins, attention) for name, value in table.items()})
-    return twins[id(model)]
-
-
-def _redirect(value: Any, twins: dict[int, Any], attention: str | None) -> Any:
-    if id(value) in twins:
-        return twins[id(value)]
-    if attention and isinstance(value, PreTrainedConfig):
-        config = twins[id(value)] = copy.copy(value)
-        vars(config).update({name: _redirect(item, twins, attention) for name, item in vars(value).items()})
-        config._attn_implementation_internal = attention
-        return config
-    # Accelerate and others replace `forward` with a function that is bound to the module.
-    if isinstance(value, MethodType) and id(value.__self__) in twins:
-        return MethodType(value.__func__, twins[id(value.__self__)])
-    if isinstance(value, functools.partial) and value.args and id(value.args[0]) in twins:
-        return functools.partial(value.func, twins[id(value.args[0])], *value.args[1:], **value.keywords)
-    return value
+    return _Copier(attention, keeps_compile).copy(model, lambda module: not keeps_compile and _is_compiled(module))
 
 
 def without_hooks(model: M) -> M:
     """A view with the model's own attention, for a forward that neither the user's hooks nor ours should see."""
-    twins: dict[int, Any] = {id(m): shallow_copy(m) for m in walk(model) if m._modules or foreign_hook([m])}
-    for twin in twins.values():
+
+    def has_foreign_hook(module: nn.Module) -> bool:
+        return any(foreign.is_foreign_hook(hook) for table in foreign.hook_tables(module) for hook in table.values())
+
+    view = _Copier(None, keeps_compile=False).copy(model, has_foreign_hook)
+    for twin in filter(has_foreign_hook, walk(view)):
         for name in ("_forward_hooks", "_forward_pre_hooks"):
-            vars(twin)[name] = {key: hook for key, hook in vars(twin)[name].items() if not is_foreign(hook)}
-    return _connect(model, twins, None)
+            hooks = vars(twin)[name].items()
+            vars(twin)[name] = {key: hook for key, hook in hooks if not foreign.is_foreign_hook(hook)}
+    return view
+
+
+def uncompiled(function: Any) -> Any:
+    """What `torch.compile` was given."""
+    while foreign.is_compiled(function) or getattr(function, "__globals__", {}).get("__name__") == INLINER:
+        function = function.__wrapped__
+    return function
+
+
+INLINER = "torch._dynamo.external_utils"  # wraps once more what it would otherwise skip
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or foreign.is_compiled(vars(module).get("forward"))
+
+
+@dataclass
+class _Copier:
+    attention: str | None
+    keeps_compile: bool
+
+    def copy(self, model: M, needs_copy: Callable[[nn.Module], bool]) -> M:
+        self.twins: dict[int, Any] = {id(m): shallow_copy(m) for m in walk(model) if m._modules or needs_copy(m)}
+        for twin in list(self.twins.values()):
+            twin._modules.update({name: self._redirect(child) for name, child in twin._modules.items()})
+            state = vars(twin)
+            state.update({name: self._redirect(value) for name, value in state.items() if name not in MODULE_TABLES})
+        return self.twins[id(model)]
+
+    def _redirect(self, value: Any, depth: int = 3) -> Any:
+        if not self.keeps_compile and foreign.is_compiled(value):
+            return self._redirect(value._orig_mod if isinstance(value, nn.Module) else uncompiled(value))
+        if id(value) in self.twins:
+            return self.twins[id(value)]
+        # Accelerate and others replace `forward` with a function that is bound to the module.
+        if isinstance(value, MethodType) and id(value.__self__) in self.twins:
+            return MethodType(value.__func__, self.twins[id(value.__self__)])
+        if isinstance(value, functools.partial) and value.args and id(value.args[0]) in self.twins:
+            return functools.partial(value.func, self.twins[id(value.args[0])], *value.args[1:], **value.keywords)
+        if self.attention is None:
+            return value
+        if isinstance(value, PreTrainedConfig):
+            config = self.twins[id(value)] = copy.copy(value)
+            vars(config).update({name: self._redirect(item) for name, item in vars(value).items()})
+            compat.set_attention_name(config, self.attention)
+            return config
+        # The view is used again whenever the model's settings are equal again, perhaps in other containers.
+        if depth and type(value) in (list, set, dict) and len(value) <= MAX_ITEMS:
+            if isinstance(value, dict):
+                return {key: self._redirect(item, depth - 1) for key, item in value.items()}
+            return type(value)(self._redirect(item, depth - 1) for item in value)
+        return value

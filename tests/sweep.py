@@ -150,8 +150,12 @@ def examine(model_type):
 def render(results):
     routes = defaultdict(lambda: defaultdict(list))
     for name, result in results.items():
-        reason = (result.reason or "").removeprefix("this model is not on the paged kernels: ")
-        for start in ("a packed forward fails", "its packed logits differ", "some layers keep state other than keys"):
+        reason = (result.reason or "").removeprefix("this model is not on the paged kernels: ").partition(". ")[0]
+        for start in (
+            "a forward on packed tokens fails",
+            "its packed logits differ",
+            "some layers keep state other than keys",
+        ):
             reason = start + " and values" * start.endswith("keys") if reason.startswith(start) else reason
         routes[result.route]["" if result.route == "skipped" else reason].append(f"`{name}`")
     counts = {route: sum(map(len, routes[route].values())) for route in ("continuous", "cache", "stock", "skipped")}

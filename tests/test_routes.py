@@ -11,8 +11,9 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import DynamicCache, GenerationConfig
 
 import hf_paged
+from hf_paged.patches.compat import LOOPS
 from hf_paged.patches.probe import _relative_error
-from hf_paged.patches.routing import KNOWN_FIELDS, LOOPS
+from hf_paged.patches.routing import KNOWN_FIELDS
 from tests import sweep
 from tests.differential import Recorder
 from tests.models import VOCAB, assert_route, batch, byte_tokenizer, check, padded, pair, prompts, text_model, tiny
@@ -91,7 +92,8 @@ def test_strict_refuses_only_the_stock_route_and_the_reason_is_logged_once(caplo
         for _ in range(2):
             check(stock, paged, "cache", **padded(prompts(9, 4), "right"))
     assert [r.getMessage() for r in caplog.records if r.name == "hf_paged"] == [
-        "hf_paged: taking route 'cache', as the batch is padded on the right"
+        "hf_paged: taking route 'cache', as the batch is padded on the right. Load the tokenizer with "
+        "padding_side='left'"
     ]
 
 
@@ -309,7 +311,7 @@ def test_blocks_whose_outputs_the_model_reads_are_not_run_as_one():
 
 
 @pytest.mark.parametrize("change", ["nothing", "logits", "logits in place", "embeddings", "positions"])
-def test_a_forward_is_skipped_only_if_it_does_nothing_of_its_own(change):
+def test_a_forward_of_the_users_own_is_never_skipped(change):
     """None of these changes shows on the probe's short input."""
 
     class Decoder(transformers.LlamaModel):
@@ -333,7 +335,7 @@ def test_a_forward_is_skipped_only_if_it_does_nothing_of_its_own(change):
     model.__class__, model.model.__class__ = Model, Decoder
     stock, paged = pair(model)
     assert "LlamaDecoderLayer" in fused_modules(paged)
-    assert has_shortcut(paged) == (change == "nothing")
+    assert not has_shortcut(paged)
     check(stock, paged, **batch(19, 4))
 
 

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from itertools import chain, islice
+from weakref import WeakSet
 
 from hf_paged.core.pool import BlockPool
 from hf_paged.core.tables import BlockTables, forget_blocks
@@ -32,6 +33,7 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first
         self.waiting: OrderedDict[Request, None] = OrderedDict()  # the preempted first, then by arrival
         self.parked: OrderedDict[Request, None] = OrderedDict()  # only those that hold blocks, of pool or swap space
+        self.known: WeakSet[Request] = WeakSet()  # also those that an interrupt has left between two queues
         self._num_steps = 0
         self._chunks: list[Chunk] = []
         self._budget = 0
@@ -50,6 +52,7 @@ class Scheduler:
 
     def add(self, request: Request, after: Request | None = None) -> None:
         """Queue a new or parked request. One forked from a running request goes right `after` it."""
+        self.known.add(request)
         self.parked.pop(request, None)
         if after is not None:
             self.running.insert(self.running.index(after) + 1, request)
@@ -59,6 +62,7 @@ class Scheduler:
             self.waiting[request] = None
 
     def park(self, request: Request) -> None:
+        self.known.add(request)
         self._dequeue(request)
         if _holds_blocks(request):
             self.parked[request] = None
@@ -111,7 +115,7 @@ class Scheduler:
 
     def restart(self, tables: BlockTables) -> None:
         """Go on with new, empty pools, because what the old ones hold cannot be trusted. Requests start over."""
-        for request in self.requests():
+        for request in list(self.known):
             request.swapped = False
             for sequence in request.sequences:
                 forget_blocks(sequence)

@@ -88,7 +88,7 @@ class BlockTables:
         """
         known = end - (sequence.tokens[end - 1] < 0)  # a negative token stands for one that is still being chosen
         count = known // self.spec.block_size
-        if count > sequence.num_hashed and not sequence.num_evicted:
+        if count > sequence.num_hashed and sequence.publishes and not sequence.num_evicted:
             for index, digest in enumerate(self._hashes(sequence, count)[sequence.num_hashed :], sequence.num_hashed):
                 for pool, table in zip(self.pools, sequence.tables, strict=True):
                     pool.publish(table[index], digest)

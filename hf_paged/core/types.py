@@ -41,6 +41,7 @@ class Sequence:
     num_wanted: int = 1  # logits are wanted for this many of the last tokens
     num_computed: int = 0
     num_evicted: int = 0  # a token's place in a full-attention table is its position less this
+    publishes: bool = True  # whether its new blocks go into the prefix index; it may still find others' there
     num_hashed: int = 0  # leading blocks already offered to the prefix index
     hashes: list[bytes] = field(default_factory=list)
     tables: list[list[int]] = field(default_factory=list)  # one per group; empty while it holds no blocks

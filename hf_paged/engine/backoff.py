@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from hf_paged.engine.memory import Account, is_out_of_memory
+from hf_paged.engine.memory import Account
+from hf_paged.errors import is_out_of_memory
 
 T = TypeVar("T")
 R = TypeVar("R")

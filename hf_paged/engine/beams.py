@@ -49,6 +49,16 @@ class BeamJob(Job):
         self._scores = self.best_scores.clone()
         self._scores[0] = 0.0  # the beams start out equal, so only one of them counts
         self._logits: dict[Sequence, Tensor] = {}
+        self._all_ended = False
+
+    def recover(self) -> bool:
+        self._logits.clear()
+        if not self.beams[0].tokens:
+            return False
+        first = self.sequences[0]
+        prompt = first.tokens[: first.num_prompt_tokens]
+        self.sequences = [Sequence([*prompt, *beam.tokens], first.salt, len(prompt)) for beam in self.beams]
+        return self._has_ended()
 
     @classmethod
     def consume(cls, engine: Engine, jobs: list[Self], chunks: list[Chunk], logits: Tensor) -> None:
@@ -80,13 +90,16 @@ class BeamJob(Job):
         # Only an ending that would have been one of the beams may join the results.
         eligible = ended & (torch.arange(len(candidates), device="cpu") < width)
         final = scores / length**self.settings.length_penalty + ~eligible * RULED_OUT
-        self.best_scores, order = torch.cat([self.best_scores, final]).topk(width)
+        best_scores, order = torch.cat([self.best_scores, final]).topk(width)
         pool = self.best + [c._replace(finished=flag) for c, flag in zip(candidates, eligible.tolist(), strict=True)]
-        self.best = [pool[index] for index in order.tolist()]
+        best = [pool[index] for index in order.tolist()]
+        scores, order = (scores + ended * RULED_OUT).topk(width)
+        beams, all_ended = [candidates[index] for index in order.tolist()], bool(ended.all())
 
-        self._scores, order = (scores + ended * RULED_OUT).topk(width)
-        self.beams = [candidates[index] for index in order.tolist()]
-        if ended.all() or self._is_settled(length):
+        # With no call in between, so that an interrupt leaves the whole of one state or of the other.
+        self.best, self.best_scores = best, best_scores
+        self.beams, self._scores, self._all_ended = beams, scores, all_ended
+        if self._has_ended():
             engine.count_generated(self.call, width)
             engine.finish(self)
             return
@@ -109,9 +122,11 @@ class BeamJob(Job):
             for (parent, token), tokens, stop in zip(pairs, histories, stops, strict=True)
         ]
 
-    def _is_settled(self, length: int) -> bool:
+    def _has_ended(self) -> bool:
         """Whether no running beam is expected to beat the results any more."""
-        settings = self.settings
+        if self._all_ended:
+            return True
+        settings, length = self.settings, len(self.beams[0].tokens)
         complete = all(hypothesis.finished for hypothesis in self.best)
         if settings.early_stopping == "never" and settings.length_penalty > 0:
             length = self.rules.max_new_tokens

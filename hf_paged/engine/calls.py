@@ -1,25 +1,20 @@
-"""Watches which Python functions a piece of work enters."""
+"""Watches which functions a piece of work enters."""
 
 import cProfile
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
-@contextmanager
-def watching_calls(on_call: Callable[[FrameType], None]) -> Iterator[None]:
-    """On this thread only. A profiler of the user's is paused meanwhile."""
-
-    def profile(frame: FrameType, event: str, _: Any) -> None:
-        if event == "call":
-            on_call(frame)
-
+def watch_calls(work: Callable[[], T], on_event: Callable[[FrameType, str, Any], None]) -> T:
+    """Run `work` with `on_event` as this thread's profile function. A profiler of the user's is paused meanwhile."""
     previous: Any = sys.getprofile()
     try:
-        sys.setprofile(profile)
-        yield
+        sys.setprofile(on_event)
+        return work()
     finally:
         sys.setprofile(previous if callable(previous) else None)
         if isinstance(previous, cProfile.Profile):

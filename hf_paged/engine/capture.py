@@ -1,7 +1,6 @@
 """Captures a forward in a CUDA graph, without harm to the rest of the process."""
 
 import functools
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hf_paged.engine.calls import watching_calls
+from hf_paged.engine.calls import watch_calls
 
 Forward = Callable[[], object]
 SYNC_WARNING = "called a synchronizing CUDA operation"
@@ -88,12 +87,12 @@ def _find_sync(forward: Forward) -> str | None:
     """Run a forward, and name the first thing in it that a graph cannot hold. No one detector sees them all."""
     causes: list[str] = []
 
-    def on_call(frame: FrameType) -> None:
-        if frame.f_code.co_name == "synchronize":
+    def on_event(frame: FrameType, event: str, _: Any) -> None:
+        if event == "call" and frame.f_code.co_name == "synchronize":
             causes.append("a call of synchronize")
 
-    with _reporting_syncs(causes), _HostTraffic(causes), watching_calls(on_call):
-        forward()
+    with _reporting_syncs(causes), _HostTraffic(causes):
+        watch_calls(forward, on_event)
     return causes[0] if causes else None
 
 
@@ -128,7 +127,7 @@ def _reporting_syncs(causes: list[str]) -> Iterator[None]:
         if SYNC_WARNING not in str(message):
             show(message, *rest, **named)
         elif threading.get_ident() == me:
-            causes.append(f"a sync in {sys._getframe(2).f_code.co_name}")
+            causes.append("a sync within an operator")
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode")

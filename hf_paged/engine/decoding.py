@@ -5,7 +5,8 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -76,6 +77,7 @@ class DecodeJob(Job):
     rules: Rules
     outputs: "list[array[int]]"  # the generated tokens of every row of the call
     twins: list[int] = field(default_factory=list)  # rows with the same prompt, forked once it is computed
+    may_run_ahead: bool = True
 
     @classmethod
     def consume(cls, engine: Engine, jobs: list[Self], chunks: list[Chunk], logits: Tensor) -> None:
@@ -100,29 +102,33 @@ class DecodeJob(Job):
     def _can_run_ahead(self) -> bool:
         """Whether its next step is allowed, if this token does not end it."""
         limit, length = self.context.model.max_positions, len(self.sequences[0].tokens)
-        return len(self.outputs[self.row]) + 1 < self.rules.max_new_tokens and (limit is None or length < limit)
+        is_last = len(self.outputs[self.row]) + 1 >= self.rules.max_new_tokens
+        return self.may_run_ahead and not is_last and (limit is None or length < limit)
+
+    def recover(self) -> bool:
+        sequence, output = self.sequences[0], self.outputs[self.row]
+        sequence.tokens[sequence.num_prompt_tokens :] = output
+        return bool(output) and (self._has_ended() or self.rules.should_stop([self._history(self.row)])[0])
+
+    def _has_ended(self) -> bool:
+        output = self.outputs[self.row]
+        return output[-1] in self.rules.eos or len(output) >= self.rules.max_new_tokens
 
     def _history(self, row: int) -> Row:
         return self.rules.row(row, self.outputs[row])
 
     def _fork(self, engine: Engine) -> list["DecodeJob"]:
-        family = [self]
-        for row in self.twins:
-            sequences = [engine.store.tables.fork(self.sequences[0])]
-            twin = DecodeJob(
-                sequences,
-                context=self.context,
-                started=True,
-                call=self.call,
-                row=row,
-                rules=self.rules,
-                outputs=self.outputs,
-            )
-            self.call.jobs[twin] = None
-            engine.scheduler.add(twin, after=family[-1])
-            family.append(twin)
-        self.twins = []
-        return family
+        if not self.twins:
+            return [self]
+        shared: dict[str, Any] = {"call": self.call, "rules": self.rules, "outputs": self.outputs}
+        fork = functools.partial(engine.store.tables.fork, self.sequences[0])
+        twins = [DecodeJob([fork()], context=self.context, started=True, row=row, **shared) for row in self.twins]
+        adopted: dict[Job, None] = dict.fromkeys(twins)
+        self.twins = []  # with no call in between, so that an interrupt leaves each row in exactly one place
+        self.call.jobs |= adopted
+        for earlier, twin in pairwise([self, *twins]):
+            engine.scheduler.add(twin, after=earlier)
+        return [self, *twins]
 
 
 def take_rows(logits: Tensor, rows: list[int]) -> Tensor:
@@ -156,7 +162,7 @@ def _accept(engine: Engine, groups: list[list[DecodeJob]], tokens: list[int]) ->
             job.sequences[0].tokens.append(token)
             job.outputs[job.row].append(token)
             engine.count_generated(job.call)
-            if token in job.rules.eos or len(job.outputs[job.row]) >= job.rules.max_new_tokens:
+            if job._has_ended():
                 engine.finish(job)
             elif job.rules.stop_rules:
                 extended.append(job)

@@ -18,16 +18,17 @@ from hf_paged.engine.backoff import MemoryPressure
 from hf_paged.engine.capacity import Capacity
 from hf_paged.engine.cost import StepCost
 from hf_paged.engine.eviction import evict_if_due
+from hf_paged.engine.forking import go_serial_if_forked
 from hf_paged.engine.graphs import DecodeGraphs
 from hf_paged.engine.jobs import Call, Job
 from hf_paged.engine.runner import Context, build_step
 from hf_paged.engine.storage import Layer
 from hf_paged.engine.store import Store
-from hf_paged.engine.transfer import on_engine_streams
-from hf_paged.engine.turns import Turns
+from hf_paged.engine.transfer import run_on_pools
+from hf_paged.engine.turns import Turns, exclusive
 from hf_paged.engine.virtual import VirtualStore
 from hf_paged.engine.world import World
-from hf_paged.errors import CapacityError, PagedError
+from hf_paged.errors import CapacityError, is_out_of_memory
 from hf_paged.options import Options
 
 R = TypeVar("R")
@@ -60,6 +61,7 @@ class Engine:
         self.chosen: overlap.Chosen | None = None
         self.graphs = DecodeGraphs(self.store)
         self._turns = Turns()
+        self._is_torn = False
         self._dropped: deque[Iterable[Job]] = deque()
         self._scratch: dict[Any, Any] = {}
         self._cost = StepCost()
@@ -78,11 +80,11 @@ class Engine:
 
     # For clients, on any thread
 
+    @exclusive
     def add(self, jobs: Iterable[Job]) -> None:
-        with self.editing():
-            for job in jobs:
-                job.call.jobs[job] = None
-                self.scheduler.add(job)
+        for job in jobs:
+            job.call.jobs[job] = None
+            self.scheduler.add(job)
 
     def wait(self, done: Callable[[], bool]) -> None:
         """Run steps, for everybody, until `done`."""
@@ -91,7 +93,7 @@ class Engine:
 
     def advance(self, done: Callable[[], bool]) -> None:
         """Run one step, or wait while other threads' steps get the work `done`."""
-        self._turns.drive(self._step, done)
+        self._turns.drive(lambda: self._take_turn(self._step), done)
 
     def abort(self, call: Call) -> None:
         self.drop_later(call.jobs)  # queued first, so that a second Ctrl-C cannot leak the blocks
@@ -99,61 +101,86 @@ class Engine:
 
     def rest(self, wait: bool = True) -> None:
         """Give back memory if the engine is now idle. A finalizer must not `wait`, for a step or for other ranks."""
-        with self.editing(wait) as mine:
-            if not mine or not (wait or self.world.size == 1):
-                return
-            self._collect()
-            if not self.busy:
-                self._scratch.clear()
-                self._pressure.reset()
-                self.store.shrink(self.scheduler, keep_prefixes=True)
-                for storage in self.store.storages:
-                    storage.frugal = False
+        if wait or self.world.size == 1:
+            self.edit(self._trim_if_idle, wait)
 
     def drop_later(self, jobs: Iterable[Job]) -> None:
         """Safe in a finalizer, which may run on any thread and in the middle of a step."""
         self._dropped.append(jobs)
 
-    def forget_weights(self) -> None:
-        """Drop all that was derived from the model as it was."""
-        with self.editing():
-            self.graphs.clear()
-            for pool in self.store.tables.pools:
-                for block in list(pool.cached):
-                    pool.forget(block)
+    @exclusive
+    def count_blocks(self) -> int:
+        return self.store.tables.num_in_use
 
+    @exclusive
+    def forget_prefixes(self) -> None:
+        for pool in self.store.tables.pools:
+            for block in list(pool.cached):
+                pool.forget(block)
+
+    @exclusive
+    def forget_graphs(self) -> None:
+        self.graphs.clear()
+
+    @exclusive
     def release(self) -> None:
         """Forget cached prefixes, and give back all memory that no sequence holds."""
-        with self.editing():
-            self._scratch.clear()
-            self.graphs.clear()
-            self.store.shrink(self.scheduler, keep_prefixes=False)
+        self._scratch.clear()
+        self.graphs.clear()
+        self.store.shrink(self.scheduler, keep_prefixes=False)
 
     def vacate(self) -> None:
         """Make room for another model, also at the cost of parked rows, and of running ones that nobody drives."""
-        with self.editing(wait=False) as mine:
-            if mine and self.world.size == 1:  # the other ranks have not been asked
-                if time.monotonic() - self._stepped_at > PAUSE_SECONDS:
-                    self._settle()
-                    while self.scheduler.running:
-                        self.scheduler.preempt(self.scheduler.running[-1])
-                        self.store.apply(self.scheduler.take_moves())
-                    self._paused = True
-                while self.scheduler.displace_parked():
-                    self.store.apply(self.scheduler.take_moves())
-                self.release()
+        if self.world.size == 1:  # the other ranks have not been asked
+            self.edit(self._vacate, wait=False)
 
-    @contextmanager
-    def editing(self, wait: bool = True) -> Iterator[bool]:
-        with self._turns.edit(wait) as mine, _engine_mode(self._devices if mine else []):
-            try:
-                if mine and self.world.size == 1:  # one rank may look in on its own, as `stats` does
-                    self._collect()
-                yield mine
-            except BaseException:
-                if mine:
-                    self._restart()
-                raise
+    def edit(self, work: Callable[[], R], wait: bool = True) -> R:
+        """Run `work` between two steps. Without `wait`, it is skipped if the engine is taken, also by this thread."""
+        results: list[Any] = [None]
+
+        def collect_and_work() -> None:
+            if self.world.size == 1:  # one rank may look in on its own, as `stats` does
+                self._collect()
+            results[0] = work()
+
+        if not self._turns.is_mine:
+            self._turns.edit(lambda: self._take_turn(collect_and_work), wait)
+        elif wait:
+            return work()
+        return cast(R, results[0])
+
+    def _take_turn(self, work: Callable[[], None]) -> None:
+        """A turn that does not end well leaves the engine marked, and the next turn starts it afresh."""
+
+        def marked() -> None:
+            if self._is_torn:
+                self._restart()
+            self._is_torn = True
+            work()
+            self._is_torn = False
+
+        go_serial_if_forked()
+        run_on_pools(self._devices, marked)
+
+    def _trim_if_idle(self) -> None:
+        self._collect()
+        if not self.busy:
+            self._scratch.clear()
+            self._pressure.reset()
+            self.store.shrink(self.scheduler, keep_prefixes=True)
+            for storage in self.store.storages:
+                storage.frugal = False
+
+    def _vacate(self) -> None:
+        if time.monotonic() - self._stepped_at > PAUSE_SECONDS:
+            self._settle()
+            while self.scheduler.running:
+                self.scheduler.preempt(self.scheduler.running[-1])
+                self.store.apply(self.scheduler.take_moves())
+            self._paused = True
+        while self.scheduler.displace_parked():
+            self.store.apply(self.scheduler.take_moves())
+        self.release()
 
     # For jobs, within a step
 
@@ -187,37 +214,36 @@ class Engine:
 
     def _step(self) -> None:
         suspects: list[Job] = []  # whose fault an error would be
-        consuming = self._paused = False
+        self._paused = False
         try:
-            with _engine_mode(self._devices):
-                self._collect()
-                self.scheduler.max_batch_tokens = self._pressure.forwards.limit
-                plan = self.scheduler.schedule()
-                suspects = jobs = cast(list[Job], [chunk.request for chunk in plan.chunks])
-                self.store.apply(plan.moves)
-                if plan.chunks:
-                    for job, chunk in zip(jobs, plan.chunks, strict=True):
-                        suspects = [job]
-                        job.check(chunk)
-                    suspects, start = jobs, time.perf_counter()
-                    logits = self._run(jobs[0].context, plan)
-                    counts, consuming = [chunk.num_logits for chunk in plan.chunks], True
-                    self._settle()
-                    self._deliver(jobs, plan, counts, logits)
-                    self._cost.record(plan, time.perf_counter() - start)
-                    if len(logits) and self.chosen is None:
-                        self._pressure.note_progress()
-                elif self.chosen is not None:
-                    self._settle()  # these tokens may end the job that is stuck
-                elif isinstance(plan.stuck, Job):
-                    self._unstick(plan.stuck)
+            self._collect()
+            self.scheduler.max_batch_tokens = self._pressure.forwards.limit
+            plan = self.scheduler.schedule()
+            suspects = jobs = cast(list[Job], [chunk.request for chunk in plan.chunks])
+            self.store.apply(plan.moves)
+            if plan.chunks:
+                for job, chunk in zip(jobs, plan.chunks, strict=True):
+                    suspects = [job]
+                    job.check(chunk)
+                suspects, start = jobs, time.perf_counter()
+                logits = self._run(jobs[0].context, plan)
+                self._settle()
+                self._deliver(jobs, plan, logits)
+                self._cost.record(plan, time.perf_counter() - start)
+                if len(logits) and self.chosen is None:
+                    self._pressure.note_progress()
+            elif self.chosen is not None:
+                self._settle()  # these tokens may end the job that is stuck
+            elif isinstance(plan.stuck, Job):
+                self._unstick(plan.stuck)
         except BaseException as error:
             self.world.report(error)
-            if memory.is_out_of_memory(error):
+            if not isinstance(error, Exception):
+                raise
+            if is_out_of_memory(error):
                 self._pressure.cap_pool(0.5)
-            with _engine_mode(self._devices):
-                self._restart()
-            self._recover(error, suspects, consuming)
+            self._restart()
+            self._recover(error, suspects)
         self._stepped_at = time.monotonic()
 
     def _run(self, context: Context, plan: StepPlan) -> Tensor:
@@ -251,8 +277,8 @@ class Engine:
             self.chosen = None
             self._pressure.note_progress()
 
-    def _deliver(self, jobs: list[Job], plan: StepPlan, counts: list[int], logits: Tensor) -> None:
-        kinds = defaultdict(list)
+    def _deliver(self, jobs: list[Job], plan: StepPlan, logits: Tensor) -> None:
+        kinds, counts = defaultdict(list), [chunk.num_logits for chunk in plan.chunks]
         for job, chunk, count, end in zip(jobs, plan.chunks, counts, accumulate(counts), strict=True):
             if count and job in job.call.jobs:
                 kinds[type(job)].append((job, chunk, range(end - count, end)))
@@ -283,20 +309,16 @@ class Engine:
             self._squeezed = False
             self.fail(job.call, self.capacity.outgrown(job.row, job))
 
-    def _recover(self, error: BaseException, jobs: list[Job], consuming: bool) -> None:
+    def _recover(self, error: Exception, jobs: list[Job]) -> None:
         """Decide whose failure a failed step was. The others recompute, and get the same tokens."""
         calls = list(dict.fromkeys(job.call for job in jobs))
-        if not isinstance(error, Exception):
-            for call in calls if consuming else ():
-                self.fail(call, PagedError("another thread was interrupted while it chose this call's tokens: retry"))
-            raise error
-        if memory.is_out_of_memory(error) and self._pressure.may_restart():
+        if is_out_of_memory(error) and self._pressure.may_restart():
             return
         if len(calls) > 1:
             for job in (job for call in calls for job in call.jobs):
                 job.context = replace(job.context, alone=job.call)
         else:
-            if memory.is_out_of_memory(error):
+            if is_out_of_memory(error):
                 cause, error = error, CapacityError("out of memory: free some, or lower max_running or max_kv_memory")
                 error.__cause__ = cause
             oldest = next(self.scheduler.requests(), None)
@@ -305,9 +327,7 @@ class Engine:
 
     def _restart(self) -> None:
         """After a failure the blocks may be half written and the tables half edited, so both are thrown away."""
-        if self.chosen is not None:
-            self.chosen.withdraw()
-            self.chosen = None
+        self.chosen = None
         self.graphs.clear()
         for storage in self.store.storages + self.store.swaps:
             storage.resize(0)
@@ -315,6 +335,12 @@ class Engine:
         self._squeezed = False
         self.store = self._new_store()
         self.scheduler.restart(self.store.tables)
+        known = cast(list[Job], [*self.scheduler.waiting, *self.scheduler.known])
+        for job in [job for call in dict.fromkeys(job.call for job in known) for job in call.jobs]:
+            if job.recover():
+                self.finish(job)
+            else:
+                self.scheduler.add(job)
 
     def _new_store(self) -> Store:
         kind = VirtualStore if self.layers[0].backend.contiguous_sequences else Store
@@ -364,10 +390,3 @@ def _halves(chunks: tuple[Chunk, ...]) -> tuple[tuple[Chunk, ...], tuple[Chunk, 
         if middle < chunk.end:
             second.append(chunk._replace(start=middle))
     return tuple(first), tuple(second)
-
-
-@contextmanager
-def _engine_mode(devices: Iterable[torch.device]) -> Iterator[None]:
-    """The pool outlives a caller's inference mode, and tensors made in that mode cannot be written outside it."""
-    with torch.inference_mode(False), torch.no_grad(), on_engine_streams(devices):
-        yield

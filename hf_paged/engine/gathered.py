@@ -3,8 +3,8 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,13 +15,17 @@ from hf_paged.core.tables import BlockTables
 from hf_paged.core.types import CacheSpec, Counters, Move, Sequence
 from hf_paged.engine import memory
 from hf_paged.engine.capacity import describe_limit
+from hf_paged.engine.forking import call_after_fork
 from hf_paged.engine.storage import Layer, Storage
-from hf_paged.engine.transfer import hand_over, on_engine_streams, upload
+from hf_paged.engine.transfer import hand_over, run_on_pools, upload
+from hf_paged.engine.turns import exclusive
 from hf_paged.engine.world import World
-from hf_paged.errors import CapacityError
+from hf_paged.errors import CapacityError, PagedError, is_out_of_memory
 from hf_paged.kernels.interface import LayerSpec
 from hf_paged.kernels.reference import ReferenceBackend
 from hf_paged.options import Options
+
+T = TypeVar("T")
 
 
 class LayerPool:
@@ -33,6 +37,7 @@ class LayerPool:
         self.storage.frugal = True  # or the first layers would take the room of the last
         self.tables = BlockTables(CacheSpec(size, (window,), options.num_blocks), [BlockPool(self.storage.grow)], [])
         self.sequences: set[Sequence] = set()  # that hold blocks, even if their cache has just been collected
+        self.is_whole = True  # False while its blocks move
 
 
 class GatheredPool:
@@ -48,36 +53,61 @@ class GatheredPool:
         self.residents: weakref.WeakSet[GatheredRows] = weakref.WeakSet()
         self.dropped: deque[tuple[LayerPool, list[Sequence]]] = deque()
         self.devices: frozenset[torch.device] = frozenset()
-        self.lock = threading.RLock()
+        self._is_torn = False
+        self._renew_lock()
+        call_after_fork(self._renew_lock)
         memory.register(self)
 
-    @contextmanager
-    def editing(self) -> Iterator[None]:
-        with self.lock, torch.inference_mode(False), torch.no_grad(), on_engine_streams(self.devices):
-            while self.dropped:
-                pool, sequences = self.dropped.popleft()
-                for sequence in sequences:
-                    pool.tables.release(sequence)
-                    pool.sequences.remove(sequence)
-            yield
+    def _renew_lock(self) -> None:
+        self.lock = threading.RLock()
+        self._is_editing = False
 
+    def edit(self, work: Callable[[], T]) -> T:
+        """Run `work` alone. If an interrupt or a fork cuts it short, no new cache gets the pools as they were left."""
+        with self.lock:
+            if self._is_editing:
+                return work()
+            if self._is_torn:
+                self.pools = {}
+            try:
+                self._is_editing = self._is_torn = True
+                self._collect()
+                result = run_on_pools(self.devices, work)
+            except Exception:
+                self._is_torn = False
+                raise
+            finally:
+                self._is_editing = False
+            self._is_torn = False
+            return result
+
+    def _collect(self) -> None:
+        while self.dropped:
+            pool, sequences = self.dropped.popleft()
+            for sequence in sequences if pool in self.pools.values() else ():
+                pool.tables.release(sequence)
+                pool.sequences.remove(sequence)
+
+    @exclusive
     def blocks_in_use(self) -> int:
         """As for the engine, a block spans the layers of a group."""
-        with self.editing():
-            groups: dict[int | None, int] = {}
-            for (_, _, window), pool in self.pools.items():
-                groups[window] = max(groups.get(window, 0), pool.tables.num_in_use)
-            return sum(groups.values())
+        groups: dict[int | None, int] = {}
+        for (_, _, window), pool in self.pools.items():
+            groups[window] = max(groups.get(window, 0), pool.tables.num_in_use)
+        return sum(groups.values())
 
+    @exclusive
     def shrink(self) -> None:
-        with self.editing():
-            for pool in self.pools.values():
-                moved = pool.tables.pools[0].compact(0)
-                if moved:
-                    pool.storage.copy_to(pool.storage, list(moved), list(moved.values()))
-                    for sequence in pool.sequences:
-                        sequence.tables[0] = [moved.get(block, block) for block in sequence.tables[0]]
-                pool.storage.resize(pool.tables.pools[0].size)
+        self._collect()
+        for pool in self.pools.values():
+            pool.is_whole = False
+            moved = pool.tables.pools[0].compact(0)
+            if moved:
+                pool.storage.copy_to(pool.storage, list(moved), list(moved.values()))
+                for sequence in pool.sequences:
+                    sequence.tables[0] = [moved.get(block, block) for block in sequence.tables[0]]
+            pool.is_whole = True
+            pool.storage.resize(pool.tables.pools[0].size)
 
     def vacate(self, keep: object = None) -> None:
         if self.lock.acquire(blocking=False):
@@ -101,18 +131,26 @@ class GatheredRows:
         self.device = torch.device("cpu")
         self._finalizer: weakref.finalize | None = None
 
+    def edit(self, work: Callable[[], T]) -> T:
+        return self.home.edit(work)
+
     def read(self, first: int) -> tuple[Tensor, Tensor]:
         with self.home.lock:
             if self.dense is not None:
                 keys, values = (states[:, :, first - self.first :].to(self.device) for states in self.dense)
-                return keys, values
-            assert self.pool is not None
-            size = self.home.options.tokens_per_block
-            span = slice(first % size, self.length - first // size * size)
-            with on_engine_streams([self.device]):
-                blocks, kv = self._tables()[:, first // size :], self.pool.storage.kv[0]
-                keys, values = (pool[blocks].transpose(1, 2).flatten(2, 3)[:, :, span] for pool in kv)
-            return hand_over(keys), hand_over(values)
+            else:
+                keys, values = map(hand_over, self._gather(first))
+            return keys, values
+
+    @exclusive
+    def _gather(self, first: int) -> list[Tensor]:
+        assert self.pool is not None
+        if not (self.pool.is_whole and self.pool.storage.kv):
+            raise PagedError("this cache was being moved when its process was interrupted or forked: start a new one")
+        size = self.home.options.tokens_per_block
+        blocks = self._tables()[:, first // size :]
+        span = slice(first % size, self.length - first // size * size)
+        return [pool[blocks].transpose(1, 2).flatten(2, 3)[:, :, span] for pool in self.pool.storage.kv[0]]
 
     def append(self, keys: Tensor, values: Tensor) -> None:
         self.device = keys.device
@@ -125,52 +163,56 @@ class GatheredRows:
             if keys.requires_grad or values.requires_grad:
                 return  # the pool cannot carry an autograd graph
             self.length = self.first
-        with self.home.editing():
-            try:
-                self._write(keys, values)
-            except BaseException as error:
-                if self.dense is not None:
-                    self.replace(*self.dense)
-                if memory.is_out_of_memory(error):
-                    raise CapacityError("out of memory on route 'cache': free some, or pass fewer rows") from error
-                raise
-            self.dense = None
+        self._store(keys, values)
 
+    @exclusive
+    def _store(self, keys: Tensor, values: Tensor) -> None:
+        try:
+            self._write(keys, values)
+        except BaseException as error:
+            if self.dense is not None:
+                self.replace(*self.dense)
+            if is_out_of_memory(error):
+                raise CapacityError("out of memory on route 'cache': free some, or pass fewer rows") from error
+            raise
+        self.dense = None
+
+    @exclusive
     def replace(self, keys: Tensor, values: Tensor) -> None:
-        with self.home.editing():
-            self.close()
-            self.dense, self.length = (keys, values), self.first + keys.shape[2]
+        self.close()
+        self.dense, self.length = (keys, values), self.first + keys.shape[2]
 
+    @exclusive
     def move_out(self) -> None:
-        with self.home.editing():
-            keys, values = self.read(self.first)
-            self.replace(keys.cpu(), values.cpu())
+        keys, values = self.read(self.first)
+        self.replace(keys.cpu(), values.cpu())
 
+    @exclusive
     def expire(self) -> None:
         """Let go of what has left the sliding window."""
-        with self.home.editing():
-            if self.window and self.pool is not None:
-                for sequence in self.sequences:
-                    self.pool.tables.expire(sequence)
-                spec = self.pool.tables.spec
-                self.first = max(self.first, spec.first_visible_block(0, self.length) * spec.block_size)
+        if self.window and self.pool is not None:
+            for sequence in self.sequences:
+                self.pool.tables.expire(sequence)
+            spec = self.pool.tables.spec
+            self.first = max(self.first, spec.first_visible_block(0, self.length) * spec.block_size)
 
+    @exclusive
     def truncate(self, length: int) -> None:
-        with self.home.lock:
-            if self.dense is not None:
-                self.dense = self.dense[0][:, :, : length - self.first], self.dense[1][:, :, : length - self.first]
-            elif self.pool is not None:
-                for sequence in self.sequences:
-                    self.pool.tables.truncate(sequence, length)
-            self.length = length
+        if self.dense is not None:
+            self.dense = self.dense[0][:, :, : length - self.first], self.dense[1][:, :, : length - self.first]
+        elif self.pool is not None:
+            for sequence in self.sequences:
+                self.pool.tables.truncate(sequence, length)
+        self.length = length
 
     def fork(self, owner: object, indices: list[int] | None = None) -> "GatheredRows":
         """These rows, or all, sharing their blocks until they are written."""
         twin = GatheredRows(self.home, owner, self.index, self.window)
         with self.home.lock:
             twin.first, twin.length, twin.device, twin.dense = self.first, self.length, self.device, self.dense
-            if self.dense is not None and indices is not None:
-                twin.dense = self.dense[0][indices], self.dense[1][indices]
+            if self.dense is not None:  # a copy, as the user may edit these tensors
+                keys, values = (states.clone() if indices is None else states[indices] for states in self.dense)
+                twin.dense = keys, values
             elif self.pool is not None:
                 chosen = self.sequences if indices is None else [self.sequences[index] for index in indices]
                 twin._settle(self.pool, [self.pool.tables.fork(sequence) for sequence in chosen])
@@ -195,6 +237,7 @@ class GatheredRows:
 
     def _write(self, keys: Tensor, values: Tensor) -> None:
         home, size = self.home, self.home.options.tokens_per_block
+        home._collect()
         count, heads, new, key_dim = keys.shape
         if self.pool is None:
             dtype = torch.promote_types(keys.dtype, values.dtype)

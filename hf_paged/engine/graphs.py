@@ -41,6 +41,7 @@ class Graph:
 
 @dataclass
 class ModelGraphs:
+    addresses: list[int]  # of the weights that they read
     by_shape: dict[tuple[int, int], Graph | None] = field(default_factory=dict)  # None where the forward syncs
     output: Tensor | None = None  # of the largest graph; the smaller ones use its first rows
 
@@ -68,7 +69,9 @@ class DecodeGraphs:
             return None
         if self._failures.setdefault(context.model, Counter())["failed"] >= MAX_FAILURES:
             return None
-        graphs, size = self.graphs.setdefault(context.model, ModelGraphs()), store.tables.spec.block_size
+        addresses, size = context.model.addresses(), store.tables.spec.block_size
+        if (graphs := self.graphs.get(context.model)) is None or graphs.addresses is not addresses:
+            graphs = self.graphs[context.model] = ModelGraphs(addresses)
         rows, width = bucket(len(chunks), max(len(t) for chunk in chunks for t in chunk.sequence.tables), size)
         if graphs.find(rows, width) is None:
             # A batch passes through all the smaller buckets as it drains. The largest goes first, so that the others

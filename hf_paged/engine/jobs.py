@@ -39,6 +39,10 @@ class Job(Request):
                 "max_new_tokens, or shorten the prompt"
             )
 
+    def recover(self) -> bool:
+        """Make the sequences agree with the job's own record, after a step that was cut short. Say if it has ended."""
+        return False
+
     @classmethod
     def consume(cls, engine: "Engine", jobs: list[Self], chunks: list[Chunk], logits: Tensor) -> None:
         """Take one step's logits for all jobs of this kind. There is one job for each chunk."""

@@ -1,7 +1,6 @@
 """One allocator per device: every model's KV is charged to it, under one budget."""
 
 import os
-import re
 import threading
 import weakref
 from collections import Counter
@@ -12,13 +11,9 @@ from typing import Protocol
 import psutil
 import torch
 
-from hf_paged.errors import PagedError
 from hf_paged.options import parse_bytes
 
 HEADROOM = 0.1  # the share of a device, or of a container's limit, that is left for activations and other programs
-OUT_OF_MEMORY = re.compile(  # what is raised as a plain RuntimeError: by CPUs, Windows, MPS, CUDA's libraries and XPU
-    "can't allocate memory|not enough memory|out of memory|_ALLOC_FAILED|OUT_OF_DEVICE_MEMORY"
-)
 
 
 class Tenant(Protocol):
@@ -159,14 +154,6 @@ def process_limits() -> Iterator[tuple[int, int]]:
         for resource, field in ((psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")):
             if (limit := process.rlimit(resource)[0]) != psutil.RLIM_INFINITY:
                 yield limit - getattr(process.memory_info(), field), limit
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return (
-        isinstance(error, RuntimeError) and not isinstance(error, PagedError) and bool(OUT_OF_MEMORY.search(str(error)))
-    )
 
 
 def return_cached_memory() -> None:

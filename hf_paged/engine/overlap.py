@@ -32,10 +32,7 @@ class Chosen:
     def settle(self) -> None:
         """The one host sync of a step."""
         (tokens,) = self._download.wait()
-        self.withdraw()
-        self.accept(tokens.tolist())
-
-    def withdraw(self) -> None:
         for sequence in self.sequences:
-            if sequence is not None and sequence.tokens[-1] < 0:
+            if sequence is not None:
                 sequence.tokens.pop()
+        self.accept(tokens.tolist())

@@ -14,6 +14,7 @@ from hf_paged.engine.engine import Engine
 from hf_paged.engine.jobs import Call, Job
 from hf_paged.engine.runner import Context
 from hf_paged.engine.transfer import hand_over
+from hf_paged.engine.turns import exclusive
 
 
 @dataclass(eq=False, kw_only=True)
@@ -39,6 +40,7 @@ class RowJob(Job):
 class Rows:
     def __init__(self, engine: Engine, jobs: list[RowJob]) -> None:
         self.engine = engine
+        self.edit = engine.edit
         self.jobs = jobs
 
     @classmethod
@@ -53,30 +55,36 @@ class Rows:
     def sequences(self) -> list[Sequence]:
         return [job.sequences[0] for job in self.jobs]
 
-    def extend(self, context: Context, tokens: list[list[int]], num_wanted: list[int]) -> list[Tensor | None]:
+    def extend(
+        self, context: Context, tokens: list[list[int]], num_wanted: list[int], publishes: bool = True
+    ) -> list[Tensor | None]:
         """Append tokens to each row, and return the logits of the last `num_wanted` of them, if there are any."""
         call, lengths = Call(), [len(sequence.tokens) for sequence in self.sequences]
         try:
-            with self.engine.editing():
-                twins = self._append(call, context, tokens, num_wanted)
-                self.engine.add(job for row, job in enumerate(self.jobs) if tokens[row] and row not in twins)
+            twins = self._append(call, context, tokens, num_wanted, publishes)
             self.engine.wait(lambda: not call.jobs)
             if call.error:
                 raise call.error
+            logits = self._take_logits()
         except BaseException:
             self.engine.abort(call)
             self.truncate(lengths)
             raise
-        with self.engine.editing():  # on the engine's stream, which another thread's step may have used
-            pieces = [job.logits.pop(position) for job in self.jobs for position in sorted(job.logits)]
-            logits = torch.stack(pieces) if pieces else None
         counts = [0 if row in twins or not new else max(1, num_wanted[row]) for row, new in enumerate(tokens)]
         results = [None] * len(counts) if logits is None else hand_over(logits).split(counts)
         if twins:
             self.select([twins.get(row, row) for row in range(len(self.jobs))])
         return [results[twins.get(row, row)] if wanted else None for row, wanted in enumerate(num_wanted)]
 
-    def _append(self, call: Call, context: Context, tokens: list[list[int]], num_wanted: list[int]) -> dict[int, int]:
+    @exclusive
+    def _take_logits(self) -> Tensor | None:
+        pieces = [job.logits.pop(position) for job in self.jobs for position in sorted(job.logits)]
+        return torch.stack(pieces) if pieces else None
+
+    @exclusive
+    def _append(
+        self, call: Call, context: Context, tokens: list[list[int]], num_wanted: list[int], publishes: bool
+    ) -> dict[int, int]:
         """Returns, for each new row that repeats an earlier one, that row: it is computed once and forked."""
         firsts: dict[tuple[int, ...], int] = {}
         twins = {}
@@ -87,37 +95,39 @@ class Rows:
                     twins[row] = first
             job.num_earlier = len(sequence.tokens)
             sequence.tokens += new
+            sequence.publishes &= publishes
             sequence.num_wanted = max(1, num_wanted[row])
             job.call, job.context, job.row, job.logits = call, context, row, {}
+        self.engine.add(job for row, job in enumerate(self.jobs) if tokens[row] and row not in twins)
         return twins
 
+    @exclusive
     def keep_exact(self, error: Exception) -> None:
         """From now on the tokens no longer explain the KV: it is kept from others, and to lose it is an `error`."""
-        with self.engine.editing():
-            for job, sequence in zip(self.jobs, self.sequences, strict=True):
-                sequence.salt, sequence.hashes, job.if_lost = None, [], error
+        for job, sequence in zip(self.jobs, self.sequences, strict=True):
+            sequence.salt, sequence.hashes, job.if_lost = None, [], error
 
+    @exclusive
     def select(self, indices: list[int]) -> None:
-        with self.engine.editing():
-            old, self.jobs[:] = self.jobs[:], self._fork(indices)
-            for job in old:
-                self.engine.finish(job)
+        old, self.jobs[:] = self.jobs[:], self._fork(indices)
+        for job in old:
+            self.engine.finish(job)
 
+    @exclusive
     def copy(self) -> "Rows":
         """A copy-on-write fork."""
-        with self.engine.editing():
-            return Rows(self.engine, self._fork(list(range(len(self.jobs)))))
+        return Rows(self.engine, self._fork(list(range(len(self.jobs)))))
 
+    @exclusive
     def truncate(self, lengths: list[int]) -> None:
-        with self.engine.editing():
-            tables = self.engine.store.tables
-            for job, sequence, length in zip(self.jobs, self.sequences, lengths, strict=True):
-                if sequence.num_evicted and length < sequence.num_computed:
-                    self.engine.finish(job)  # evictions cannot be undone, only replayed
-                tables.truncate(sequence, length, job.swapped)
-                sequence.num_prompt_tokens = min(sequence.num_prompt_tokens, length)
-                job.swapped &= bool(sequence.tables)
-                self.engine.scheduler.park(job)
+        tables = self.engine.store.tables
+        for job, sequence, length in zip(self.jobs, self.sequences, lengths, strict=True):
+            if sequence.num_evicted and length < sequence.num_computed:
+                self.engine.finish(job)  # evictions cannot be undone, only replayed
+            tables.truncate(sequence, length, job.swapped)
+            sequence.num_prompt_tokens = min(sequence.num_prompt_tokens, length)
+            job.swapped &= bool(sequence.tables)
+            self.engine.scheduler.park(job)
 
     def close(self) -> None:
         self.engine.drop_later(self.jobs)

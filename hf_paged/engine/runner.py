@@ -43,6 +43,9 @@ class Model(Protocol):
     def max_positions(self) -> int | None:
         """The size of a learned position table."""
 
+    def addresses(self) -> list[int]:
+        """Where its parameters lie now. It is the same list for as long as none has moved."""
+
     def __call__(self, step: Step) -> Tensor:
         """Return `[len(step.logit_indices), vocabulary]`."""
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 
 from hf_paged.engine.arena import Arena, TensorArena, new_arena
-from hf_paged.engine.memory import Account, Charge, is_out_of_memory
+from hf_paged.engine.memory import Account, Charge
 from hf_paged.engine.pages import can_map
 from hf_paged.engine.transfer import upload
 from hf_paged.engine.world import World
+from hf_paged.errors import is_out_of_memory
 from hf_paged.kernels.interface import Backend, LayerKV, LayerSpec
 
 HOST = torch.device("cpu")

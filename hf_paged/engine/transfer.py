@@ -1,12 +1,14 @@
 """Moves data between the host and a GPU without stalling either, and keeps the engine's work in order on the GPU."""
 
 import functools
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -38,23 +40,32 @@ def _engine_stream(device: torch.device) -> Any:
     return torch.cuda.current_stream(device)  # at first use, which is nearly always the default stream
 
 
-@contextmanager
-def on_engine_streams(devices: Iterable[torch.device]) -> Iterator[None]:
-    """Queue work on the one stream of each GPU that touches the pools, whichever thread and stream call.
-
-    The work comes after all that the caller has queued, and before all that it queues next.
-    """
-    with ExitStack() as stack:
-        for device in devices:
-            if device.type == "cuda" and (caller := torch.cuda.current_stream(device)) != _engine_stream(device):
-                _engine_stream(device).wait_stream(caller)
-                stack.callback(caller.wait_stream, _engine_stream(device))
-                stack.enter_context(torch.cuda.stream(_engine_stream(device)))
-        yield
-
-
 def hand_over(tensor: Tensor) -> Tensor:
     """Tell the allocator that the caller's stream will use a tensor that was made on the engine's."""
     if tensor.is_cuda and (caller := torch.cuda.current_stream(tensor.device)) != _engine_stream(tensor.device):
         tensor.record_stream(caller)
     return tensor
+
+
+def run_on_pools(devices: Iterable[torch.device], work: Callable[[], T]) -> T:
+    """Run work that touches KV pools. They outlive a caller's inference mode, so they must be made outside it.
+
+    On a GPU it goes on the engine's one stream, whichever thread and stream call: after all that the caller has queued,
+    and before all that it queues next.
+
+    Only what must change is entered: a context whose exit Ctrl-C has skipped would stay on for the thread.
+    """
+    gpus = [device for device in devices if device.type == "cuda"]
+    if not (gpus or torch.is_inference_mode_enabled() or torch.is_grad_enabled()):
+        return work()
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if torch.is_grad_enabled():
+            stack.enter_context(torch.no_grad())
+        for device in gpus:
+            if (caller := torch.cuda.current_stream(device)) != _engine_stream(device):
+                _engine_stream(device).wait_stream(caller)
+                stack.callback(caller.wait_stream, _engine_stream(device))
+                stack.enter_context(torch.cuda.stream(_engine_stream(device)))
+        return work()

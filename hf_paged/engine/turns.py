@@ -1,52 +1,81 @@
-"""Callers take turns at driving an engine, so there is no background thread to start or stop."""
+"""Callers take turns at driving an engine, so there is no background thread to start or stop.
 
+Ctrl-C can strike on entry to any Python function, a context manager's exit included. So the lock is let go by a plain
+`finally`, and a waiter that is never woken looks again by itself.
+"""
+
+import functools
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+
+from hf_paged.engine.forking import call_after_fork
+from hf_paged.errors import PagedError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+POLL_SECONDS = 0.1
+
+
+def exclusive(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R]:
+    """Run a method through its object's `edit`, which keeps other threads out."""
+
+    @functools.wraps(method)
+    def edit(owner: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return cast(R, owner.edit(lambda: method(owner, *args, **kwargs)))
+
+    return edit
 
 
 class Turns:
     """A lock for which short edits go before the next step, and whose waiters leave as soon as their work is done."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._renew()
+        call_after_fork(self._renew)
+
+    def _renew(self) -> None:
+        self._lock = threading.RLock()  # for its owner check: only the thread that holds it can release it
         self._holder: int | None = None
-        self._editors: set[int] = set()
+        self._waiters: dict[SimpleQueue[None], bool] = {}  # and whether each wants to edit
 
-    @contextmanager
-    def edit(self, wait: bool = True) -> Iterator[bool]:
-        """Hold the engine between two steps. Yields False if it is taken and `wait` is off."""
-        me = threading.get_ident()
-        if self._holder == me:
-            yield wait
-            return
-        try:
-            with self._changed:
-                self._editors.add(me)
-                if self._changed.wait_for(lambda: self._holder is None, None if wait else 0):
-                    self._holder = me
-            yield self._holder == me
-        finally:
-            self._leave(me)
+    @property
+    def is_mine(self) -> bool:
+        return self._holder == threading.get_ident()
 
-    def drive(self, step: Callable[[], None], done: Callable[[], bool]) -> None:
+    def edit(self, work: Callable[[], object], wait: bool = True) -> None:
+        """Run `work` between two steps. Without `wait`, skip it if the engine is taken."""
+        self._take(work, is_edit=True, give_up=lambda: not wait)
+
+    def drive(self, step: Callable[[], object], done: Callable[[], bool]) -> None:
         """Run one step, unless another thread's steps get the work `done` first."""
-        me = threading.get_ident()
-        try:
-            with self._changed:
-                self._changed.wait_for(lambda: done() or (self._holder is None and not self._editors))
-                if done():
-                    return
-                self._holder = me
-            step()
-        finally:
-            self._leave(me)
+        if self.is_mine:
+            raise PagedError("generate was called from within a step of the same model: call it afterwards")
+        self._take(lambda: done() or step(), is_edit=False, give_up=done)
 
-    def _leave(self, me: int) -> None:
-        with self._changed:
-            self._editors.discard(me)
-            if self._holder == me:
-                self._holder = None
-                self._changed.notify_all()
-            elif self._holder is None and not self._editors:
-                self._changed.notify_all()
+    def _take(self, work: Callable[[], object], is_edit: bool, give_up: Callable[[], bool]) -> None:
+        me, alarm = threading.get_ident(), SimpleQueue[None]()
+        try:
+            self._waiters[alarm] = is_edit
+            while not ((is_edit or not any(self._waiters.values())) and self._lock.acquire(blocking=False)):
+                if give_up():
+                    return
+                try:  # noqa: SIM105
+                    alarm.get(timeout=POLL_SECONDS)
+                except Empty:
+                    pass
+            self._holder = me
+            work()
+        finally:
+            try:
+                if self._holder == me:
+                    self._holder = None
+                self._lock.release()
+            except RuntimeError:  # it was never taken
+                pass
+            finally:
+                self._waiters.pop(alarm, None)
+                for other in list(self._waiters):
+                    other.put(None)

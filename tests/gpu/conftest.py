@@ -31,6 +31,7 @@ def fresh_verdicts():
     """For a test that changes which backends work."""
 
     def forget():
+        selection.reported.clear()
         for value in vars(selection).values():
             getattr(value, "cache_clear", bool)()
 

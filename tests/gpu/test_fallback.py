@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import hf_paged
-from hf_paged.engine.memory import is_out_of_memory
 from tests.gpu.support import ENDLESS, SCORED, check, on_gpu, pair, syncs_by_step
 from tests.models import tiny
 from tests.test_parity import FAMILIES

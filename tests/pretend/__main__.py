@@ -16,8 +16,10 @@ def install():
     # Libraries that ask at import whether there is a GPU would go on to ask the driver.
     import transformers.models.llama.modeling_llama  # noqa: F401
 
+    from hf_paged.patches.foreign import UTILITIES
     from tests.pretend import cuda, kernels, machine, operators
 
+    UTILITIES.append("tests.pretend")  # it stands for torch's own code
     operators.install()
     cuda.install()
     kernels.install()

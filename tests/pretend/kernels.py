@@ -93,11 +93,14 @@ def _find(kv):
     def find(writes):
         pools = []
         for address, (dtype, shape, strides) in zip(table.tolist(), layouts, strict=True):
-            if address not in allocations:
+            base = next((start for start, each in list(allocations.items()) if 0 <= address - start < each.size), None)
+            if base is None:
                 raise AssertionError("a kernel uses a pool that has been freed")
-            enqueue(device, {address}, {address} if writes else set(), "a kernel")
-            size = allocations[address].size
-            pools.append(host_memory(address, size, dtype, 0, (size // dtype.itemsize // strides[0], *shape), strides))
+            enqueue(device, {base}, {base} if writes else set(), "a kernel")
+            size, offset = allocations[base].size, (address - base) // dtype.itemsize
+            pools.append(
+                host_memory(base, size, dtype, offset, (size // dtype.itemsize // strides[0], *shape), strides)
+            )
         return LayerKV(*pools)
 
     return find
