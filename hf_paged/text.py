@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -103,6 +104,11 @@ class TextGenerator:
 
     def stream(self, prompt: Prompt, **generate_kwargs: Any) -> Generator[str, None, None]:
         """Yield the completion in pieces. Closing or dropping the iterator ends the work and frees its blocks."""
+        return self._stream(prompt, generate_kwargs)
+
+    def _stream(
+        self, prompt: Prompt, generate_kwargs: dict[str, Any], interrupted: Callable[[], bool] = bool
+    ) -> Generator[str, None, None]:
         prompt = checked(prompt, "the prompt")
         model, tokenizer = self._load()
         settings = self._settings(model, tokenizer, generate_kwargs)
@@ -112,7 +118,7 @@ class TextGenerator:
 
         def pieces() -> Generator[str, None, None]:
             with contextlib.closing(stream_tokens(_call(model, tokens, settings))) as generated:
-                yield from decode_pieces(tokenizer, generated)
+                yield from decode_pieces(tokenizer, itertools.takewhile(lambda _: not interrupted(), generated))
 
         return pieces()
 
@@ -128,12 +134,14 @@ class TextGenerator:
 
     async def astream(self, prompt: Prompt, **generate_kwargs: Any) -> AsyncGenerator[str, None]:
         """As `stream`."""
+        cancelled = threading.Event()  # a piece of text may take many steps
         async with _worker() as run:
-            pieces = await run(lambda: self.stream(prompt, **generate_kwargs))
+            pieces = await run(lambda: self._stream(prompt, generate_kwargs, cancelled.is_set))
             try:
                 while (piece := await run(lambda: next(pieces, None))) is not None:
                     yield piece
             finally:
+                cancelled.set()
                 await asyncio.shield(run(pieces.close))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -34,6 +34,9 @@ class Submission:
         config, repeats = prepared.config, prepared.repeats
         prompts = unpad(prepared.host_ids[::repeats], prepared.mask[::repeats])
         check_rows(snapshot, prompts, [len(prompt) for prompt in prompts])
+        # Read now, as each value that is still on a GPU costs a sync.
+        pad, eos = compat.pad_token(config), compat.eos_tokens(config)
+        self._pad, self._eos = None if pad is None else int(pad), [] if eos is None else eos.tolist()
         seed = runtime.world.draw_seed() if config.do_sample else 0
         self.rules = make_rules(prepared.host_ids, prepared.processors, prepared.criteria, config, seed)
         self.outputs = [array("i") for _ in range(len(prepared.input_ids))]
@@ -96,8 +99,7 @@ class Submission:
         warn_as_stock(self.prepared.criteria, self.prepared.input_ids.shape[1] + max(map(len, rows)))
         if self.beams:
             return self._beam_result()
-        pad = compat.pad_token(self.prepared.config)
-        sequences = self._sequences(self.prepared.input_ids, self.outputs, 0 if pad is None else int(pad))
+        sequences = self._sequences(self.prepared.input_ids, self.outputs, self._pad or 0)
         if not self.prepared.config.return_dict_in_generate:
             return sequences
         return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE: self._cache(sequences)})
@@ -121,8 +123,7 @@ class Submission:
 
     def _beam_jobs(self, prompts: list[list[int]]) -> list[BeamJob]:
         config = self.prepared.config
-        width, eos = config.num_beams, compat.eos_tokens(config)
-        num_eos = 0 if eos is None else len(eos)
+        width, num_eos = config.num_beams, len(self._eos)
         ranked = bool(config.do_sample) and ranks_sampled_beams()
         settings = BeamSettings(
             width, max(2, 1 + num_eos) * width, config.length_penalty, config.early_stopping, ranked
@@ -135,8 +136,7 @@ class Submission:
 
     def _beam_result(self) -> Any:
         config, input_ids = self.prepared.config, self.prepared.input_ids
-        pad, eos = compat.pad_token(config), compat.eos_tokens(config)
-        fill = -1 if eos is None else int(pad or eos[0])
+        fill = (self._pad or self._eos[0]) if self._eos else -1
         best = [(job.row, hypothesis) for job in self.beams for hypothesis in job.best[: config.num_return_sequences]]
         sequences = self._sequences(
             input_ids[upload([row for row, _ in best], input_ids.device)], [list(h.tokens) for _, h in best], fill
@@ -148,7 +148,9 @@ class Submission:
             input_ids, [list(beam.tokens) for job in self.beams for beam in job.beams], max(fill, 0)
         )
         return GenerateBeamDecoderOnlyOutput(
-            sequences=sequences, beam_indices=parents.to(input_ids.device, torch.int32), **{CACHE: self._cache(running)}
+            sequences=sequences,
+            beam_indices=upload(parents, input_ids.device, torch.int32),
+            **{CACHE: self._cache(running)},
         )
 
     @staticmethod

@@ -23,8 +23,9 @@ from hf_paged.kernels.conformance import product_error
 from hf_paged.options import Options
 from hf_paged.patches import attention, compat
 from hf_paged.patches.assembly import assemble, gpus, input_device, is_training, ordinary_tokens, stock_layers
-from hf_paged.patches.audit import Audit, Operators
+from hf_paged.patches.audit import Audit
 from hf_paged.patches.inventory import Inventory
+from hf_paged.patches.operators import OpenSlices, Operators
 from hf_paged.patches.packed import PackedModel
 from hf_paged.patches.sharding import other_sharding
 from hf_paged.patches.survey import NotPageable
@@ -96,7 +97,7 @@ def _check_structure(model: Any) -> None:
 
 def _bypassed(code: CodeType) -> NotPageable:
     return NotPageable(
-        f"it runs {code.co_qualname} as part of its attention, masks or cache, which the kernels would replace",
+        f"it runs {code.co_qualname} within attention, a mask or the loop of generate, which the kernels would replace",
         "To use them, take that code out, or select attn_implementation='sdpa'",
     )
 
@@ -132,7 +133,7 @@ def _check_foreign_code(model: Any, audit: Audit, inputs: dict[str, Tensor], pac
         positions = torch.arange(length, device=ids.device)[None]
         everything = list(range(length)) if packed.is_spread else positions[0].clone()
         arguments = {"use_cache": False} | ({"logits_to_keep": everything} if packed.selects_logits else {})
-        with Operators((ids, positions), poisoned) as operators:
+        with Operators((ids, positions), poisoned) as operators, OpenSlices(operators):
             logits = attention.run_view(view, _EachTokenAlone(), ids, positions, **arguments).logits[0]
         return operators, logits
 

@@ -141,7 +141,7 @@ def _is_replaceable(cache: Any) -> bool:
 
 def _why_cache(runtime: Runtime, call: Prepared, snapshot: Snapshot) -> str | None:
     config, model = call.config, runtime.model
-    if call.loop == "_assisted_decoding":
+    if call.loop == LOOPS["assisted_generation"]:
         return "decoding is assisted. Leave out assistant_model and prompt_lookup_num_tokens"
     if call.model_arguments.get("inputs_embeds") is not None:
         return "the model is given inputs_embeds. Pass input_ids where you can"

@@ -1,6 +1,7 @@
 """Tiny random models, and comparisons with stock."""
 
 import copy
+import re
 
 import torch
 from tokenizers import Tokenizer, decoders
@@ -58,6 +59,7 @@ def assert_route(model, route, backend="cpu"):
     assert (stats.route, stats.backend) == (route, backend if route in ("continuous", "lockstep") else None), (
         stats.reason
     )
+    assert stats.reason is None or re.search(r"\S\. [A-Z]\w* \w", stats.reason), f"no remedy in: {stats.reason}"
 
 
 def assert_same(actual, expected):
@@ -85,6 +87,11 @@ def check(stock, paged, route="continuous", backend="cpu", **arguments):
     assert_route(paged, route, backend)
     assert_same(actual, expected)
     return actual
+
+
+def fused_modules(model):
+    view = model._hf_paged.runtime.snapshot().packed.view
+    return {type(module).__name__ for module in list(view.modules())[1:] if "forward" in vars(module)}
 
 
 def byte_tokenizer(pad=False):

@@ -16,7 +16,19 @@ from hf_paged.patches.probe import _relative_error
 from hf_paged.patches.routing import KNOWN_FIELDS
 from tests import sweep
 from tests.differential import Recorder
-from tests.models import VOCAB, assert_route, batch, byte_tokenizer, check, padded, pair, prompts, text_model, tiny
+from tests.models import (
+    VOCAB,
+    assert_route,
+    batch,
+    byte_tokenizer,
+    check,
+    fused_modules,
+    padded,
+    pair,
+    prompts,
+    text_model,
+    tiny,
+)
 
 AS_DICT = {"return_dict_in_generate": True}
 ARGUMENTS = {
@@ -237,6 +249,7 @@ def test_the_same_text_with_two_images():
     inputs = padded([[VOCAB - 1] * 4 + [5, 6, 7, 8, 9]])
     outputs = [check(stock, paged, "cache", **inputs, pixel_values=torch.randn(1, 3, 8, 8) * 9) for _ in range(2)]
     assert not torch.equal(*outputs)
+    assert "the prompt has images" in hf_paged.stats(paged).reason
 
 
 def test_an_encoder_decoder():
@@ -273,11 +286,6 @@ def test_an_unknown_attention_argument_lowers_the_route():
     stock, paged = pair(model)
     check(stock, paged, "cache", **batch(9, 4))
     assert "novelty" in hf_paged.stats(paged).reason
-
-
-def fused_modules(model):
-    view = model._hf_paged.runtime.snapshot().packed.view
-    return {type(module).__name__ for module in list(view.modules())[1:] if "forward" in vars(module)}
 
 
 def has_shortcut(model):

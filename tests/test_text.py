@@ -10,6 +10,8 @@ import pytest
 import torch
 from datasets import Dataset, load_from_disk
 from datasets.fingerprint import Hasher, dumps
+from PIL import Image
+from transformers import T5Config, T5ForConditionalGeneration
 
 import hf_paged
 from hf_paged import TextGenerator
@@ -157,6 +159,43 @@ def test_workers_after_the_parent_has_generated_and_fingerprints_across_processe
     assert result.stdout.split() == [Hasher.hash(make()), by_name]
     text_model(hidden_size=512, seed=1).save_pretrained(tmp_path)
     assert Hasher.hash(TextGenerator(tmp_path, max_new_tokens=8)) != by_name
+
+
+def test_an_encoder_decoder(tmp_path):
+    tokenizer = byte_tokenizer(pad=True)
+    sizes = {"vocab_size": 259, "d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "initializer_factor": 5.0}
+    torch.manual_seed(0)
+    model = T5ForConditionalGeneration(T5Config(**sizes, decoder_start_token_id=0, eos_token_id=2)).eval()
+    outputs = [model.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=6)[0] for text in TEXTS[:2]]
+    expected = tokenizer.batch_decode(outputs, skip_special_tokens=True)
+    assert all(expected)
+    model.save_pretrained(tmp_path)
+    for source in (model, tmp_path):
+        generator = TextGenerator(source, tokenizer, max_new_tokens=6)
+        assert generator.generate(TEXTS[:2]) == expected
+        assert "".join(generator.stream(TEXTS[1])) == expected[1]
+    assert_route(model, "stock")
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"content": [{"type": "image", "url": "cat.png"}, {"type": "text", "text": "What is this?"}]},
+        {"content": [{"type": "image_url", "image_url": {"url": "cat.png"}}]},
+        {"content": [{"type": "audio"}]},
+        {"content": "What is this?", "images": ["cat.png"]},
+        {"content": [Image.new("RGB", (2, 2)), "What is this?"]},
+    ],
+    ids=range(5),
+)
+def test_media_in_a_chat_is_refused(message):
+    with pytest.raises(ValueError, match=r"row 1 has a message with .* takes text alone"):
+        make().generate(["one", [{"role": "user"} | message]])
+
+
+def test_empty_media_fields_of_a_dataset_are_no_media():
+    message = {"role": "user", "content": [{"type": "text", "text": "Hi", "image": None}], "images": []}
+    assert make().generate([message]) == stock_completion([message])
 
 
 def test_pieces_never_split_a_character():

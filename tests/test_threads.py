@@ -1,7 +1,5 @@
 """Calls from several threads join one batch, and cannot harm each other."""
 
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -142,15 +140,3 @@ def test_a_row_past_its_positions_leaves_the_others_in_one_batch():
     for call, each in zip(calls[1:], good, strict=True):
         assert torch.equal(each.result(), stock.generate(**call))
     assert_route(paged, "continuous")
-
-
-def test_the_interpreter_exits_with_streams_left_open():
-    script = """
-import hf_paged
-from tests.models import byte_tokenizer, text_model
-generator = hf_paged.TextGenerator(text_model(), byte_tokenizer(), max_new_tokens=200, eos_token_id=999)
-streams = generator.stream("a"), generator.stream("b", max_time=1e6)
-print([bool(next(stream)) for stream in streams])
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
-    assert (result.returncode, result.stdout) == (0, "[True, True]\n"), result.stderr

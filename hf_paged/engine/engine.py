@@ -334,9 +334,11 @@ class Engine:
         self._scratch.clear()
         self._squeezed = False
         self.store = self._new_store()
+        known = cast(list[Job], [*self.scheduler.requests(), *self.scheduler.known])
+        jobs = [job for call in dict.fromkeys(job.call for job in known) for job in call.jobs]
+        self.scheduler.known.update(jobs)
         self.scheduler.restart(self.store.tables)
-        known = cast(list[Job], [*self.scheduler.waiting, *self.scheduler.known])
-        for job in [job for call in dict.fromkeys(job.call for job in known) for job in call.jobs]:
+        for job in jobs:
             if job.recover():
                 self.finish(job)
             else:

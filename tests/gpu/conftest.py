@@ -30,9 +30,11 @@ def machine():
 def fresh_verdicts():
     """For a test that changes which backends work."""
 
+    from hf_paged.kernels.triton.runtime import describe_gpu
+
     def forget():
         selection.reported.clear()
-        for value in vars(selection).values():
+        for value in (*vars(selection).values(), describe_gpu):
             getattr(value, "cache_clear", bool)()
 
     forget()

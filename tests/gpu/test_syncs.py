@@ -40,7 +40,8 @@ def test_a_call(mode, rows, machine):
         paged.generate(**arguments)
     assert_route(paged, "continuous", "triton")
     assert_few_syncs(steps, 6)
-    assert machine.syncs.total() <= len(steps) + 30, machine.syncs  # with those that prepare the call, mostly stock's
+    ours = sum(count for place, count in machine.syncs.items() if place.startswith("hf_paged/"))
+    assert ours <= len(steps) + 16, machine.syncs  # with those that read the call's arguments
 
 
 @pytest.mark.parametrize("client", ["pipeline", "text"])

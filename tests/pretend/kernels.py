@@ -93,7 +93,7 @@ def _find(kv):
     def find(writes):
         pools = []
         for address, (dtype, shape, strides) in zip(table.tolist(), layouts, strict=True):
-            base = next((start for start, each in list(allocations.items()) if 0 <= address - start < each.size), None)
+            base = next((start for start, each in allocations.copy().items() if 0 <= address - start < each.size), None)
             if base is None:
                 raise AssertionError("a kernel uses a pool that has been freed")
             enqueue(device, {base}, {base} if writes else set(), "a kernel")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tests.pretend.machine import allocate, current_stream, device_index, downloads, enqueue, machine, sync, thread
 
@@ -130,6 +131,9 @@ def addresses(tensors):
 
 
 def run(operator, *args, **kwargs):
+    if torch._C._len_torch_dispatch_stack():  # `torch.tensor` passes dispatch modes by, and so must its kernels
+        with _disable_current_modes():
+            return run(operator, *args, **kwargs)
     name = operator._opname
     if name in ONLY_METADATA:
         return operator.redispatch(HOST_KEYS, *args, **kwargs)
