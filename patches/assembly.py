@@ -79,6 +79,7 @@ def assemble(model: Any, options: Options, audit: Audit) -> PackedModel:
         type(output),
         shortcut,
         Placement(walk(model)),
+        compat.configs_that_switch_experts(model, view),
     )
 
 

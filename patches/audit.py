@@ -31,6 +31,7 @@ class Audit:
         self.classes: dict[type, None] = {}  # whose methods ran
         self.foreign: dict[CodeType, None] = {}  # of the last run
         self._given_tensors: set[CodeType] = set()
+        self._noted: dict[int, CodeType] = {}  # the libraries' code that needs no second look
         self._saved: list[tuple[Any, Any]] = []
         self._saved_ids: set[int] = set()
         self._opaque: FrameType | None = None
@@ -61,8 +62,9 @@ class Audit:
             if event == "return" and frame is self._opaque:
                 self._opaque = None
         elif event == "call":
-            self._enter(frame)
-        elif event == "c_call" and frame.f_code in self.foreign and argument.__name__ in OUTPUT_FUNCTIONS:
+            if id(frame.f_code) not in self._noted:
+                self._enter(frame)
+        elif event == "c_call" and argument.__name__ in OUTPUT_FUNCTIONS and frame.f_code in self.foreign:
             self._refuse(_side_effects(frame.f_code))
 
     def _enter(self, frame: FrameType) -> None:
@@ -75,15 +77,17 @@ class Audit:
             self._opaque = frame  # Transformers compiles FlexAttention
         elif foreign.is_foreign_code(code, frame.f_globals):
             self._enter_foreign(frame)
-        elif code not in self.code and not module.startswith("hf_paged."):
-            self.code[code] = frame.f_globals
+        elif module.startswith("hf_paged."):
+            self._noted[id(code)] = code
+        else:
+            self._noted[id(code)], self.code[code] = code, frame.f_globals
             if code.co_argcount and code.co_varnames[0] == "self":
                 self.classes[type(frame.f_locals["self"])] = None
 
     def _enter_foreign(self, frame: FrameType) -> None:
         code, variables = frame.f_code, dict(frame.f_locals)
-        if any(isinstance(value, torch._ops.OpOverload) and value.namespace == "aten" for value in variables.values()):
-            self._opaque = frame  # a device's own implementation of an operator
+        if code.co_name == "__del__" or any(map(_is_aside, variables.values())):
+            self._opaque = frame
             return
         self.code[code], self._culprit = frame.f_globals, code
         note_foreign_code()
@@ -120,6 +124,12 @@ class Audit:
         """Raised from the profile function, this stops the code before it has done anything."""
         self._refusal = self._refusal or refusal
         raise refusal
+
+
+def _is_aside(argument: Any) -> bool:
+    """A signal handler is given a frame, and a device's own implementation of an operator is given that operator."""
+    kind = type(argument)
+    return kind is FrameType or (issubclass(kind, torch._ops.OpOverload) and argument.namespace == "aten")
 
 
 def _side_effects(code: CodeType | None) -> NotPageable:

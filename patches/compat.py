@@ -170,3 +170,16 @@ def bias_matches_whole_row() -> bool:
     """Whether a biased sequence counts when all but its last token are the whole row."""
     ids = torch.ones(1, 1, dtype=torch.long, device="cpu")
     return bool(generation.SequenceBiasLogitsProcessor({(1, 0): 1.0})(ids, torch.zeros(1, 2, device="cpu")).any())
+
+
+def configs_that_switch_experts(model: Any, view: nn.Module) -> list[Any]:
+    """Transformers 5.17 decodes on a GPU with `batched_mm` in place of `grouped_mm`, which may sync at each layer."""
+    if not hasattr(model, "_optimize_model_for_decode") or model.device.type == "cpu":
+        return []
+    configs = {id(config): config for module in view.modules() if (config := vars(module).get("config")) is not None}
+    return [config for config in configs.values() if getattr(config, "_experts_implementation", None) == "grouped_mm"]
+
+
+def switch_experts(configs: list[Any], is_small_step: bool) -> None:
+    for config in configs:
+        config._experts_implementation_internal = "batched_mm" if is_small_step else "grouped_mm"

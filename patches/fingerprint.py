@@ -85,6 +85,12 @@ class Placement:
         self.num_moves = 0
         self._tables = [module._parameters.values() for module in modules if module._parameters]
         self._addresses: list[int] = []
+        self._buffers: list[int] = []
+
+    def note_buffers(self, addresses: list[int]) -> None:
+        """These are looked at once a call, since some forwards replace their buffers at each step."""
+        if addresses != self._buffers:
+            self._buffers, self._addresses = addresses, self._addresses[:]
 
     def read(self) -> list[int]:
         """Returns the very same list for as long as nothing has moved."""

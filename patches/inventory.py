@@ -47,6 +47,7 @@ class Inventory:
         self.has_compiled_parts = False
         self.seen: dict[int, Any] = dict.fromkeys(known)  # holds the objects, so that their ids are not reused
         self._code, self._enters_children = code or {}, enters_children
+        self._globals: set[tuple[int, str]] = set()
         self._views: list[Any] = []
         self._readers: list[Callable[[], Any]] = []
         self._values: list[Any] = []
@@ -102,15 +103,16 @@ class Inventory:
         pending, visited = [namespace], {id(namespace)}
         while pending:
             table = pending.pop()
-            for name in code.co_names:
-                value = table.get(name)
-                is_code = callable(value) or isinstance(value, ModuleType) or _is_registry(value)
-                if name in table and (is_code or (is_foreign and not foreign.is_library(str(table.get("__name__"))))):
+            takes_data = is_foreign and not foreign.is_library(str(table.get("__name__")))
+            for name in filter(table.__contains__, code.co_names):
+                value = table[name]
+                if isinstance(value, ModuleType) and id(vars(value)) not in visited:
+                    visited.add(id(vars(value)))
+                    pending.append(vars(value))
+                if (id(table), name) not in self._globals and (takes_data or _is_code(value)):
+                    self._globals.add((id(table), name))
                     self._readers.append(functools.partial(table.get, name))
                     self.add(value)
-                    if isinstance(value, ModuleType) and id(vars(value)) not in visited:
-                        visited.add(id(vars(value)))
-                        pending.append(vars(value))
 
     def _add_container(self, container: Any, depth: int) -> None:
         self.key.append(len(container))
@@ -210,6 +212,10 @@ class Inventory:
             for cell in function.__closure__ or ():
                 self._readers.append(functools.partial(_content, cell))
                 self.add(_content(cell))
+
+
+def _is_code(value: Any) -> bool:
+    return callable(value) or isinstance(value, ModuleType) or _is_registry(value)
 
 
 def _is_registry(value: Any) -> bool:

@@ -10,12 +10,14 @@ from hf_paged.engine.runner import Step
 from hf_paged.engine.storage import Layer
 from hf_paged.errors import PagedError
 from hf_paged.patches.attention import attention_dtype, run_view, run_with
+from hf_paged.patches.compat import switch_experts
 from hf_paged.patches.fingerprint import Placement
 from hf_paged.patches.survey import AttentionCall
 
 if TYPE_CHECKING:
     from hf_paged.patches.shortcut import Shortcut
 
+FEW_TOKENS = 8  # for which it pays to copy the weights of each token's experts
 CHANGED = "the model now calls its attention differently than when it was probed: leave it as it is during a call"
 
 
@@ -32,6 +34,7 @@ class PackedModel:
     output_type: type
     shortcut: "Shortcut | None"
     placement: Placement
+    expert_configs: list[Any]  # of the view, where its experts have a better form for a few tokens
 
     @property
     def backend(self) -> str:
@@ -48,6 +51,7 @@ class PackedModel:
 
     def __call__(self, step: Step) -> Tensor:
         handler = PackedPass(self.calls, step, self.addresses())
+        switch_experts(self.expert_configs, step.input_ids.shape[1] <= FEW_TOKENS)
         wanted = step.logit_indices
         # Not every model can compute no logits at all.
         kept, inputs = wanted if len(wanted) else wanted.new_zeros(1), (step.input_ids, step.position_ids)

@@ -18,7 +18,7 @@ from hf_paged.engine.memory import Account
 from hf_paged.engine.rows import Rows
 from hf_paged.engine.runner import Context
 from hf_paged.engine.world import World
-from hf_paged.errors import UnsupportedError, is_out_of_memory
+from hf_paged.errors import CapacityError, UnsupportedError, is_out_of_memory
 from hf_paged.kernels.conformance import product_error
 from hf_paged.options import Options
 from hf_paged.patches import attention, compat
@@ -59,7 +59,7 @@ def probe(model: Any, options: Options, world: World, audit: Audit) -> PackedMod
     except NotPageable:
         raise
     except Exception as error:
-        if isinstance(error, UnsupportedError) or is_out_of_memory(error):
+        if isinstance(error, UnsupportedError | CapacityError) or is_out_of_memory(error):
             raise  # neither is a fact about the model
         if "MaskRule" in str(error):
             raise NotPageable("it computes with its attention mask itself") from None
@@ -138,7 +138,7 @@ def _check_foreign_code(model: Any, audit: Audit, inputs: dict[str, Tensor], pac
         return operators, logits
 
     middle = AUDITED_LENGTH // 2
-    (many, logits), (one, _) = audit.run(lambda: (run(AUDITED_LENGTH, middle), run(1, None)))
+    (many, logits), (one, _) = run(AUDITED_LENGTH, middle), run(1, None)
     if many.by_place is not None:
         raise NotPageable(f"{many.by_place.co_qualname} picks or combines tokens by their place in a batch", PER_TOKEN)
     if logits.isnan().any(-1).cpu().index_fill(0, torch.tensor(middle, device="cpu"), False).any():

@@ -15,10 +15,11 @@ from transformers import DynamicCache, GenerationMixin
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from hf_paged.core.types import Counters
+from hf_paged.engine.capture import empty_cache
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.forking import call_after_fork, go_serial_if_forked
 from hf_paged.engine.gathered import GatheredPool
-from hf_paged.engine.memory import Account, configured_budget, return_cached_memory
+from hf_paged.engine.memory import Account, configured_budget
 from hf_paged.engine.runner import Context, autocast_state
 from hf_paged.errors import UnsupportedError
 from hf_paged.options import Options
@@ -136,14 +137,12 @@ class Runtime:
 
     def _follow(self, engine: Engine, packed: PackedModel, weights: Fingerprint) -> None:
         """Start a new epoch of prefixes if the model has changed, even if only for a while."""
+        packed.placement.note_buffers(weights.buffer_addresses)
         packed.addresses()
-        old, state = self._state, (packed, weights, packed.placement.num_moves)
-        if any(self.world.gather(old != state)):
+        state = packed, weights, packed.placement.num_moves
+        if any(self.world.gather(self._state != state)):
             self._epoch += 1
             engine.forget_prefixes()
-            # Graphs read the weights where they lie, so they outlast an optimizer step.
-            if old is None or old[0] is not packed or old[1].buffer_addresses != weights.buffer_addresses:
-                engine.forget_graphs()
             if self.world.size > 1:
                 engine.release()  # one rank may have done so alone
             self._state = state
@@ -178,7 +177,7 @@ class Runtime:
         self.gathered.shrink()
         for engine in list(self._engines):
             engine.release()
-        return_cached_memory()
+        empty_cache(also_pinned=True)
 
     def _engine_for(self, packed: PackedModel) -> Engine:
         budget = self.options.kv_budget

@@ -15,7 +15,9 @@ import torch
 from transformers import DynamicCache
 
 import hf_paged
+from hf_paged.patches.compat import penalises_every_sample
 from tests.models import EOS, PAD, VOCAB, assert_same, padded, tiny
+from tests.ties import TIE, is_rounding_tie
 
 MODELS = {
     "llama": {},
@@ -117,6 +119,24 @@ def draw_call(rng, stem, model):
     return call, rng.choice([None] * 20 + ["processor", "criterion", "cache"])
 
 
+def fastest_route(call, extra, options, model):
+    """What docs/routes.md promises for a drawn call."""
+    mask, has_cache = call["attention_mask"].bool(), call.get("use_cache", True) or "inputs_embeds" in call
+    if extra == "cache" and call.get("use_cache", True):
+        return "stock"
+    has_holes = bool((mask[:, :-1] & ~mask[:, 1:]).any())
+    gathers = {"inputs_embeds", "prompt_lookup_num_tokens", "output_hidden_states"} & set(call) or not mask[:, -1].all()
+    if gathers or options["route"] == "cache" or (has_holes and getattr(model.config, "sliding_window", None)):
+        return "cache" if has_cache else "stock"
+    is_scored = call.get("return_dict_in_generate") and {"output_scores", "output_logits"} & set(call)
+    has_callback = extra in ("processor", "criterion") or "prefix_allowed_tokens_fn" in call
+    is_repeated = max(call.get("num_beams", 1), call.get("num_return_sequences", 1)) > 1
+    is_uneven = "encoder_repetition_penalty" in call and is_repeated and not penalises_every_sample()
+    if is_scored or has_callback or is_uneven or options["route"] == "lockstep":
+        return "lockstep" if has_cache else "stock"
+    return "continuous"
+
+
 def outcome(model, call, extra, seed):
     recorder, call = Recorder(), dict(call)
     if extra == "processor":
@@ -156,11 +176,18 @@ def run_setup(seed, device="cpu"):
             elif isinstance(actual, Exception):
                 raise actual
             else:
-                assert_same(actual, expected)
-                assert seen == shown
+                assert stats.route == fastest_route(call, extra, options, stock), stats.reason
                 assert stats.backend == (options["backend"] if stats.route in ("continuous", "lockstep") else None)
                 assert stats.peak_blocks <= (options["num_blocks"] or stats.peak_blocks)
-                results.append(stats.route)
+                try:
+                    assert_same(actual, expected)
+                    assert seen == shown
+                    results.append(stats.route)
+                except AssertionError:
+                    again = functools.partial(outcome, stock, call, extra, seed)
+                    if not is_rounding_tie(lambda: again()[0], actual, "num_beams" in call):  # noqa: B023
+                        raise
+                    results.append(TIE)
         except Exception as error:
             raise AssertionError(
                 f"seed {seed}: {stock.config.model_type} {options} {call} {extra} {expected}"

@@ -59,7 +59,7 @@ def assert_route(model, route, backend="cpu"):
     assert (stats.route, stats.backend) == (route, backend if route in ("continuous", "lockstep") else None), (
         stats.reason
     )
-    assert stats.reason is None or re.search(r"\S\. [A-Z]\w* \w", stats.reason), f"no remedy in: {stats.reason}"
+    assert stats.reason is None or re.search(r"\S\. [A-Z]\w* \S", stats.reason), f"no remedy in: {stats.reason}"
 
 
 def assert_same(actual, expected):

@@ -1,8 +1,11 @@
 """A user's code runs as written: on the kernels if it computes token by token, and down a route otherwise."""
 
 import collections
+import cProfile
 import functools
+import gc
 import inspect
+import pstats
 import sys
 import types
 from types import SimpleNamespace
@@ -361,6 +364,21 @@ def test_a_librarys_own_hook_within_a_block_runs():
     for model in models:
         model.model.layers[0].self_attn.v_proj.register_forward_hook(hook)
     check_on_kernels(*models)
+
+
+def test_the_collectors_callbacks_and_a_profiler_are_no_part_of_a_model():
+    phases, thresholds = [], gc.get_threshold()
+    gc.callbacks.append(lambda phase, _: phases.append(phase))
+    gc.set_threshold(50)
+    try:
+        with cProfile.Profile() as profiler:
+            check(*pair(), **batch(9, 4))
+    finally:
+        gc.callbacks.pop()
+        gc.set_threshold(*thresholds)
+    assert phases
+    assert gc.isenabled()
+    assert "assert_route" in {name for _, _, name in pstats.Stats(profiler).stats}
 
 
 def test_a_torch_function_mode():

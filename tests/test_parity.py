@@ -11,7 +11,8 @@ from hf_paged.engine import engine
 from hf_paged.kernels import selection
 from hf_paged.kernels.cpu.fusions import CpuFusions
 from hf_paged.kernels.reference import ReferenceBackend
-from tests import differential
+from hf_paged.patches import routing
+from tests import changing, differential, ties
 from tests.models import EOS, assert_route, batch, check, padded, pair, prompts, tiny
 
 SCORED = {"return_dict_in_generate": True, "output_logits": True}
@@ -47,7 +48,30 @@ def test_block_sizes(block_size):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_drawn_calls(seed):
-    assert len(differential.run_setup(seed)) == differential.CALLS_PER_SETUP
+    assert ties.TIE not in differential.run_setup(seed)
+
+
+def test_drawn_calls_notice_a_call_that_leaves_the_kernels(monkeypatch):
+    monkeypatch.setattr(routing, "_why_cache", lambda *_: "it is tired. Let it rest")
+    for run in (differential.run_setup, changing.run_sequence):
+        with pytest.raises(AssertionError) as failure:
+            run(1)
+        assert "it is tired" in str(failure.value.__cause__)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_drawn_changes(seed):
+    assert ties.TIE not in changing.run_sequence(seed)
+
+
+@pytest.mark.parametrize("num_beams", [1, 2])
+def test_a_tie_is_told_from_a_wrong_token(num_beams):
+    model, call = tiny(), batch(9) | {"max_new_tokens": 2, "num_beams": num_beams}
+    other = model.generate(**call)
+    chosen, other[0, 9] = int(other[0, 9]), 96
+    assert not ties.is_rounding_tie(lambda: model.generate(**call), other, num_beams > 1)
+    model.lm_head.weight.data[96] = model.lm_head.weight.data[chosen] * (1 - 1e-6)
+    assert ties.is_rounding_tie(lambda: model.generate(**call), other, num_beams > 1)
 
 
 def test_rows_keep_their_order():

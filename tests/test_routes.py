@@ -34,6 +34,7 @@ AS_DICT = {"return_dict_in_generate": True}
 ARGUMENTS = {
     "continuous": [
         {"forced_bos_token_id": 5, "forced_eos_token_id": 7},
+        {"bad_words_ids": [[2]]},  # EOS alone, which leaves none
         {"use_cache": False},
         {"prefill_chunk_size": 3},
         {"cache_implementation": "dynamic"},

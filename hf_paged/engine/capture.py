@@ -13,53 +13,68 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hf_paged.engine.calls import watch_calls
+from hf_paged.engine.calls import watch_calls, without_collection
+from hf_paged.errors import is_out_of_memory
 
 Forward = Callable[[], object]
 SYNC_WARNING = "called a synchronizing CUDA operation"
 
-_lock = threading.Lock()  # torch allows one capture at a time in a process
+_lock = threading.RLock()  # torch allows one capture at a time in a process
 
 
 class HostSyncError(Exception):
     """A forward waits for the device, or reads host memory, so a graph cannot hold it."""
 
 
-class CudaCapture:
-    """Its graphs run one at a time, and their output is copied out at once, so they share one memory pool."""
+class _Capturer:
+    """A device's one stream for captures, and the one memory pool of its graphs, which all run on the engine's stream.
+
+    cuBLAS takes its workspace in a capture, and so from that pool, and other code may free it under the graphs that
+    use it. The pool's memory stays valid for as long as one of its graphs lives, so the first is kept for good.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.stream = device, torch.cuda.Stream(device)
         self.pool = torch.cuda.graph_pool_handle()
+        self._first: dict[Any, Any] = {}  # by pool
 
     def __call__(self, forward: Forward) -> Forward:
-        """Return what replays `forward`. A capture that fails can break the process, so it is rehearsed first."""
-        with _lock, torch.cuda.device(self.device):
-            current, stream = torch.cuda.current_stream(self.device), _capture_stream(self.device)
-            stream.wait_stream(current)
-            try:
-                # On this stream, so that cuBLAS sets up its workspace outside the graph. A first run may do more.
-                with torch.cuda.stream(stream):
-                    cause = _find_sync(forward) and _find_sync(forward)
-            finally:
-                current.wait_stream(stream)
-            if cause:
-                raise HostSyncError(cause)
-            graph = torch.cuda.CUDAGraph()
+        graph = torch.cuda.CUDAGraph()
+        try:
             # The outer stream context restores the current stream even if the capture's own exit raises.
             with (
-                torch.cuda.stream(current),
+                torch.cuda.stream(torch.cuda.current_stream(self.device)),
                 _spare_random_state(self.device) as restore,
-                torch.cuda.graph(graph, self.pool, stream, capture_error_mode="thread_local"),
+                torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"),
             ):
                 restore()
                 forward()
+        except BaseException as error:
+            if self.pool not in self._first or not is_out_of_memory(error):  # it may have ended, or still be recording
+                self.pool = torch.cuda.graph_pool_handle()
+            raise
+        self._first.setdefault(self.pool, graph)
         return graph.replay
 
 
-@functools.cache
-def _capture_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)
+_capturer = functools.cache(_Capturer)
+
+
+def capture(forward: Forward, device: torch.device) -> Forward:
+    """Return what replays `forward`. A capture that fails can break the process, so it is rehearsed first."""
+    with _lock, torch.cuda.device(device):
+        if cause := _find_sync(forward) and _find_sync(forward):  # a first run may have more to set up
+            raise HostSyncError(cause)
+        return without_collection(lambda: _capturer(device)(forward))  # to destroy an old graph would break it
+
+
+def empty_cache(also_pinned: bool = False) -> None:
+    """Hand what torch's allocators hold idle back to the system. That must not happen during a capture."""
+    if torch.cuda.is_initialized():
+        with _lock:
+            torch.cuda.empty_cache()
+            if also_pinned:
+                getattr(torch._C, "_host_emptyCache", bool)()  # it has no public name before torch 2.12
 
 
 @contextmanager

@@ -119,10 +119,6 @@ class Engine:
                 pool.forget(block)
 
     @exclusive
-    def forget_graphs(self) -> None:
-        self.graphs.clear()
-
-    @exclusive
     def release(self) -> None:
         """Forget cached prefixes, and give back all memory that no sequence holds."""
         self._scratch.clear()
@@ -167,7 +163,13 @@ class Engine:
         if not self.busy:
             self._scratch.clear()
             self._pressure.reset()
-            self.store.shrink(self.scheduler, keep_prefixes=True)
+            self.graphs.retry_deferred()
+            try:
+                self.store.shrink(self.scheduler, keep_prefixes=True)
+            except Exception as error:
+                if not is_out_of_memory(error) or self.world.size > 1:
+                    raise
+                self._restart()  # a smaller pool is a copy, for which there is no room
             for storage in self.store.storages:
                 storage.frugal = False
 

@@ -6,7 +6,6 @@ The kernels find the pool through a table of addresses, so graphs last while it 
 
 import logging
 import warnings
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
@@ -15,14 +14,15 @@ import torch
 from torch import Tensor
 
 from hf_paged.core.types import Chunk
-from hf_paged.engine.capture import CudaCapture, HostSyncError
+from hf_paged.engine.capture import HostSyncError, capture
 from hf_paged.engine.packing import pack
 from hf_paged.engine.runner import Context, Model, make_step
 from hf_paged.engine.store import Store
+from hf_paged.errors import is_out_of_memory
 
 logger = logging.getLogger("hf_paged")
 MIN_TOKENS = 1024
-MAX_FAILURES = 3  # one may be a passing lack of memory, or a router that rounding has flipped
+MAX_FAILURES = 3  # one may be a router that rounding has flipped
 TOLERANCE = {torch.float16: 0.02, torch.bfloat16: 0.1}  # sums by atomics round differently at each run
 
 
@@ -42,7 +42,8 @@ class Graph:
 @dataclass
 class ModelGraphs:
     addresses: list[int]  # of the weights that they read
-    by_shape: dict[tuple[int, int], Graph | None] = field(default_factory=dict)  # None where the forward syncs
+    by_shape: dict[tuple[int, int], Graph | None] = field(default_factory=dict)  # None where steps run eagerly
+    deferred: list[tuple[int, int]] = field(default_factory=list)  # shapes whose capture ran out of memory
     output: Tensor | None = None  # of the largest graph; the smaller ones use its first rows
 
     def find(self, rows: int, width: int) -> tuple[int, int] | None:
@@ -54,11 +55,17 @@ class DecodeGraphs:
         self._device, *others = {layer.spec.device for layer in store.layers}
         alone = not others and store.storages[0].world.size == 1
         self.usable = alone and self._device.type == "cuda" and all(la.backend.capturable for la in store.layers)
-        self._failures: WeakKeyDictionary[Model, Counter[str]] = WeakKeyDictionary()
+        self._failures: WeakKeyDictionary[Model, int] = WeakKeyDictionary()
+        self._has_told_of_syncs = False
         self.clear()
 
     def clear(self) -> None:
         self.graphs: WeakKeyDictionary[Model, ModelGraphs] = WeakKeyDictionary()
+
+    def retry_deferred(self) -> None:
+        for graphs in self.graphs.values():
+            while graphs.deferred:
+                del graphs.by_shape[graphs.deferred.pop()]
 
     def replay(
         self, context: Context, chunks: tuple[Chunk, ...], store: Store, chosen: Tensor | None, num_queued: int
@@ -67,7 +74,7 @@ class DecodeGraphs:
         # Autocast would keep casts of the weights from one capture to the next.
         if not self.usable or context.autocast or not all(c.end - c.start == c.num_logits == 1 for c in chunks):
             return None
-        if self._failures.setdefault(context.model, Counter())["failed"] >= MAX_FAILURES:
+        if self._failures.get(context.model, 0) >= MAX_FAILURES:
             return None
         addresses, size = context.model.addresses(), store.tables.spec.block_size
         if (graphs := self.graphs.get(context.model)) is None or graphs.addresses is not addresses:
@@ -77,13 +84,14 @@ class DecodeGraphs:
             # A batch passes through all the smaller buckets as it drains. The largest goes first, so that the others
             # fit in its memory.
             counts = {bucket(count, width, size)[0] for count in range(1, max(rows, num_queued) + 1)}
-            try:
-                for count in sorted(counts, reverse=True):
-                    if graphs.find(count, width) is None:
+            for count in sorted(counts, reverse=True):
+                if graphs.find(count, width) is None:
+                    try:
                         graphs.by_shape[count, width] = self._capture(context, chunks, store, chosen, (count, width))
-            except Exception as error:
-                self._give_up(context.model, error)
-                return None
+                    except Exception as error:
+                        if not self._excuse(error, graphs, (count, width)):
+                            self._count_failure(context.model, error)
+                            return None
         shape = graphs.find(rows, width)
         if shape is None or (graph := graphs.by_shape[shape]) is None:
             return None
@@ -93,7 +101,7 @@ class DecodeGraphs:
 
     def _capture(
         self, context: Context, chunks: tuple[Chunk, ...], store: Store, chosen: Tensor | None, shape: tuple[int, int]
-    ) -> Graph | None:
+    ) -> Graph:
         """Capture on padding alone, and check on the step's own rows, so that anything the graph has frozen shows."""
         graphs, padding = self.graphs[context.model], pack((), store.tables, shape)
         buffer = padding.upload(self._device)
@@ -104,19 +112,7 @@ class DecodeGraphs:
         if graphs.output is None or len(graphs.output) < shape[0]:
             graphs.output = torch.empty_like(forward())
         output = graphs.output[: shape[0]]
-        if not any(graph for each in self.graphs.values() for graph in each.by_shape.values()):
-            self._capturer = CudaCapture(self._device)  # a memory pool ends with its last graph
-        try:
-            replay = self._capturer(lambda: output.copy_(forward()))
-        except HostSyncError as cause:
-            self._failures[context.model]["syncs"] += 1
-            if self._failures[context.model]["syncs"] == 1:
-                logger.warning(
-                    "hf_paged: decoding %d rows without CUDA graphs, as the model's forward waits for the GPU (%s). "
-                    "Results are the same; larger batches hide the cost",
-                    *(shape[0], cause),
-                )
-            return None
+        replay = capture(lambda: output.copy_(forward()), self._device)
 
         chunks = chunks[: shape[0]]
         pack(chunks, store.tables, shape).upload(self._device, buffer, chosen)
@@ -127,9 +123,25 @@ class DecodeGraphs:
             raise RuntimeError("a replay differs from the eager step")
         return Graph(buffer, output, replay)
 
-    def _give_up(self, model: Model, error: Exception) -> None:
-        del self.graphs[model]
-        self._failures[model]["failed"] += 1
-        if self._failures[model]["failed"] == MAX_FAILURES:
+    def _excuse(self, error: Exception, graphs: ModelGraphs, shape: tuple[int, int]) -> bool:
+        """Let steps of this shape run eagerly, if the error says nothing of other shapes."""
+        if is_out_of_memory(error):
+            graphs.deferred.append(shape)
+        elif not isinstance(error, HostSyncError):
+            return False
+        elif not self._has_told_of_syncs:
+            self._has_told_of_syncs = True
+            logger.warning(
+                "hf_paged: decoding %d rows without CUDA graphs, as the model's forward waits for the GPU (%s). "
+                "Results are the same; larger batches hide the cost",
+                *(shape[0], error),
+            )
+        graphs.by_shape[shape] = None
+        return True
+
+    def _count_failure(self, model: Model, error: Exception) -> None:
+        self._failures[model] = self._failures.get(model, 0) + 1
+        if self._failures[model] == MAX_FAILURES:
+            del self.graphs[model]
             message = f"hf_paged: decoding without CUDA graphs, as capturing one failed: {error}"
             warnings.warn(message.splitlines()[0], RuntimeWarning, stacklevel=2)

@@ -156,13 +156,6 @@ def process_limits() -> Iterator[tuple[int, int]]:
                 yield limit - getattr(process.memory_info(), field), limit
 
 
-def return_cached_memory() -> None:
-    """Hand what torch's allocators hold idle back to the system, pinned host memory too."""
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
-        getattr(torch._C, "_host_emptyCache", bool)()  # it has no public name before torch 2.12
-
-
 def _reset() -> None:
     global _lock, _all, _tenants
     _lock, _all, _tenants = threading.RLock(), Account(), weakref.WeakSet()

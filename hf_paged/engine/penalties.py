@@ -97,6 +97,8 @@ class SequenceBias:
     matches_whole_row: bool  # whether those tokens count if nothing comes before them
 
     def __call__(self, history: History, scores: Tensor) -> Tensor:
+        if not self.biases:  # Transformers leaves EOS out of the bad words
+            return scores
         if self._largest_token >= scores.shape[1]:
             raise ValueError(
                 f"sequence_bias or bad_words_ids holds the token id {self._largest_token}, but the model's vocabulary "

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from hf_paged.engine.arena import Arena, TensorArena, new_arena
+from hf_paged.engine.capture import empty_cache
 from hf_paged.engine.memory import Account, Charge
 from hf_paged.engine.pages import can_map
 from hf_paged.engine.transfer import upload
@@ -18,6 +19,7 @@ from hf_paged.kernels.interface import Backend, LayerKV, LayerSpec
 HOST = torch.device("cpu")
 ALIGNMENT = 64
 MIN_GROWTH = 2 << 20  # bytes; each growth reads the free memory
+MAX_CACHED = 256 << 20  # of a former pool that torch may keep for reuse; to the system, the headroom is then not free
 
 
 class Layer(NamedTuple):
@@ -91,7 +93,7 @@ class Storage:
     def resize(self, size: int) -> None:
         """If this fails, the blocks below both the old and the new size stay usable."""
         if size != self.size or any(len(arena.rows) != size for arena in self.arenas):
-            self.kv = []
+            self.kv, outgrown = [], self.size * self.block_bytes
             self.size = min(self.size, size)
             try:
                 for arena in self.arenas:
@@ -101,6 +103,8 @@ class Storage:
             finally:
                 self.charge.count = self.size
                 self.kv = self._addressed(self._views())
+            if outgrown >= MAX_CACHED and any(device.type == "cuda" for device in self.charge.unit):
+                empty_cache()
         self.charge.count = size
 
     def copy_to(self, target: "Storage", sources: Sequence[int], targets: Sequence[int]) -> None:

@@ -267,7 +267,7 @@ def assert_fails_in_time(model, message):
 
 def during_a_forward(action):
     """On the second rank, which leaves the first inside one of the model's own collectives."""
-    return mock.patch("torch.nn.functional.silu", lambda *_, **__: action()) if RANK else contextlib.nullcontext()
+    return mock.patch("hf_paged.engine.runner.Context.run", lambda *_: action()) if RANK else contextlib.nullcontext()
 
 
 @registered

@@ -1,5 +1,6 @@
 """CUDA graphs are captured once, only where that is safe, and never change a token."""
 
+import gc
 import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,8 @@ import pytest
 import torch
 
 import hf_paged
-from hf_paged.engine import capture, store
+from hf_paged.engine import capture, graphs, store
+from hf_paged.patches import packed
 from tests import models
 from tests.gpu.support import ENDLESS, SCORED, check, graphs_of, on_gpu, pair
 from tests.models import tiny
@@ -44,6 +46,41 @@ def test_graphs_follow_the_weights():
     for model in (stock, paged):
         model.lm_head.weight.data = model.lm_head.weight.data.flip(0)
     check(stock, paged, **on_gpu(9, 3), **ENDLESS)
+    assert graphs_of(paged)
+
+
+def test_graphs_outlast_training_and_switches_of_mode():
+    models = stock, paged = pair()
+    held = []
+    for _ in range(2):
+        for is_training in (True, False):
+            check(stock.train(is_training), paged.train(is_training), **on_gpu(9), max_new_tokens=3)
+        for parameter in (parameter for model in models for parameter in model.parameters()):
+            parameter.data.mul_(0.9)
+        held.append(graphs_of(paged))
+    assert list(map(id, held[0])) == list(map(id, held[1])) != []
+
+
+def test_a_capture_that_runs_out_of_memory_is_tried_again_at_the_next_call(monkeypatch):
+    stock, paged = pair()
+    real, attempts = capture.capture, []
+
+    def short_of_memory(*arguments):
+        attempts.append(1)
+        if len(attempts) <= 2:
+            raise torch.OutOfMemoryError
+        return real(*arguments)
+
+    monkeypatch.setattr(graphs, "capture", short_of_memory)
+    for count in (1, 3):
+        check(stock, paged, **on_gpu(9, 3, 5), max_new_tokens=6)
+        assert len(graphs_of(paged)) == count
+    assert len(attempts) == 5
+
+
+def test_a_few_rows_of_experts_are_replayed():
+    stock, paged = pair(tiny("qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=16))
+    check(stock, paged, **on_gpu(9, 3), max_new_tokens=4)
     assert graphs_of(paged)
 
 
@@ -83,6 +120,7 @@ SYNCING = {
 def test_a_forward_that_syncs_never_begins_a_capture(cause, monkeypatch, caplog):
     begun = []
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: begun.append(1))
+    monkeypatch.setattr(packed, "FEW_TOKENS", 0)
     stock, paged = pair(SYNCING[cause]())
     with caplog.at_level(logging.WARNING, "hf_paged"):
         for _ in range(2):
@@ -104,8 +142,8 @@ def test_a_capture_that_fails_leaves_random_draws_working(machine, monkeypatch):
 
 @pytest.mark.parametrize(("bad_graphs", "kept"), [(1, True), (99, False)])
 def test_a_replay_that_differs_is_not_used(bad_graphs, kept, monkeypatch, recwarn):
-    real, count = capture.CudaCapture.__call__, iter(range(999))
-    monkeypatch.setattr(capture.CudaCapture, "__call__", lambda *a: real(*a) if next(count) >= bad_graphs else bool)
+    real, count = capture.capture, iter(range(999))
+    monkeypatch.setattr(graphs, "capture", lambda *a: real(*a) if next(count) >= bad_graphs else bool)
     stock, paged = pair()
     models.check(stock, paged, "continuous", "triton", **on_gpu(9, 3), **ENDLESS)
     assert bool(graphs_of(paged)) == kept
@@ -118,6 +156,7 @@ def test_another_thread_may_draw_during_a_capture(machine):
 
     def draw_elsewhere(name):
         if name == "embedding" and torch.cuda.is_current_stream_capturing():
+            assert not gc.isenabled()  # a collection may destroy an old graph, which would break the capture
             with ThreadPoolExecutor(1) as other:
                 draws.append(other.submit(torch.rand, 3, device="cuda").result())
 

@@ -8,6 +8,7 @@ import torch
 
 import hf_paged
 from hf_paged.engine import storage
+from hf_paged.engine.arena import TensorArena
 from hf_paged.engine.runner import Context
 from hf_paged.engine.sampling import Picker
 from tests.gpu.support import ENDLESS, SCORED, check, on_gpu, pair, samples
@@ -88,6 +89,32 @@ def test_work_that_does_not_fit_is_split_and_nothing_is_recomputed(where, monkey
     assert samples(paged, **arguments) == expected
     assert 0 < len(failures) <= 6
     assert hf_paged.stats(paged).computed_tokens == hf_paged.stats(roomy).computed_tokens
+
+
+def test_a_pool_that_has_no_room_to_shrink_costs_no_result(monkeypatch):
+    monkeypatch.setattr("hf_paged.engine.store.SLACK_BYTES", 0)
+    resize = TensorArena.resize
+
+    def only_growing(arena, count):
+        if 0 < count < len(arena.rows):
+            raise torch.OutOfMemoryError
+        resize(arena, count)
+
+    stock, paged = pair()
+    monkeypatch.setattr(TensorArena, "resize", only_growing)
+    for _ in range(2):
+        check(stock, paged, **on_gpu(9, 3), max_new_tokens=3)
+    assert hf_paged.stats(paged).committed_bytes == 0
+
+
+def test_an_outgrown_pool_goes_back_to_the_system(monkeypatch):
+    emptied = []
+    monkeypatch.setattr(storage, "MIN_GROWTH", 1)
+    stock, paged = pair()
+    monkeypatch.setattr(storage, "MAX_CACHED", 4096)
+    monkeypatch.setattr(storage, "empty_cache", lambda: emptied.append(1))
+    check(stock, paged, **on_gpu(9, 9), **ENDLESS)
+    assert emptied
 
 
 def test_top_p_after_top_k_sorts_nothing(machine):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from types import SimpleNamespace
 
 import torch
@@ -172,7 +173,7 @@ def install():
         synchronize=synchronize,
         CUDAGraph=Graph,
         graph=capture,
-        graph_pool_handle=lambda: (0, 1),
+        graph_pool_handle=itertools.count().__next__,
         is_current_stream_capturing=lambda: thread.capture is not None,
         mem_get_info=lambda device=None: (machine.memory - _allocated(device), machine.memory),
         memory_allocated=_allocated,

@@ -272,6 +272,8 @@ def _why_it_syncs(name, args, kwargs):
 def _host_form(operator):
     if operator._opname == "histc":  # which takes integers on a GPU only
         return lambda x, *args, **kwargs: operator(x.float(), *args, **kwargs).to(x.dtype)
+    if operator._opname in ("_softmax", "_log_softmax"):  # which widen float16 on a GPU only
+        return lambda x, dim, half_to_float: operator(x.float() if half_to_float else x, dim, False)
     if operator._opname in PRODUCTS and torch.backends.cuda.matmul.fp32_precision == "tf32":
         return lambda *args, **kwargs: operator(*args[:-2], *map(_as_tf32, args[-2:]), **kwargs)
     return operator
