@@ -2,25 +2,33 @@
 
 import dis
 import functools
+import logging
+import random
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from hf_paged.engine.calls import watch_calls
 from hf_paged.patches import foreign
+from hf_paged.patches.fingerprint import parameters
 from hf_paged.patches.inventory import PLAIN, Code, Inventory
+from hf_paged.patches.operators import draws_random_numbers
 from hf_paged.patches.survey import NotPageable
 from hf_paged.patches.tracing import note_foreign_code
 
 T = TypeVar("T")
 
-OUTPUT_FUNCTIONS = {"print", "write", "writelines"}
+# By these, foreign code reports to the world outside.
+OUTPUT_FUNCTIONS = {"print", "write", "writelines", "open", "put", "put_nowait", "send"}
+OUTPUT_MODULES = ("queue", "pickle", "pathlib", "multiprocessing", "asyncio", "socket", "tqdm", "torch.serialization")
 MAX_SAVED_ELEMENTS = 1 << 22  # of a tensor that foreign code might write to
 
 
@@ -35,12 +43,12 @@ class Audit:
         self._saved: list[tuple[Any, Any]] = []
         self._saved_ids: set[int] = set()
         self._opaque: FrameType | None = None
-        self._culprit: CodeType | None = None
+        self.culprit: CodeType | None = None
         self._refusal: NotPageable | None = None
 
     @property
     def has_foreign_code(self) -> bool:
-        return self._culprit is not None
+        return self.culprit is not None
 
     def takes_tensors(self, code: CodeType) -> bool:
         return code in self._given_tensors
@@ -48,12 +56,17 @@ class Audit:
     def run(self, work: Callable[[], T]) -> T:
         """Run a forward. If foreign code leaves a trace, that is undone, and the model is refused."""
         self.foreign, self._saved, self._saved_ids, self._opaque = {}, [], set(), None
+        generators = [(read, write, read()) for read, write in _generators(self.model)]
         try:
             return watch_calls(work, self._on_event)
         finally:
             if any([_restore(*saved) for saved in self._saved]):
-                self._refusal = self._refusal or _side_effects(self._culprit)
+                self._refusal = self._refusal or _side_effects(self.culprit)
             self._saved = []
+            for read, write, state in generators if self.foreign else ():
+                if _listed(read()) != _listed(state):
+                    write(state)
+                    self._refusal = self._refusal or draws_random_numbers(list(self.foreign)[-1])
             if self._refusal is not None:
                 raise self._refusal
 
@@ -61,6 +74,8 @@ class Audit:
         if self._opaque is not None:
             if event == "return" and frame is self._opaque:
                 self._opaque = None
+            elif event == "call" and frame.f_code is logging.Logger._log.__code__:
+                self._refuse_if_called_by_foreign_code(self._opaque)
         elif event == "call":
             if id(frame.f_code) not in self._noted:
                 self._enter(frame)
@@ -69,6 +84,12 @@ class Audit:
 
     def _enter(self, frame: FrameType) -> None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        if module == "unittest.mock":
+            self._refuse(
+                NotPageable("a part of it is a mock, which records its calls", "Patch it with a plain function")
+            )
+        if module.startswith(OUTPUT_MODULES):
+            self._refuse_if_called_by_foreign_code(frame)
         if foreign.is_utility(module):
             self._opaque = frame
         elif code.co_name == "compile_wrapper" and module.startswith("torch."):
@@ -89,7 +110,7 @@ class Audit:
         if code.co_name == "__del__" or any(map(_is_aside, variables.values())):
             self._opaque = frame
             return
-        self.code[code], self._culprit = frame.f_globals, code
+        self.code[code], self.culprit = frame.f_globals, code
         note_foreign_code()
         if code not in self.foreign:
             if _assigns_outer_variables(code):
@@ -109,6 +130,9 @@ class Audit:
     def _save(self, reach: Callable[[Inventory], None]) -> None:
         state = Inventory(self.code, enters_children=False)
         reach(state)
+        if state.has_thread_state and self.culprit is not None:
+            cause = f"{self.culprit.co_qualname} reads a thread's own state, and one thread runs the rows of all"
+            self._refuse(NotPageable(cause, "Keep that state in an ordinary attribute"))
         # Library modules that it merely calls may update themselves, as rotary embeddings do.
         library = [module for module in state.modules[1:] if not foreign.is_foreign_class(type(module))]
         exempt = {id(table) for module in library for table in (vars(module), module._buffers)}
@@ -120,10 +144,29 @@ class Audit:
                 self._saved_ids.add(~id(target))
                 self._saved.append((target, _copy(target)))
 
+    def _refuse_if_called_by_foreign_code(self, frame: FrameType) -> None:
+        if frame.f_back is not None and frame.f_back.f_code in self.foreign:
+            self._refuse(_side_effects(frame.f_back.f_code))
+
     def _refuse(self, refusal: NotPageable) -> None:
         """Raised from the profile function, this stops the code before it has done anything."""
         self._refusal = self._refusal or refusal
         raise refusal
+
+
+def _generators(model: Inventory) -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """How to read and write the state of each global random generator."""
+    gpus = {parameter.device for parameter in parameters(model.modules) if parameter.is_cuda}
+    return [
+        (random.getstate, random.setstate),
+        (np.random.get_state, np.random.set_state),
+        (torch.get_rng_state, torch.set_rng_state),
+        *((partial(torch.cuda.get_rng_state, gpu), partial(torch.cuda.set_rng_state, device=gpu)) for gpu in gpus),
+    ]
+
+
+def _listed(state: Any) -> list[Any]:
+    return [part.tolist() if hasattr(part, "tolist") else part for part in (state if type(state) is tuple else [state])]
 
 
 def _is_aside(argument: Any) -> bool:

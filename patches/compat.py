@@ -37,6 +37,7 @@ LAYER_FIELDS = {"keys", "values", "is_initialized", "sliding_window", "cumulativ
 WINDOW_TENSOR = "_sliding_window_tensor"
 # To miss one of these after a renaming costs only another probe, a fusion or a cache hit.
 BOOKKEEPING = {  # attributes that Transformers leaves on modules
+    "max_seq_len_cached",  # which shows in the rotary embedding's buffers
     "_is_hf_initialized",
     "_gradient_checkpointing_func",
     "_require_grads_hook",

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from hf_paged.patches.foreign import global_hook_tables, hook_tables
 from hf_paged.patches.inventory import Inventory
 
 PLAIN_TENSORS = (nn.Parameter, Tensor)
@@ -79,11 +80,15 @@ def layouts(modules: list[nn.Module]) -> list[Any]:
 
 
 class Placement:
-    """Follows the addresses of a model's parameters from step to step, to notice a swap that is undone later."""
+    """Follows the addresses of a model's parameters, and the number of its hooks, from step to step.
+
+    So a change that another thread makes during a call is noticed, even if it is undone before the next.
+    """
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self.num_moves = 0
         self._tables = [module._parameters.values() for module in modules if module._parameters]
+        self._hooks = [*global_hook_tables(), *(table for module in modules for table in hook_tables(module))]
         self._addresses: list[int] = []
         self._buffers: list[int] = []
 
@@ -96,6 +101,7 @@ class Placement:
         """Returns the very same list for as long as nothing has moved."""
         tensors = list(chain.from_iterable(self._tables))
         addresses = [tensor.data_ptr() if type(tensor) is nn.Parameter else id(tensor) for tensor in tensors]
+        addresses.append(sum(map(len, self._hooks)))
         if addresses != self._addresses:
             self.num_moves += 1
             self._addresses = addresses

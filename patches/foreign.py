@@ -116,8 +116,21 @@ def is_compiled(value: Any) -> bool:
 
 def is_foreign_hook(hook: Any) -> bool:
     """Whether a hook may expect the batch as the user gave it. PEFT's do, for `adapter_names` and the like."""
-    authors = (getattr(layer, "__globals__", {}).get("__name__") or type(layer).__module__ for layer in layers(hook))
-    return is_foreign(hook) or not all(_within(author, HOOK_AUTHORS) for author in authors)
+    return is_foreign(hook) or not all(_within(author, HOOK_AUTHORS) for author in _authors(hook))
+
+
+def describe_hook(hook: Any, owner: str) -> str:
+    author = next(_authors(hook), "")
+    if _within(author, ["peft"]):
+        return "PEFT treats rows or tokens differently, as for adapter_names or aLoRA. Use one plain adapter in a call"
+    remedy = (
+        "Make it permanent with prune.remove" if author == "torch.nn.utils.prune" else "Remove it while you generate"
+    )
+    return f"{owner} has the forward hook {name_of(hook)}, which must see the batch as you gave it. {remedy}"
+
+
+def _authors(callback: Any) -> Iterator[str]:
+    return (getattr(layer, "__globals__", {}).get("__name__") or type(layer).__module__ for layer in layers(callback))
 
 
 def is_passive_hook(hook: Any) -> bool:

@@ -6,8 +6,10 @@ Only if that fails is it taken again, and compared by value.
 
 import functools
 import operator
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from itertools import chain
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -27,6 +29,7 @@ IGNORED = (
     | {"_hf_paged", "_replicate_for_data_parallel", "_compiled_call_impl", "generate", "generation_config"}
     | BOOKKEEPING
 )
+THREAD_IDS = threading.get_ident, threading.current_thread
 MAX_DEPTH = 6  # of objects within objects, from a module or a function
 MAX_ITEMS = 4096  # a larger container counts by its identity and length
 
@@ -43,8 +46,9 @@ class Inventory:
         self.containers: list[Any] = []  # those that can change: dicts, lists, sets, deques and classes
         self.tensors: list[Tensor] = []  # other than parameters and buffers
         self.arrays: list[np.ndarray] = []
-        self.hook: str | None = None  # describes one that may expect the batch as the user gave it
+        self.hook: str | None = None  # why the model must step down, if a hook says so
         self.has_compiled_parts = False
+        self.has_thread_state = False
         self.seen: dict[int, Any] = dict.fromkeys(known)  # holds the objects, so that their ids are not reused
         self._code, self._enters_children = code or {}, enters_children
         self._globals: set[tuple[int, str]] = set()
@@ -119,6 +123,7 @@ class Inventory:
         if depth <= 0 or len(container) > MAX_ITEMS:
             self.key.append(id(container))
             self.seen[id(container)] = container
+            self.containers += [container] if isinstance(container, list | deque) else []  # a log, perhaps
             return
         if not isinstance(container, tuple | frozenset):
             self.containers.append(container)
@@ -131,6 +136,7 @@ class Inventory:
     def _add_object(self, value: Any, depth: int) -> None:
         kind = type(value)
         self.has_compiled_parts |= foreign.is_compiled(value)
+        self.has_thread_state |= issubclass(kind, threading.local | ContextVar) or any(value is f for f in THREAD_IDS)
         if issubclass(kind, nn.Module):
             self._add_module(value)
         elif issubclass(kind, Tensor):
@@ -181,7 +187,7 @@ class Inventory:
             self._views.append(dict.values(table))
             for hook in list(table.values()):
                 if foreign.is_foreign_hook(hook):
-                    self.hook = self.hook or f"{owner} has the forward hook {foreign.name_of(hook)}"
+                    self.hook = self.hook or foreign.describe_hook(hook, owner)
                 elif not foreign.is_passive_hook(hook):
                     self.add(hook)
 
@@ -210,8 +216,8 @@ class Inventory:
             for name in ("__defaults__", "__kwdefaults__", "__dict__"):
                 self._add_attribute(function, name, MAX_DEPTH)
             for cell in function.__closure__ or ():
-                self._readers.append(functools.partial(_content, cell))
-                self.add(_content(cell))
+                self._readers.append(functools.partial(cell_content, cell))
+                self.add(cell_content(cell))
 
 
 def _is_code(value: Any) -> bool:
@@ -228,7 +234,7 @@ def _slots(kind: type) -> list[str]:
     return [name for name, member in vars(kind).items() if type(member).__name__ == "member_descriptor"]
 
 
-def _content(cell: Any) -> Any:
+def cell_content(cell: Any) -> Any:
     try:
         return cell.cell_contents
     except ValueError:  # a variable that is not yet set

@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import CodeType
 from typing import Any
 
@@ -25,11 +25,11 @@ from hf_paged.patches import attention, compat
 from hf_paged.patches.assembly import assemble, gpus, input_device, is_training, ordinary_tokens, stock_layers
 from hf_paged.patches.audit import Audit
 from hf_paged.patches.inventory import Inventory
-from hf_paged.patches.operators import OpenSlices, Operators
+from hf_paged.patches.operators import Lengths, Operators
 from hf_paged.patches.packed import PackedModel
 from hf_paged.patches.sharding import other_sharding
-from hf_paged.patches.survey import NotPageable
-from hf_paged.patches.view import make_view, shallow_copy
+from hf_paged.patches.survey import NO_REMEDY, NotPageable
+from hf_paged.patches.view import make_view, shallow_copy, walk
 
 LENGTHS = (7, 4)  # of the two prompts
 NUM_STEPS = 3
@@ -37,12 +37,21 @@ AUDITED_LENGTH = 13  # which is hardly ever the size of another dimension
 # Of the logits' error against their spread. In half precision the median counts, as rounding can flip a router.
 TOLERANCE = {torch.float16: 0.04, torch.bfloat16: 0.15}
 TOLERANCE_FP32 = 2e-3
-CHECK_WEIGHTS = "Check that its weights are loaded and finite, or try a wider dtype"
+CHECK_WEIGHTS = "Check that its weights are loaded and finite, and try it unquantized or in a wider dtype"
 PER_TOKEN = "To use the kernels, make it compute each token from that token alone"
 
 
 def probe(model: Any, options: Options, world: World, audit: Audit) -> PackedModel:
     """Return the model as the engine runs it, or raise `NotPageable`."""
+    try:
+        return _probe(model, options, world, audit)
+    except NotPageable as refusal:
+        if audit.culprit is not None and refusal.remedy in (NO_REMEDY, CHECK_WEIGHTS):
+            refusal.remedy = f"If {audit.culprit.co_qualname} is the cause, take it out while you generate"
+        raise
+
+
+def _probe(model: Any, options: Options, world: World, audit: Audit) -> PackedModel:
     try:
         with _leaving_no_trace(model):
             _check_structure(model)
@@ -128,21 +137,24 @@ def _check_foreign_code(model: Any, audit: Audit, inputs: dict[str, Tensor], pac
     """Foreign code must do the same to each token, wherever it lies in a batch and whatever lies beside it."""
     view = make_view(model, attention.NAME)
 
-    def run(length: int, poisoned: int | None) -> tuple[Operators, Tensor]:
+    def run(length: int, poisoned: int | None = None) -> tuple[Operators, Tensor]:
         ids = ordinary_tokens(model, length)[None].to(input_device(model))
         positions = torch.arange(length, device=ids.device)[None]
         everything = list(range(length)) if packed.is_spread else positions[0].clone()
         arguments = {"use_cache": False} | ({"logits_to_keep": everything} if packed.selects_logits else {})
-        with Operators((ids, positions), poisoned) as operators, OpenSlices(operators):
+        with Operators((ids, positions), poisoned) as operators, Lengths(operators):
             logits = attention.run_view(view, _EachTokenAlone(), ids, positions, **arguments).logits[0]
         return operators, logits
 
-    middle = AUDITED_LENGTH // 2
-    (many, logits), (one, _) = run(AUDITED_LENGTH, middle), run(1, None)
+    (many, _), (one, _) = run(AUDITED_LENGTH), run(1)
     if many.by_place is not None:
-        raise NotPageable(f"{many.by_place.co_qualname} picks or combines tokens by their place in a batch", PER_TOKEN)
-    if logits.isnan().any(-1).cpu().index_fill(0, torch.tensor(middle, device="cpu"), False).any():
-        raise NotPageable("it mixes tokens outside its attention, or gives NaN", PER_TOKEN, rests_on_weights=True)
+        raise NotPageable(f"{many.by_place.co_qualname} depends on the place or the number of the tokens", PER_TOKEN)
+    with suppress(
+        AssertionError, ValueError, FloatingPointError, RuntimeError
+    ):  # from the model's own guard against NaN
+        _, logits = run(AUDITED_LENGTH, poisoned=AUDITED_LENGTH // 2)
+        if int(logits.isnan().any(-1).sum()) > 1:
+            raise NotPageable("it mixes tokens outside its attention, or gives NaN", PER_TOKEN, rests_on_weights=True)
     for code, _ in many.sites ^ one.sites:
         raise NotPageable(f"{code.co_qualname} treats a prompt and a single token differently", PER_TOKEN)
     with Operators() as stock:
@@ -211,6 +223,11 @@ def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
             stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.random.fork_rng(devices=gpus(model), enabled=is_training(model)))
+        # A rotary embedding may grow its table for a long text, and shrink it for a short one such as ours.
+        for module in walk(model):
+            if module._buffers and not (module._modules or module._parameters):
+                for table in (vars(module), module._buffers):
+                    stack.callback(table.update, dict(table))
         for kind in ("cpu", "cuda"):
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))

@@ -106,8 +106,12 @@ class Runtime:
 
         Give `weights` if they were read a moment ago. `tries_behaviour` costs a model with foreign code a forward.
         """
-        if reason := self.why_not_ours():
-            return reason
+        snapshot = self.why_not_ours() or self._take_snapshot(weights, tries_behaviour, despite_hooks)
+        if isinstance(snapshot, str) and self._engine is not None and self._engine.busy and self.world.size == 1:
+            self._state = None  # other calls are computing blocks on the model as it is now
+        return snapshot
+
+    def _take_snapshot(self, weights: Fingerprint | None, tries_behaviour: bool, despite_hooks: bool) -> Snapshot | str:
         with self._lock:
             hook = self.world.any(self._verdicts.inventory().hook)
             if hook is None:
@@ -115,7 +119,7 @@ class Runtime:
             elif despite_hooks and (found := self._verdicts.find()):
                 verdict, weights = found, self._verdicts.fingerprint(found)
             else:
-                return f"{hook}, which must see the batch as you gave it. Remove it while you generate"
+                return hook
             packed = verdict.result
             if isinstance(packed, str):
                 return f"this model is not on the paged kernels: {packed}"

@@ -23,8 +23,11 @@ class NotPageable(Exception):
     """Says why a model cannot run on the paged kernels, and what its user can do."""
 
     def __init__(self, cause: str, remedy: str = NO_REMEDY, rests_on_weights: bool = False) -> None:
-        super().__init__(f"{cause}. {remedy}")
+        self.cause, self.remedy = cause, remedy
         self.rests_on_weights = rests_on_weights  # so that other weights deserve another probe
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.remedy}"
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 from torch import nn
 from transformers import PreTrainedConfig
 
 from hf_paged.patches import compat, foreign
-from hf_paged.patches.inventory import MAX_ITEMS
+from hf_paged.patches.inventory import MAX_ITEMS, cell_content
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -99,6 +99,8 @@ class _Copier:
             return functools.partial(value.func, self.twins[id(value.args[0])], *value.args[1:], **value.keywords)
         if self.attention is None:
             return value
+        if type(value) is FunctionType and depth and foreign.is_foreign_code(value.__code__, value.__globals__):
+            return self._rebound(value, depth)
         if isinstance(value, PreTrainedConfig):
             config = self.twins[id(value)] = copy.copy(value)
             vars(config).update({name: self._redirect(item) for name, item in vars(value).items()})
@@ -110,3 +112,20 @@ class _Copier:
                 return {key: self._redirect(item, depth - 1) for key, item in value.items()}
             return type(value)(self._redirect(item, depth - 1) for item in value)
         return value
+
+    def _rebound(self, function: FunctionType, depth: int) -> FunctionType:
+        """A wrapper that closes over a module's old `forward` must call the twin's. Its other variables stay shared."""
+
+        def redirect(value: Any) -> Any:
+            return self._redirect(value, depth - 1) if callable(value) else value
+
+        def cell(old: CellType) -> CellType:
+            new = redirect(cell_content(old))
+            return old if new is cell_content(old) else CellType(new)
+
+        closure = tuple(map(cell, function.__closure__ or ()))
+        defaults = tuple(map(redirect, function.__defaults__ or ()))
+        twin = FunctionType(function.__code__, function.__globals__, function.__name__, defaults, closure)
+        twin.__kwdefaults__ = {name: redirect(value) for name, value in (function.__kwdefaults__ or {}).items()}
+        twin.__dict__ = function.__dict__
+        return twin

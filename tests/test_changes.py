@@ -1,11 +1,13 @@
 """A model that changes between calls, or within one, gives what a stock twin with the same changes gives."""
 
+import contextlib
 import copy
 import functools
 import gc
 import subprocess
 import sys
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +16,9 @@ from transformers import DynamicCache
 from transformers.models.llama import modeling_llama
 
 import hf_paged
+from hf_paged.patches.batching import start
 from hf_paged.patches.fingerprint import sample
+from hf_paged.patches.interception import Intercept
 from tests.models import (
     VOCAB,
     assert_route,
@@ -277,6 +281,28 @@ def test_settings_that_are_equal_again_in_another_container():
                 model.config.layer_types = types[:]
                 model.model.layers[0].self_attn.sliding_window = 3
         check(*models, **batch(21))
+
+
+def test_a_rope_that_has_grown_is_left_as_it_is():
+    models = pair(tiny(max_position_embeddings=16, rope_parameters={"rope_type": "dynamic", "factor": 4.0}))
+    for length, route in ((60, "cache"), (25, "cache"), (3, "continuous"), (25, "cache")):
+        check(*models, route, **batch(length), **ENDLESS, max_new_tokens=9)
+        both(models, EDITS["a new bias"])  # for which it is probed again
+        models[1].model.layers[0].self_attn.scaling = models[0].model.layers[0].self_attn.scaling = 1 / length
+
+
+@pytest.mark.parametrize("change", ["a hook", "a patch"])
+def test_a_change_that_another_thread_makes_and_undoes_during_a_call(change):
+    stock, paged = pair(tiny("gpt2"))
+    call = start(functools.partial(paged.generate, **batch(21), max_new_tokens=2), Intercept()).submission
+    with contextlib.ExitStack() as stack:
+        if change == "a hook":
+            stack.callback(paged.transformer.wte.register_forward_hook(lambda *a: -a[2]).remove)
+        else:
+            stack.enter_context(mock.patch.object(nn.LayerNorm, "forward", lambda self, x: x.roll(1, 1)))
+            paged.generate(**batch(2), max_new_tokens=1)
+        call.engine.wait(lambda: call.done)
+    check_logits(stock, paged, **batch(21))
 
 
 def test_replaced_weights_are_not_kept_alive():

@@ -5,11 +5,16 @@ import cProfile
 import functools
 import gc
 import inspect
+import logging
 import pstats
+import queue
 import sys
+import threading
 import types
 from types import SimpleNamespace
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -208,6 +213,11 @@ def counting():
     return edit, lambda _: count
 
 
+def queueing():
+    items = queue.Queue()
+    return lambda _, x: [items.put(x), x][1], lambda _: items.qsize()
+
+
 def recording(store, add):
     return lambda _, x: [add(store, x), x][1], lambda _: list(store)
 
@@ -216,6 +226,9 @@ SIDE_EFFECTS = {
     "an attribute": lambda: (keep_last, lambda wrapper: getattr(wrapper, "last", torch.zeros(())).tolist()),
     "a closure": counting,
     "a list": lambda: recording([], lambda store, x: store.append(x.shape)),
+    "a long list": lambda: recording([0] * 5000, lambda store, x: store.append(x.shape)),
+    "a queue": queueing,
+    "a mock": lambda: (spy := mock.Mock(side_effect=lambda _, x: x), lambda _: spy.call_count),
     "a tensor": lambda: recording(torch.zeros(1), lambda store, x: store.add_(x.shape[1])),
 }
 
@@ -235,6 +248,48 @@ def test_code_that_prints_is_not_run_by_the_probe(capsys):
     assert capsys.readouterr().out == "(2, 9, 32)\n(2, 1, 32)\n" * 2
 
 
+def test_code_that_logs_steps_down_only_if_its_log_is_on(caplog):
+    logger = logging.getLogger("activations")
+    model = wrapped(lambda _, x: logger.info("%d", len(x)) or x)
+    check(*pair(model), **batch(9, 4))
+    with caplog.at_level(logging.INFO, "activations"):
+        check(*pair(model), "cache", **batch(9, 4), max_new_tokens=2)
+    assert [record.message for record in caplog.records if record.name == "activations"] == ["2"] * 4
+
+
+def test_code_that_reads_its_threads_own_state():
+    local = threading.local()
+    check(*pair(wrapped(lambda _, x: x + getattr(local, "strength", 0.0) * VECTOR)), "cache", **batch(9, 4))
+
+
+def guarded(_, x):
+    assert x.isfinite().all()
+    assert x.shape == (len(x), x.shape[1], 32)
+    return x.nan_to_num() if x.isnan().any() else x * 2
+
+
+def test_checks_of_shapes_and_for_nan_stay_on_the_kernels():
+    check_on_kernels(*pair(wrapped(guarded)))
+
+
+@pytest.mark.parametrize("name", ["model", "model.layers.0", "model.layers.1.self_attn", "model.embed_tokens"])
+def test_a_wrapper_that_closes_over_the_old_forward(name):
+    def wrap(module):
+        old = module.forward
+        module.forward = lambda *args, **kwargs: old(*args, **kwargs)
+
+    models = pair()
+    for model in models:
+        wrap(model.get_submodule(name))
+    check_on_kernels(*models)
+
+
+def test_a_wrapper_around_the_embeddings():
+    model = tiny()
+    model.model.embed_tokens = Wrapper(model.model.embed_tokens, lambda _, x: x + VECTOR)
+    check_on_kernels(*pair(model))
+
+
 def add_at(place):
     def edit(_, x):
         x = x.clone()
@@ -249,6 +304,13 @@ NOT_PER_TOKEN = {
     "the last token": add_at(-1),
     "from a place on": add_at(slice(50, None)),
     "up to a place": add_at(slice(None, 50)),
+    "the last tokens": add_at(slice(-16, None)),
+    "past a length": lambda _, x: x + VECTOR if x.shape[1] > 20 else x,
+    "at a length": lambda _, x: x + VECTOR if x.size(1) == 90 else x,
+    "a bound of the length": lambda wrapper, x: add_at(slice(min(16, x.shape[1])))(wrapper, x),
+    "a mask of places": lambda _, x: x + (torch.arange(x.shape[1]) >= 20)[:, None] * VECTOR,
+    "a gate on the mean": lambda _, x: x + (x.mean(1, keepdim=True) > 99) * VECTOR,
+    "noise from NumPy": lambda _, x: x + 0 * np.random.rand(),
     "prompts alone": lambda _, x: x + 1e-4 if x.shape[1] > 1 else x,
     "a mean behind a gate of zero": lambda _, x: x + 0 * x.mean(1, keepdim=True),
     "the token before": lambda _, x: x + 1e-5 * x.roll(1, 1),
@@ -258,9 +320,11 @@ NOT_PER_TOKEN = {
 
 @pytest.mark.parametrize("edit", NOT_PER_TOKEN)
 def test_code_that_does_not_go_token_by_token(edit):
-    stock, state = wrapped(NOT_PER_TOKEN[edit]), torch.get_rng_state()
+    np.random.seed(0)
+    stock, state = wrapped(NOT_PER_TOKEN[edit]).eval(), torch.get_rng_state()
     _, paged = pair(stock)
     assert torch.equal(torch.get_rng_state(), state)
+    assert np.random.rand() == np.random.RandomState(0).rand()
     check(stock, paged, "cache", **LONG, **SCORED)
 
 
