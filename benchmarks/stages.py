@@ -13,6 +13,7 @@ from hf_paged.engine.engine import Engine
 from hf_paged.engine.runner import Context
 from hf_paged.kernels.cpu.fusions import CpuFusions
 from hf_paged.kernels.cpu.launch import Workspace
+from hf_paged.patches.fingerprint import Placement
 from hf_paged.patches.runtime import Runtime
 
 STAGES = {
@@ -23,6 +24,8 @@ STAGES = {
     "Scheduling, and growing the pool": (Scheduler, "schedule"),
     "The rest of a step": (Engine, "_step"),
     "The check for a changed model": (Runtime, "snapshot"),
+    "The check for patches of generate": (Runtime, "why_not_ours"),
+    "The check for moved weights, at each step": (Placement, "at_step"),
 }
 REST = "The rest of the call"
 

@@ -100,6 +100,7 @@ def in_order(
                     active += 1
                 if queue and (head := queue[0].submission) is not None:
                     engine = head.engine
+                    head.snapshot.packed.addresses()  # our caller's code has run, and may have swapped weights
                     engine.advance(lambda: head.done)
                 running = [item.submission for item in queue if item.submission is not None]
                 progress.update(

@@ -77,6 +77,7 @@ class Submission:
                         job.sequences[0].publishes = False
                 yield row[sent]
                 sent += 1
+                self.snapshot.packed.addresses()  # the reader may have swapped weights
 
     def follow_model(self) -> None:
         """Go on with the model as it is now, over the KV so far, as stock would after a streamer has changed it."""

@@ -30,6 +30,8 @@ IGNORED = (
     | BOOKKEEPING
 )
 THREAD_IDS = threading.get_ident, threading.current_thread
+IMMUTABLE_TYPE = 1 << 8  # among the flags of a class that is written in C
+READ_APART = {"_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl"}
 MAX_DEPTH = 6  # of objects within objects, from a module or a function
 MAX_ITEMS = 4096  # a larger container counts by its identity and length
 
@@ -54,6 +56,8 @@ class Inventory:
         self._globals: set[tuple[int, str]] = set()
         self._views: list[Any] = []
         self._readers: list[Callable[[], Any]] = []
+        self._states: list[dict[str, Any]] = []  # the attributes of each module
+        self._getters: list[Callable[[dict[str, Any]], Any]] = []  # of those that matter
         self._values: list[Any] = []
         self._sizes: list[int] = []
 
@@ -75,14 +79,21 @@ class Inventory:
         return inventory.finish()
 
     def finish(self) -> "Inventory":
-        self._values, self._sizes = list(self._read()), list(map(len, self._views))
+        self._values, self._sizes = list(self._read()), self._read_sizes()
         return self
 
     def is_intact(self) -> bool:
-        return list(map(len, self._views)) == self._sizes and all(map(operator.is_, self._read(), self._values))
+        try:
+            return self._read_sizes() == self._sizes and all(map(operator.is_, self._read(), self._values))
+        except KeyError:
+            return False
+
+    def _read_sizes(self) -> list[int]:
+        return list(map(len, chain(self._views, self._states)))
 
     def _read(self) -> Iterable[Any]:
-        return chain(chain.from_iterable(self._views), map(operator.call, self._readers))
+        attributes = map(operator.call, self._getters, self._states)
+        return chain(chain.from_iterable(chain(self._views, attributes)), map(operator.call, self._readers))
 
     def add(self, value: Any, depth: int = MAX_DEPTH) -> None:
         kind = type(value)
@@ -167,7 +178,11 @@ class Inventory:
         self.modules.append(module)
         self.containers += [state, module._parameters, module._buffers]
         # The tables of tensors are read at each call. To hold their values would keep replaced weights alive.
-        self._views += [state.values(), module._modules.values(), module._parameters.keys(), module._buffers.keys()]
+        self._views += [module._modules.values(), module._parameters.keys(), module._buffers.keys()]
+        self._states.append(state)
+        self._getters.append(
+            operator.itemgetter(*(name for name in state if name not in IGNORED or name in READ_APART))
+        )
         self._readers.append(functools.partial(type, module))
         tables = module._parameters, module._buffers, *foreign.hook_tables(module)
         self.seen.update({id(table): table for table in tables})
@@ -192,7 +207,7 @@ class Inventory:
                     self.add(hook)
 
     def _add_class(self, kind: type) -> None:
-        if kind.__module__ == "builtins" or foreign.is_utility(str(kind.__module__)):
+        if kind.__flags__ & IMMUTABLE_TYPE or foreign.is_utility(str(kind.__module__)):
             return
         members, is_foreign = vars(kind), foreign.is_foreign_class(kind)
         self._views.append(members.values())

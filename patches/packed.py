@@ -50,7 +50,7 @@ class PackedModel:
         return 4 * (num_tokens * widest * self.layers[0].spec.dtype.itemsize + num_rows * self.vocab_size * 4)
 
     def __call__(self, step: Step) -> Tensor:
-        handler = PackedPass(self.calls, step, self.addresses())
+        handler = PackedPass(self.calls, step, self.placement.at_step())
         switch_experts(self.expert_configs, step.input_ids.shape[1] <= FEW_TOKENS)
         wanted = step.logit_indices
         # Not every model can compute no logits at all.

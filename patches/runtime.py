@@ -6,7 +6,6 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +41,7 @@ class Snapshot:
     packed: PackedModel
     engine: Engine
     context: Context
-    state: Hashable  # equal whenever the same tokens give the same KV
+    state: object  # equal whenever the same tokens give the same KV
     weights: Fingerprint
     shared_salt: bytes | None
     is_certain: bool  # False if foreign code was not tried, so that what it computes now must not be shared

@@ -7,6 +7,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -17,7 +18,7 @@ from transformers.models.llama import modeling_llama
 
 import hf_paged
 from hf_paged.patches.batching import start
-from hf_paged.patches.fingerprint import sample
+from hf_paged.patches.fingerprint import samples
 from hf_paged.patches.interception import Intercept
 from tests.models import (
     VOCAB,
@@ -184,9 +185,11 @@ def test_edits_of_a_model_that_was_made_in_inference_mode(place):
         check_logits(*models, **batch(21))
 
 
-@pytest.mark.parametrize("shape", [(1,), (7,), (12, 8), (8, 12), (9, 9), (3, 4, 6), (1, 6), (6, 1), ()], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1,), (7,), (12, 8), (8, 12), (9, 9), (5, 2), (2, 5), (3, 4, 6), (1, 6), (6, 1), ()], ids=str
+)
 def test_a_sample_meets_every_row_and_column(shape):
-    places = sample(torch.arange(torch.Size(shape).numel()).view(shape))
+    places = torch.cat(samples(torch.arange(torch.Size(shape).numel()).view(shape)))
     columns = next((length for length in reversed(shape) if length > 1), 1)
     assert set((places % columns).tolist()) == set(range(columns))
     assert set((places // columns).tolist()) == set(range(torch.Size(shape).numel() // columns))
@@ -301,7 +304,8 @@ def test_a_change_that_another_thread_makes_and_undoes_during_a_call(change):
         else:
             stack.enter_context(mock.patch.object(nn.LayerNorm, "forward", lambda self, x: x.roll(1, 1)))
             paged.generate(**batch(2), max_new_tokens=1)
-        call.engine.wait(lambda: call.done)
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(call.engine.wait, lambda: call.done).result()
     check_logits(stock, paged, **batch(21))
 
 
