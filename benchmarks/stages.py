@@ -23,7 +23,7 @@ STAGES = {
     "Choosing tokens": (Engine, "_deliver"),
     "Scheduling, and growing the pool": (Scheduler, "schedule"),
     "The rest of a step": (Engine, "_step"),
-    "The check for a changed model": (Runtime, "snapshot"),
+    "The check for a changed model": (Runtime, "snapshot_of_ours"),
     "The check for patches of generate": (Runtime, "why_not_ours"),
     "The check for moved weights, at each step": (Placement, "at_step"),
 }

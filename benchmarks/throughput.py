@@ -81,13 +81,14 @@ def main() -> None:
     )
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 4, 16, 32, 64], help="rows, tried for stock")
+    parser.add_argument("--backend", default="auto")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=400, help="after which a run of stock stops at a batch's end")
     parser.add_argument("--openvino", nargs=2, type=Path, metavar=("PYTHON", "EXPORTED_MODEL"))
     arguments = parser.parse_args()
 
     stock, tokenizer = report.load(arguments)
-    paged = hf_paged.enable(copy.deepcopy(stock), progress=False)
+    paged = hf_paged.enable(copy.deepcopy(stock), backend=arguments.backend, progress=False)
     others = (
         {"openvino": OpenVino(*arguments.openvino).run} if arguments.openvino and "openvino" in arguments.peers else {}
     )

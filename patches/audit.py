@@ -1,12 +1,11 @@
 """Watches a model run: which code it enters, and whether the foreign part of it has side effects."""
 
 import dis
-import functools
 import logging
 import random
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -18,7 +17,6 @@ from torch.utils._pytree import tree_leaves
 
 from hf_paged.engine.calls import watch_calls
 from hf_paged.patches import foreign
-from hf_paged.patches.fingerprint import parameters
 from hf_paged.patches.inventory import PLAIN, Code, Inventory
 from hf_paged.patches.operators import draws_random_numbers
 from hf_paged.patches.survey import NotPageable
@@ -156,7 +154,7 @@ class Audit:
 
 def _generators(model: Inventory) -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
     """How to read and write the state of each global random generator."""
-    gpus = {parameter.device for parameter in parameters(model.modules) if parameter.is_cuda}
+    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
     return [
         (random.getstate, random.setstate),
         (np.random.get_state, np.random.set_state),
@@ -183,7 +181,7 @@ def _side_effects(code: CodeType | None) -> NotPageable:
     )
 
 
-@functools.cache
+@cache
 def _assigns_outer_variables(code: CodeType) -> bool:
     return any(
         each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL")
@@ -212,8 +210,9 @@ def _restore(target: Any, saved: Any) -> bool:
         return True
     now = _copy(target)
     if not isinstance(saved, dict | list):  # an array
-        target[...] = saved
-        return bool(now.tobytes() != saved.tobytes())
+        if has_changed := bool(now.tobytes() != saved.tobytes()):
+            target[...] = saved
+        return has_changed
     old, new = (list(chain.from_iterable(x.items())) if isinstance(x, dict) else x for x in (saved, now))
     if len(old) == len(new) and all(
         a is b or (type(a) in PLAIN and type(a) is type(b) and a == b) for a, b in zip(old, new, strict=True)

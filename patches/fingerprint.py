@@ -64,17 +64,9 @@ def _hook_optimizers() -> None:
     register_optimizer_step_post_hook(count_step)
 
 
-def parameters(modules: Iterable[nn.Module]) -> list[Tensor]:
-    return [tensor for module in modules for tensor in module._parameters.values() if tensor is not None]
-
-
-def buffers(modules: Iterable[nn.Module]) -> list[Tensor]:
-    return [tensor for module in modules for tensor in module._buffers.values() if tensor is not None]
-
-
-def layouts(modules: list[nn.Module]) -> list[Any]:
+def layouts(model: Inventory) -> list[Any]:
     """All about the parameters but their values and addresses. A model may regrow its buffers as it runs."""
-    tensors = parameters(modules)
+    tensors = model.parameters()
     strides = [tensor.stride() for tensor in tensors if tensor.layout is torch.strided]
     return [list(map(operator.attrgetter("__class__", "dtype", "device", "shape"), tensors)), strides]
 
@@ -126,13 +118,13 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def take(inventories: list[Inventory], steps: StepCounter) -> Fingerprint:
-    modules = [module for inventory in inventories for module in inventory.modules]
-    weights = parameters(modules)
+    weights = [tensor for inventory in inventories for tensor in inventory.parameters()]
+    buffers = [tensor for inventory in inventories for tensor in inventory.buffers()]
     loose = [tensor for inventory in inventories for tensor in inventory.tensors]
     steps.ids = set(map(id, (*weights, *loose)))
     try:
         with torch.no_grad():
-            tracked, others = list(_dense(weights + loose)), list(_dense(buffers(modules)))
+            tracked, others = list(_dense(weights + loose)), list(_dense(buffers))
             # Some buffers are rewritten with the same values by every forward, so their versions say nothing.
             versions = [None if tensor.is_inference() else tensor._version for tensor in tracked]
             distinct = dict(zip(map(id, tracked + others), tracked + others, strict=True))  # tied weights are read once
@@ -158,10 +150,10 @@ def _on_host(tensors: list[Tensor]) -> list[np.ndarray]:
     return [part.numpy() for parts in joined for part in parts]
 
 
-def has_blank_weights(modules: list[nn.Module]) -> bool:
+def has_blank_weights(model: Inventory) -> bool:
     """Whether some are still zeros or another constant, or not finite: a comparison on those may miss anything."""
     try:
-        for tensor in _dense(parameters(modules)):
+        for tensor in _dense(model.parameters()):
             low, high = samples(tensor.detach())[0].float().aminmax()
             if not (low.isfinite() & high.isfinite() & ((low < high) | ((low != 0) & (tensor.ndim == 1)))):
                 return True

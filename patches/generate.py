@@ -102,7 +102,7 @@ def _run(runtime: Runtime, call: Prepared, client: Intercept | None) -> Any:
     if runtime.options.route == "cache":
         snapshot: Snapshot | str = ASKED_FOR_CACHE
     else:
-        snapshot = (client and client.snapshot) or runtime.snapshot()
+        snapshot = (client and client.snapshot) or runtime.snapshot_of_ours()
     if client is not None:
         client.snapshot = snapshot
     route = slowest_route(runtime, choose_route(runtime, call, snapshot))

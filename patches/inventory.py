@@ -44,6 +44,8 @@ class Inventory:
     def __init__(self, code: Code | None = None, known: Iterable[int] = (), enters_children: bool = True) -> None:
         self.key: list[Any] = []  # equal for equal inventories, while both are alive
         self.modules: list[nn.Module] = []
+        self.parameter_tables: list[dict[str, Any]] = []  # of those modules that have any
+        self.buffer_tables: list[dict[str, Any]] = []
         self.functions: list[FunctionType] = []
         self.containers: list[Any] = []  # those that can change: dicts, lists, sets, deques and classes
         self.tensors: list[Tensor] = []  # other than parameters and buffers
@@ -58,6 +60,7 @@ class Inventory:
         self._readers: list[Callable[[], Any]] = []
         self._states: list[dict[str, Any]] = []  # the attributes of each module
         self._getters: list[Callable[[dict[str, Any]], Any]] = []  # of those that matter
+        self._filled: list[Any] = []
         self._values: list[Any] = []
         self._sizes: list[int] = []
 
@@ -79,8 +82,16 @@ class Inventory:
         return inventory.finish()
 
     def finish(self) -> "Inventory":
-        self._values, self._sizes = list(self._read()), self._read_sizes()
+        self._sizes = self._read_sizes()
+        self._filled = [view for view in self._views if view]  # most tables of hooks and tensors are empty
+        self._values = list(self._read())
         return self
+
+    def parameters(self) -> list[Tensor]:
+        return [tensor for table in self.parameter_tables for tensor in table.values() if tensor is not None]
+
+    def buffers(self) -> list[Tensor]:
+        return [tensor for table in self.buffer_tables for tensor in table.values() if tensor is not None]
 
     def is_intact(self) -> bool:
         try:
@@ -93,7 +104,8 @@ class Inventory:
 
     def _read(self) -> Iterable[Any]:
         attributes = map(operator.call, self._getters, self._states)
-        return chain(chain.from_iterable(chain(self._views, attributes)), map(operator.call, self._readers))
+        values = chain.from_iterable(chain(self._filled, attributes))
+        return chain(values, map(type, self.modules), map(operator.call, self._readers))
 
     def add(self, value: Any, depth: int = MAX_DEPTH) -> None:
         kind = type(value)
@@ -176,6 +188,8 @@ class Inventory:
     def _add_module(self, module: nn.Module) -> None:
         state = vars(module)
         self.modules.append(module)
+        self.parameter_tables += [module._parameters] if module._parameters else []
+        self.buffer_tables += [module._buffers] if module._buffers else []
         self.containers += [state, module._parameters, module._buffers]
         # The tables of tensors are read at each call. To hold their values would keep replaced weights alive.
         self._views += [module._modules.values(), module._parameters.keys(), module._buffers.keys()]
@@ -183,7 +197,6 @@ class Inventory:
         self._getters.append(
             operator.itemgetter(*(name for name in state if name not in IGNORED or name in READ_APART))
         )
-        self._readers.append(functools.partial(type, module))
         tables = module._parameters, module._buffers, *foreign.hook_tables(module)
         self.seen.update({id(table): table for table in tables})
         self.key += [type(module), *map(id, tables), *module._parameters, *module._buffers]

@@ -105,7 +105,13 @@ class Runtime:
 
         Give `weights` if they were read a moment ago. `tries_behaviour` costs a model with foreign code a forward.
         """
-        snapshot = self.why_not_ours() or self._take_snapshot(weights, tries_behaviour, despite_hooks)
+        return self.why_not_ours() or self.snapshot_of_ours(weights, tries_behaviour, despite_hooks)
+
+    def snapshot_of_ours(
+        self, weights: Fingerprint | None = None, tries_behaviour: bool = True, despite_hooks: bool = False
+    ) -> Snapshot | str:
+        """As `snapshot`, for a caller that has just asked `why_not_ours`."""
+        snapshot = self._take_snapshot(weights, tries_behaviour, despite_hooks)
         if isinstance(snapshot, str) and self._engine is not None and self._engine.busy and self.world.size == 1:
             self._state = None  # other calls are computing blocks on the model as it is now
         return snapshot

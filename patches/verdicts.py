@@ -97,7 +97,7 @@ class Verdicts:
         code = Inventory.of_code(audit.code, audit.classes, inventory)
         verdict = Verdict(result, audit, inventory, code, _settings(inventory))
         if isinstance(result, PackedModel):
-            is_tentative = fingerprint.has_blank_weights(inventory.modules)
+            is_tentative = fingerprint.has_blank_weights(inventory)
             if self.world.any(audit.has_foreign_code):
                 verdict.behaviour = behaviour(self.model, inventory)
         if is_tentative:
@@ -107,4 +107,4 @@ class Verdicts:
 
 def _settings(inventory: Inventory) -> list[Any]:
     precisions = torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-    return [torch.get_default_dtype(), *precisions, *fingerprint.layouts(inventory.modules)]
+    return [torch.get_default_dtype(), *precisions, *fingerprint.layouts(inventory)]

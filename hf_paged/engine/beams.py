@@ -71,7 +71,9 @@ class BeamJob(Job):
         if not kinds:
             return
         # All prompts' candidates are found on the device, and come back in one transfer. The rest is a few numbers.
-        parts = [part for group in kinds.values() for part in engine.in_parts(_best_candidates, group)]
+        # A CPU takes one prompt at a time, whose scores then stay in its cache.
+        groups = [[job] for group in kinds.values() for job in group] if logits.is_cpu else kinds.values()
+        parts = [part for group in groups for part in engine.in_parts(_best_candidates, group)]
         found = Download(*(tensor for part in parts for tensor in part)).wait()
         scores, indices = ([row for part in found[first::2] for row in part] for first in (0, 1))
         ready = [job for group in kinds.values() for job in group]
