@@ -97,7 +97,8 @@ def driver(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(virtual, "reserve", lambda size, _: cuda_pages.CudaReservation(size, GPU))
     yield fake
-    gc.collect()
+    while gc.collect():  # the values of a weak dictionary go one pass after their keys
+        pass
     assert not (fake.reserved or fake.handles or fake.mapped)
 
 

@@ -35,6 +35,7 @@ class LayerPool:
         size = options.tokens_per_block
         self.storage = Storage([Layer(spec, ReferenceBackend())], size, account, World(), options.num_blocks)
         self.storage.frugal = True  # or the first layers would take the room of the last
+        self.storage.backs_off = False  # there is nothing to preempt
         self.tables = BlockTables(CacheSpec(size, (window,), options.num_blocks), [BlockPool(self.storage.grow)], [])
         self.sequences: set[Sequence] = set()  # that hold blocks, even if their cache has just been collected
         self.is_whole = True  # False while its blocks move
@@ -281,6 +282,7 @@ class GatheredRows:
             self.pool.storage.copy_to(self.pool.storage, [m.source for m in moves], [m.target for m in moves])
 
     def _make_room(self) -> None:
+        self.home.account.ceilings = {}  # which the engine sets for a while, after it has run out of memory
         self.home.vacate(keep=self.owner)
         for other in memory.other_tenants(self.home):
             other.vacate()

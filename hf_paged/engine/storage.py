@@ -54,6 +54,7 @@ class Storage:
         self.max_blocks = max_blocks
         self.on_host = on_host
         self.frugal = False  # grow by no more than is asked
+        self.backs_off = True  # a growth that runs out of memory caps the pool, and raises nothing
         self.size = 0
         self._parts: list[Part] = []
         widths, devices = self._lay_out(block_size)
@@ -83,7 +84,7 @@ class Storage:
             try:
                 self.resize(self.world.least(self.charge.raise_to(needed, wanted)))
             except Exception as error:
-                if not is_out_of_memory(error):
+                if not (is_out_of_memory(error) and self.backs_off):
                     raise
                 self.charge.account.stop_growing()
             if self.world.least(self.size) == before:

@@ -37,7 +37,7 @@ def attend(problem: Problem, scoring: Scoring = SCORING) -> torch.Tensor:
 
 
 def reference(problem: Problem, scoring: Scoring = SCORING) -> torch.Tensor:
-    kv = LayerKV(*(pool.transpose(1, 2) for pool in BACKEND.by_token(problem.kv)))
+    kv = LayerKV(*(pool.transpose(1, 2).contiguous() for pool in BACKEND.by_token(problem.kv)))
     return ReferenceBackend().attend(problem.query, kv, problem.batch, scoring)
 
 

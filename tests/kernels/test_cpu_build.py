@@ -61,8 +61,9 @@ def test_a_missing_symbol_gives_the_reference_backend_and_is_named(symbol: str, 
     library._compile = lambda *args: builds.append(args) or stub_object(linear=symbol)
     library._load_once.cache_clear()
     selection.select_backend.cache_clear()
-    for heads in (2, 4):
-        with pytest.warns(RuntimeWarning, match=f"(?s)using 'reference'.*trial run.*{symbol}"):
+    selection.reported.clear()
+    with pytest.warns(RuntimeWarning, match=f"slower 'reference'.*trial run.*{symbol}"):
+        for heads in (2, 4):
             assert selection.select_backend("auto", spec_for(heads, 1, 8, torch.float32), 16).name == "reference"
     assert len(builds) == 1 and not folder.exists()
 

@@ -104,7 +104,7 @@ def check_block(
     cos, sin, before = angles.cos(), angles.sin(), x.clone()
     for block in blocks:  # the second reuses what the first left in the batch
         kv = LayerKV(*(pool.clone() for pool in problem.kv))
-        plain_kv = LayerKV(*(pool.transpose(1, 2).double() for pool in backend.by_token(kv)))
+        plain_kv = LayerKV(*(pool.transpose(1, 2).double().contiguous() for pool in backend.by_token(kv)))
         expected = PLAIN.decoder_block(exact(x), exact(block), exact(cos), exact(sin), plain_kv, problem.batch)
         assert_close(fusions.decoder_block(x, block, cos, sin, kv, problem.batch), expected, spec.dtype, slack=4)
         for actual, wanted in zip(backend.by_token(kv), PLAIN.backend.by_token(plain_kv), strict=True):

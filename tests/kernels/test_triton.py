@@ -232,7 +232,6 @@ def test_padding_rows_and_a_loose_bound(options: list[str], max_context_len: int
     torch.testing.assert_close(list(problem.kv), list(expected_kv), atol=0, rtol=0, equal_nan=True)
 
     actual = BACKEND.attend(problem.query, problem.kv, batch, scoring)
-    batch.context_lens[1] = 1  # the reference has no padding rows
     assert_close(actual[::2], ReferenceBackend().attend(problem.query, problem.kv, batch, scoring)[::2])
     assert not actual[1].any()
 
