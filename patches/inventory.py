@@ -246,6 +246,10 @@ class Inventory:
             for cell in function.__closure__ or ():
                 self._readers.append(functools.partial(cell_content, cell))
                 self.add(cell_content(cell))
+        else:  # a library's decorator may hold a registry, as that of experts functions does
+            for content in map(cell_content, function.__closure__ or ()):
+                if type(content) is FunctionType or _is_registry(content):
+                    self.add(content)
 
 
 def _is_code(value: Any) -> bool:

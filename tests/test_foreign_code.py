@@ -116,6 +116,14 @@ def test_experts_of_the_users_own(monkeypatch):
     assert not torch.equal(check_on_kernels(*models), before)
 
 
+def test_a_built_in_experts_function_that_is_replaced_after_a_call(monkeypatch):
+    models = pair(tiny("mixtral", num_local_experts=2, num_experts_per_tok=1))
+    before, table = check_on_kernels(*models), moe.ExpertsInterface._global_mapping
+    for name, function in list(table.items()):
+        monkeypatch.setitem(table, name, lambda *arguments, function=function: -2 * function(*arguments))
+    assert not torch.equal(check_on_kernels(*models), before)
+
+
 def test_a_subclass_that_prepares_its_own_inputs():
     class Restarting(transformers.LlamaForCausalLM):
         def prepare_inputs_for_generation(self, input_ids, **kwargs):
