@@ -1,1 +1,4 @@
-"""The CPU backend. `native/` holds the kernels; the modules beside it build them and hand them tensors."""
+"""The CPU backend. `backend` and `fusions` `launch` the kernels in `native/`, which `toolchain/` compiles.
+
+The toolchain's child processes import this file, so it must import nothing.
+"""

@@ -1,21 +1,29 @@
-"""Paged attention on the CPU: checks the tensors, fills in a job and runs its kernel."""
+"""Runs paged attention on the CPU: checks the tensors, divides the batch into tasks and launches a kernel."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from hf_paged.kernels.cpu import library
-from hf_paged.kernels.cpu.launch import Workspace, num_threads, padded
-from hf_paged.kernels.cpu.native import jobs
-from hf_paged.kernels.cpu.planning import Schedule
-from hf_paged.kernels.cpu.tensors import address, alias, in_memory
+from hf_paged.kernels.cpu.launch import Workspace, address, alias, alias_pool, in_memory, num_threads, padded
+from hf_paged.kernels.cpu.native import args
+from hf_paged.kernels.cpu.toolchain import library
 from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scoring
 
 NO_WINDOW = 2**31 - 1
 MIN_PARALLEL_WRITE = 16  # tokens
+TASK_ROWS = 192  # query rows in a task: enough to repay widening its keys and values, few enough for the L2 cache
+TASKS_PER_THREAD = 4  # long contexts are split until each thread can have about this many tasks
+MIN_SPLIT_KEYS = 64
+MIN_SHARED_KEYS = 64  # a shorter common prefix saves less than merging costs
 
 
 class CpuBackend(Backend):
-    """Keys are stored with the token last, so that one vector holds a feature of neighbouring tokens."""
+    """Writes and attends to KV whose keys have the token last: a vector holds one feature of neighbouring tokens."""
 
     name = "cpu"
 
@@ -32,40 +40,186 @@ class CpuBackend(Backend):
         return LayerKV(kv.keys.permute(0, 3, 1, 2), kv.values.transpose(1, 2))
 
     def write(self, kv: LayerKV, key: Tensor, value: Tensor, batch: Batch) -> None:
-        kv, key, value = alias_pool(kv), alias(key), alias(value)
-        pool, slots = describe_pool(kv, batch, key.dtype), checked_slots(kv, batch)
+        kv = alias_pool(kv)
+        key = alias(key)
+        value = alias(value)
+        pool = describe_pool(kv, batch, key.dtype)
+        slots = checked_slots(kv, batch)
         tokens = len(slots)
         key = _checked(key, (tokens, pool.heads, pool.key_dim), key.dtype)
         value = _checked(value, (tokens, pool.heads, pool.value_dim), key.dtype)
         threads = num_threads() if tokens >= MIN_PARALLEL_WRITE else 1
         space = Workspace(threads, padded(pool.key_dim) + pool.value_dim)
-        job = jobs.WriteJob(space.team, pool, _heads(key), _heads(value), address(slots), tokens)
-        space.run(library.load(self.target, key.dtype).write, job)
+        write_args = args.WriteArgs(space.team, pool, _heads(key), _heads(value), address(slots), tokens)
+        space.run(library.load(self.target, key.dtype).write, write_args)
 
     def attend(self, query: Tensor, kv: LayerKV, batch: Batch, scoring: Scoring) -> Tensor:
-        kv, query = alias_pool(kv), alias(query)
-        pool, threads = describe_pool(kv, batch, query.dtype), num_threads()
+        kv = alias_pool(kv)
+        query = alias(query)
+        pool = describe_pool(kv, batch, query.dtype)
+        threads = num_threads()
         tokens, heads, _ = query.shape
-        group, sinks = heads // pool.heads, wide_sinks(scoring, heads)
+        group = heads // pool.heads
+        sinks = float32_sinks(scoring, heads)
         query = _checked(query, (tokens, group * pool.heads, pool.key_dim), query.dtype)
         schedule = find_schedule(kv, batch, scoring, tokens, group, threads)
         output = query.new_empty(tokens, heads, pool.value_dim)
         if schedule.num_tokens < tokens:
             output[schedule.num_tokens :] = 0
         space = Workspace(threads, *attention_scratch(pool, schedule, group))
-        job = attention_job(space, pool, schedule, group, scoring)
-        job.query, job.sinks, job.output = _heads(query), address(sinks), address(output)
-        space.run(library.load(self.target, query.dtype).attend, job)
+        attend_args = attention_args(space, pool, schedule, group, scoring)
+        attend_args.query = _heads(query)
+        attend_args.sinks = address(sinks)
+        attend_args.output = address(output)
+        space.run(library.load(self.target, query.dtype).attend, attend_args)
         return output
 
 
-def alias_pool(kv: LayerKV) -> LayerKV:
-    return LayerKV(alias(kv.keys), alias(kv.values))
+class AttentionSpan(NamedTuple):
+    """The attention of some packed tokens to the keys `start:end` in one sequence's block table."""
+
+    sequence: int
+    tokens: range | list[int]
+    start: int
+    end: int
+
+    @property
+    def cost(self) -> int:
+        return (len(self.tokens) + 1) * (self.end - self.start)  # reading a key costs about as much as one token
 
 
-def describe_pool(kv: LayerKV, batch: Batch, dtype: torch.dtype) -> jobs.Pool:
-    """`kv` holds aliases, which the caller keeps for as long as it uses the description."""
-    keys, values = kv
+class Schedule:
+    """Divides a batch's attention into tasks, and owns the arrays that its `plan` points to.
+
+    A task lists its tokens as a run of `members`. If it covers all their keys, it writes their output. If not, it
+    leaves a *part* for each, and `merged_tokens[i]` is made from `merge_parts[merge_starts[i]:merge_starts[i + 1]]`.
+    """
+
+    def __init__(self, batch: Batch, window: int, group: int, kv_heads: int, threads: int) -> None:
+        tables = batch.block_tables.numpy().astype(np.int32, order="C")  # a copy, which stays as it was checked
+        starts = batch.query_starts.tolist()
+        lengths = batch.context_lens.tolist()
+        self.num_tokens = starts[-1]
+        positions, self.last_block = _check_tables(tables, starts, lengths, batch.block_size, window)
+        size = max(1, TASK_ROWS // group)
+        spans = list(_spans(tables, starts, lengths, batch.block_size, window, size))
+        total = sum(span.cost for span in spans)
+        limit = total // (threads * TASKS_PER_THREAD) if threads > 1 else total
+        spans = list(_split(spans, limit, kv_heads))
+        spans.sort(key=lambda span: -span.cost)  # so that the last tasks to finish are short
+
+        members: list[int] = []
+        tasks: list[int] = []
+        parts = defaultdict(list)
+        self.num_parts = 0
+        for span in spans:
+            sequence, tokens, start, end = span
+            whole = start == max(0, positions[tokens[0]] + 1 - window) and end == positions[tokens[-1]] + 1
+            # A block's heads are neighbours in memory: what the hardware fetches ahead helps only the same thread.
+            heads = kv_heads if span.cost <= 2 * limit else 1
+            part = -1 if whole else self.num_parts
+            for head in range(0, kv_heads, heads):
+                tasks += sequence, len(members), len(tokens), start, end, part, head, head + heads
+            members += tokens
+            if not whole:
+                for token in tokens:
+                    parts[token].append(self.num_parts)
+                    self.num_parts += 1
+        self.max_rows = group * max((len(span.tokens) for span in spans), default=0)
+        lists = {
+            "positions": positions,
+            "members": members,
+            "tasks": tasks,
+            "merged_tokens": list(parts),
+            "merge_starts": [0, *accumulate(map(len, parts.values()))],
+            "merge_parts": list(chain(*parts.values())),
+        }
+        self.arrays = {"tables": tables} | {name: np.array(values, np.int32) for name, values in lists.items()}
+        self.plan = args.AttentionPlan(
+            table_stride=tables.shape[1],
+            num_tasks=len(tasks) // args.TASK_FIELDS,
+            num_merges=len(parts),
+            num_parts=self.num_parts,
+            **{name: array.ctypes.data for name, array in self.arrays.items()},
+        )
+
+
+def _check_tables(
+    tables: np.ndarray, starts: list[int], lengths: list[int], block_size: int, window: int
+) -> tuple[list[int], int]:
+    """Check that the block tables cover every visible key. Return the new tokens' positions and the highest block."""
+    positions: list[int] = []
+    last_block = -1
+    for sequence, length in enumerate(lengths):
+        first = length - (starts[sequence + 1] - starts[sequence])
+        if first < length:
+            blocks = tables[sequence, max(0, first + 1 - window) // block_size : -(-length // block_size)].tolist()
+            if first < 0 or length > tables.shape[1] * block_size or min(blocks) < 0:
+                raise ValueError(f"The block table of sequence {sequence} does not cover its {length} tokens.")
+            last_block = max(last_block, *blocks)
+            positions.extend(range(first, length))
+    if len(positions) != starts[-1]:
+        raise ValueError("query_starts must rise from zero.")
+    return positions, last_block
+
+
+def _spans(
+    tables: np.ndarray, starts: list[int], lengths: list[int], block_size: int, window: int, size: int
+) -> Iterator[AttentionSpan]:
+    """Yield spans of at most `size` tokens that cover every pair of a query and a key that it sees."""
+    decoding = [s for s, length in enumerate(lengths) if starts[s + 1] - starts[s] == 1 and length <= window]
+    covered = {}
+    for sharers, start, end in _shared_prefixes(tables, decoding, lengths, block_size):
+        for i in range(0, len(sharers), size):
+            yield AttentionSpan(sharers[0], [starts[sequence] for sequence in sharers[i : i + size]], start, end)
+        covered.update(dict.fromkeys(sharers, end))
+    for sequence, length in enumerate(lengths):
+        offset = length - starts[sequence + 1]  # from a token's index to its position
+        for first in range(starts[sequence], starts[sequence + 1], size):
+            stop = min(first + size, starts[sequence + 1])
+            start = max(covered.get(sequence, 0), first + offset + 1 - window)
+            yield AttentionSpan(sequence, range(first, stop), start, stop + offset)
+
+
+def _shared_prefixes(
+    tables: np.ndarray, sequences: list[int], lengths: list[int], block_size: int
+) -> Iterator[tuple[list[int], int, int]]:
+    """Walk the tree of block tables, parents first: yield sequences, and a range of keys that they have in common."""
+    pending = [(sequences, 0, 0)] if len(sequences) > 1 else []
+    while pending:
+        candidates, covered, depth = pending.pop()  # they agree on `depth` blocks, of which `covered` were yielded
+        branches = defaultdict(list)
+        for sequence in candidates:
+            if (depth + 1) * block_size < lengths[sequence]:  # a sequence keeps at least its last key to itself
+                branches[tables.item(sequence, depth)].append(sequence)
+        for sharers in branches.values():
+            if len(sharers) > 1:
+                run = tables[sharers, depth : (min(lengths[sequence] for sequence in sharers) - 1) // block_size]
+                same = (run == run[0]).all(axis=0)
+                end = depth + (len(same) if same.all() else int(same.argmin()))
+                worthwhile = (end - covered) * block_size >= MIN_SHARED_KEYS
+                if worthwhile:
+                    yield sharers, covered * block_size, end * block_size
+                pending.append((sharers, end if worthwhile else covered, end))
+
+
+def _split(spans: list[AttentionSpan], limit: int, kv_heads: int) -> Iterator[AttentionSpan]:
+    """Cut the keys of spans that cost more than `limit`. Those with several tokens first divide by head."""
+    for span in spans:
+        keys = span.end - span.start
+        allowed = max(limit, 1) * (kv_heads if len(span.tokens) > 1 else 1)
+        pieces = min(-(-span.cost // allowed), keys // MIN_SPLIT_KEYS)
+        if pieces <= 1:
+            yield span
+        else:
+            step = -(-keys // (pieces * args.PIECE)) * args.PIECE
+            for start in range(span.start, span.end, step):
+                yield span._replace(start=start, end=min(start + step, span.end))
+
+
+def describe_pool(kv: LayerKV, batch: Batch, dtype: torch.dtype) -> args.KVPool:
+    """Check a pool and return its struct. `kv` holds aliases, which the caller keeps while it uses the struct."""
+    keys, values = kv.keys, kv.values
     blocks, heads, key_dim, block_size = keys.shape
     value_dim = values.shape[3]
     if block_size != batch.block_size or block_size.bit_count() != 1 or values.shape[:3] != (blocks, heads, block_size):
@@ -75,7 +229,9 @@ def describe_pool(kv: LayerKV, batch: Batch, dtype: torch.dtype) -> jobs.Pool:
     if not (_has_contiguous_blocks(keys) and _has_contiguous_blocks(values)):
         raise ValueError(f"Each block must be contiguous, but the strides are {keys.stride()} and {values.stride()}.")
     shift = block_size.bit_length() - 1
-    return jobs.Pool(address(keys), address(values), keys.stride(0), values.stride(0), shift, heads, key_dim, value_dim)
+    return args.KVPool(
+        address(keys), address(values), keys.stride(0), values.stride(0), shift, heads, key_dim, value_dim
+    )
 
 
 def checked_slots(kv: LayerKV, batch: Batch) -> Tensor:
@@ -88,6 +244,7 @@ def checked_slots(kv: LayerKV, batch: Batch) -> Tensor:
 
 
 def find_schedule(kv: LayerKV, batch: Batch, scoring: Scoring, tokens: int, group: int, threads: int) -> Schedule:
+    """Return the batch's schedule, which is made once for all the layers of a step."""
     settings = scoring.window or NO_WINDOW, group, kv.keys.shape[1], threads
     key = "cpu schedule", *settings
     if key not in batch.plans:
@@ -99,19 +256,19 @@ def find_schedule(kv: LayerKV, batch: Batch, scoring: Scoring, tokens: int, grou
     return schedule
 
 
-def attention_scratch(pool: jobs.Pool, schedule: Schedule, group: int) -> tuple[int, int]:
-    """The floats that each thread needs (scores, staged keys and values, queries, states), and those of the parts."""
+def attention_scratch(pool: args.KVPool, schedule: Schedule, group: int) -> tuple[int, int]:
+    """Count the floats of each thread (scores, staged keys and values, queries, states), and those of the parts."""
     width = padded(pool.value_dim)
-    state = width + jobs.STATE_EXTRA
-    chunk = jobs.BAND * jobs.CHUNK + pool.key_dim * jobs.STAGED_KEY_STRIDE + jobs.CHUNK * width
+    state = width + args.STATE_EXTRA
+    chunk = args.BAND * args.CHUNK + pool.key_dim * args.STAGED_KEY_STRIDE + args.CHUNK * width
     return chunk + schedule.max_rows * (padded(pool.key_dim) + state), pool.heads * schedule.num_parts * group * state
 
 
-def attention_job(
-    space: Workspace, pool: jobs.Pool, schedule: Schedule, group: int, scoring: Scoring
-) -> jobs.AttendJob:
-    """All but the query, the sinks and the output. The first of the workspace's buffers holds the parts."""
-    return jobs.AttendJob(
+def attention_args(
+    space: Workspace, pool: args.KVPool, schedule: Schedule, group: int, scoring: Scoring
+) -> args.AttendArgs:
+    """Fill in all but the query, the sinks and the output. The workspace's first buffer holds the parts."""
+    return args.AttendArgs(
         space.team,
         pool,
         schedule.plan,
@@ -123,7 +280,7 @@ def attention_job(
     )
 
 
-def wide_sinks(scoring: Scoring, heads: int) -> Tensor | None:
+def float32_sinks(scoring: Scoring, heads: int) -> Tensor | None:
     if scoring.sinks is None:
         return None
     return alias(scoring.sinks).to("cpu", torch.float32, copy=True).reshape(heads).contiguous()
@@ -152,5 +309,5 @@ def _checked(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tens
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _heads(tensor: Tensor) -> jobs.Heads:
-    return jobs.Heads(address(tensor), tensor.stride(0), tensor.stride(1))
+def _heads(tensor: Tensor) -> args.Heads:
+    return args.Heads(address(tensor), tensor.stride(0), tensor.stride(1))

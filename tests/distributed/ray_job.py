@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 import hf_paged
-from hf_paged.kernels.cpu import cache
+from hf_paged.kernels.cpu.toolchain import cache
 from tests.distributed.launching import recipe
 
 # Ray reads these when it is imported, and its processes inherit them.

@@ -11,14 +11,13 @@ import torch
 
 from hf_paged.kernels.conformance import Problem, check_backend, make_problem
 from hf_paged.kernels.cpu import launch
-from hf_paged.kernels.cpu.backend import NO_WINDOW, CpuBackend
-from hf_paged.kernels.cpu.planning import Schedule
+from hf_paged.kernels.cpu.backend import NO_WINDOW, CpuBackend, Schedule
 from hf_paged.kernels.interface import LayerKV, LayerSpec, Scoring
 from hf_paged.kernels.reference import ReferenceBackend
+from tests.kernels.cpu_support import MIXED
 
 BACKEND = CpuBackend()
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-MIXED = [(1, 1), (1, 700), (150, 150), (3, 40), (70, 300), (1, 16), (2, 129)]
 SCORING = Scoring(0.125)
 
 

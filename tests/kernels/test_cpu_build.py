@@ -17,10 +17,11 @@ import torch
 from llvmlite import binding as llvm
 
 from hf_paged.kernels import selection
-from hf_paged.kernels.cpu import cache, launch, library
-from hf_paged.kernels.cpu.library import BuildError
+from hf_paged.kernels.cpu import launch
+from hf_paged.kernels.cpu.toolchain import cache, library
+from hf_paged.kernels.cpu.toolchain.library import BuildError
 from tests.kernels.children import in_child
-from tests.kernels.test_cpu_fusions import spec_for
+from tests.kernels.cpu_support import spec_for
 
 HOST = library.host()
 ENTRY_POINTS = ("write", "attend", "linear", "rms_norm", "gated_mlp", "decoder_block")
@@ -38,7 +39,7 @@ def stub_object(**calls: str) -> bytes:
     lines = [f"declare void @{function}()" for function in calls.values()]
     for name in ENTRY_POINTS:
         body = f"call void @{calls[name]}()" if name in calls else ""
-        lines.append(f"define void @hf_paged_{name}(i64 %job) {{ {body} ret void }}")
+        lines.append(f"define void @hf_paged_{name}(i64 %args) {{ {body} ret void }}")
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     module = llvm.parse_assembly("\n".join(lines))
@@ -59,7 +60,7 @@ def test_an_illegal_instruction_ends_only_the_child(name: str, folder: Path, mon
 def test_a_missing_symbol_gives_the_reference_backend_and_is_named(symbol: str, folder: Path) -> None:
     builds = []
     library._compile = lambda *args: builds.append(args) or stub_object(linear=symbol)
-    library._load_once.cache_clear()
+    library.load.cache_clear()
     selection.select_backend.cache_clear()
     selection.reported.clear()
     with pytest.warns(RuntimeWarning, match=f"slower 'reference'.*trial run.*{symbol}"):
@@ -86,6 +87,15 @@ def test_a_crash_is_noticed_in_a_process_that_ignores_its_children() -> None:
     library._run_trial(stub_object())
     with pytest.raises(BuildError, match="trial run"):
         library._run_trial(stub_object(attend="llvm.trap"))
+
+
+def test_the_trial_imports_neither_torch_nor_numba(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    command = [sys.executable, "-P", library.TOOLCHAIN / "child.py", "trial"]
+    log = subprocess.run(command, input=stub_object(), capture_output=True, check=True).stderr.decode()
+    packages = {line.split("|")[-1].strip().split(".")[0] for line in log.splitlines()}
+    assert "llvmlite" in packages
+    assert not packages & {"torch", "numba"}
 
 
 def test_a_foreign_build_is_not_run_and_never_loaded(folder: Path, monkeypatch: pytest.MonkeyPatch) -> None:

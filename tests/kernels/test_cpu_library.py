@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from hf_paged.kernels.conformance import check_backend
-from hf_paged.kernels.cpu import cache, library, tuning
+from hf_paged.kernels.cpu import tuning
 from hf_paged.kernels.cpu.backend import CpuBackend
-from hf_paged.kernels.cpu.library import Target
+from hf_paged.kernels.cpu.toolchain import cache, library
+from hf_paged.kernels.cpu.toolchain.library import Target
 from hf_paged.kernels.interface import Scoring
-from tests.kernels.test_cpu_attention import MIXED
-from tests.kernels.test_cpu_fusions import Maker, check_block, check_linear, native, spec_for
+from tests.kernels.cpu_support import MIXED, Maker, check_block, check_linear, native, spec_for
 
 HOST = library.host()
 RUNNABLE = {
@@ -68,7 +68,7 @@ def test_pairs_are_used_only_if_chosen_and_chosen_only_if_faster_and_right(monke
     make, fusions = Maker(torch.bfloat16), native(CpuBackend(RUNNABLE["16 lanes"][0]))
     x, mlp = make.normal(40, 128), make.mlp(128, 256)
     paired = fusions.gated_mlp(x, mlp)
-    fusions.tuner.prefers_pairs = lambda *args: False
+    fusions.prefers_pairs = lambda *args: False
     assert not torch.equal(fusions.gated_mlp(x, mlp), paired)  # pairs round the hidden layer
 
     def wrong(x, layer, threads, pairs):
@@ -96,7 +96,8 @@ def test_a_warm_start_neither_compiles_nor_imports_numba() -> None:
     library.build(HOST, torch.float32)
     program = """
 import subprocess, sys, torch
-from hf_paged.kernels.cpu import fusions, library
+from hf_paged.kernels.cpu import fusions
+from hf_paged.kernels.cpu.toolchain import library
 subprocess.Popen = None
 library.load(library.host(), torch.float32)
 assert "numba" not in sys.modules
@@ -105,12 +106,17 @@ assert "numba" not in sys.modules
 
 
 def test_the_fingerprint_follows_the_sources_and_the_cpu(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
-    monkeypatch.setattr(library, "SOURCES", tmp_path)
+    monkeypatch.setattr(library, "SOURCE_DIRECTORIES", (tmp_path,))
     fingerprint = library.fingerprint.__wrapped__
     before = fingerprint(HOST)
     assert fingerprint(dataclasses.replace(HOST, features="")) != before
     (tmp_path / "kernel.py").write_text("changed")
     assert fingerprint(HOST) != before
+
+
+def test_the_fingerprint_covers_the_kernels_and_the_toolchain() -> None:
+    subpackages = {path.parent for path in library.TOOLCHAIN.parent.glob("*/__init__.py")}
+    assert set(library.SOURCE_DIRECTORIES) == subpackages
 
 
 def test_a_damaged_or_unwritable_cache_is_a_miss(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:

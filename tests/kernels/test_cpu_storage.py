@@ -15,11 +15,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import hf_paged
 from hf_paged.kernels.conformance import make_problem
-from hf_paged.kernels.cpu import launch, library, tuning
+from hf_paged.kernels.cpu import launch, tuning
+from hf_paged.kernels.cpu.fusions import torch_linear
+from hf_paged.kernels.cpu.toolchain import library
 from hf_paged.kernels.fused import Linear
 from hf_paged.kernels.interface import LayerKV, Scoring
 from tests.kernels.children import in_child
-from tests.kernels.test_cpu_fusions import Maker, native, spec_for
+from tests.kernels.cpu_support import Maker, native, spec_for
 from tests.models import assert_route, tiny
 
 ENTRY_POINTS = ["write", "attend", "linear", "transposed", "rms_norm", "gated_mlp", "decoder_block", "decoder_blocks"]
@@ -244,10 +246,10 @@ def test_the_tuner_times_a_weight_as_it_was() -> None:
         assert not storage.expired() and product(x, layer, threads).eq(32).all()
         return x
 
-    assert tuning.race(weight, 16, prune_and_multiply) in (b"native", b"torch")
+    assert tuning.race(weight, 16, prune_and_multiply, torch_linear) in (b"native", b"torch")
     weight.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="freed or cut"):
-        tuning.race(weight, 16, product)
+        tuning.race(weight, 16, product, torch_linear)
 
 
 @pytest.mark.parametrize("name", ["write", "attend", "decoder_block", "decoder_blocks"])

@@ -1,5 +1,4 @@
-"""The kernels, in Numba, and the program that compiles them.
+"""The CPU kernels, in Numba, and their argument structs.
 
-Only `jobs` and `loader` are imported by the model's process. The rest is imported by the processes that compile the
-kernels and try them, as a top-level package so that they start without torch: hence the relative imports.
+The model's process imports only `args`. Importing any other module compiles it, which `toolchain.build` does.
 """

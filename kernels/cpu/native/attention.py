@@ -1,29 +1,46 @@
-"""Paged attention with a running softmax.
+"""Computes paged attention with an online softmax.
 
 A task is some tokens' queries against a range of keys, run one KV head at a time. Each query head of each token is a
-row, and a row's state is its weighted sum of values, its total weight (spread over a vector) and its top score so far.
+row, and a row's state is its weighted sum of values, its total weight (spread over a vector) and its maximum score.
 """
 
-from . import jobs
-from .jobs import (
+from hf_paged.kernels.cpu.native.args import (
     BAND,
     CHUNK,
+    END,
+    END_HEAD,
+    FIRST_HEAD,
+    FIRST_MEMBER,
     MAX_LANES,
+    MEMBERS,
+    PART,
     PIECE,
+    SEQUENCE,
     STAGED_KEY_STRIDE,
+    START,
     STATE_EXTRA,
     TASK_FIELDS,
-    AttendJob,
-    Floats,
-    Ints,
-    Pool,
+    AttendArgs,
+    KVPool,
 )
-from .language import kernel
-from .pool import head_at, key_at, stage, value_at
-from .settings import LANES
-from .team import barrier, own_scratch, share_end, share_start, take_task
-from .tiles import multiply
-from .vectors import exp, keep, lane_max, lane_sum, larger, load, load_some, padded, put, splat, store
+from hf_paged.kernels.cpu.native.kv_pool import head_at, key_at, stage, value_at
+from hf_paged.kernels.cpu.native.rows import copy_scaled, padded
+from hf_paged.kernels.cpu.native.team import barrier, own_scratch, share_end, share_start, take_task
+from hf_paged.kernels.cpu.native.tiles import multiply
+from hf_paged.kernels.cpu.toolchain.language import kernel
+from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr
+from hf_paged.kernels.cpu.toolchain.settings import LANES
+from hf_paged.kernels.cpu.toolchain.vectors import (
+    exp,
+    lane_max,
+    lane_sum,
+    load,
+    load_some,
+    mask_outside,
+    maximum,
+    splat,
+    store,
+)
 
 IN_PLACE_ROWS = 12  # with more rows than this, it pays to widen keys and values once for all of them
 LOOKAHEAD = 2 * PIECE  # how far prefetching runs ahead, in tokens
@@ -32,28 +49,48 @@ LOWEST = -3e38  # finite, so that a row that has seen no key yet does not comput
 
 @kernel
 def score_in_place(
-    pool: Pool, table: Ints, head: int, queries: Floats, rows: int, scores: Floats, start: int, end: int, last: int
+    pool: KVPool,
+    table: IntPtr,
+    head: int,
+    queries: FloatPtr,
+    rows: int,
+    scores: FloatPtr,
+    start: int,
+    end: int,
+    last: int,
 ) -> None:
-    """`scores` is indexed by the key's place. `last` is the last token worth prefetching."""
-    shift, size = pool.block_shift, pool.key_dim
+    """Score keys straight from the pool. A key's position indexes `scores`, and prefetching stops at `last`."""
+    shift = pool.block_shift
+    size = pool.key_dim
     for place in range(start & -PIECE, end, PIECE):
         keys = key_at(pool, table[place >> shift], head, place)
         following = place + LOOKAHEAD
         if following <= last:
-            ahead, stride = key_at(pool, table[following >> shift], head, following), 1 << shift
+            ahead = key_at(pool, table[following >> shift], head, following)
+            stride = 1 << shift
         else:
-            ahead, stride = keys, 0
+            ahead = keys
+            stride = 0
         multiply(
             scores + place, CHUNK, queries, padded(size), keys, 1 << shift, rows, PIECE, size, False, ahead, stride
         )
 
 
 @kernel
-def gather_in_place(
-    pool: Pool, table: Ints, head: int, states: Floats, rows: int, weights: Floats, start: int, end: int, last: int
+def add_values_in_place(
+    pool: KVPool,
+    table: IntPtr,
+    head: int,
+    states: FloatPtr,
+    rows: int,
+    weights: FloatPtr,
+    start: int,
+    end: int,
+    last: int,
 ) -> None:
     """Add the weighted values. Only used slots are read, as a zero weight would not cancel a NaN."""
-    shift, size = pool.block_shift, pool.value_dim
+    shift = pool.block_shift
+    size = pool.value_dim
     stride = padded(size) + STATE_EXTRA
     place = start
     while place < end:
@@ -66,54 +103,56 @@ def gather_in_place(
 
 
 @kernel
-def weigh(
-    scores: Floats, start: int, end: int, first: int, stop: int, softcap: float, state: Floats, width: int
+def online_softmax(
+    scores: FloatPtr, start: int, end: int, first: int, stop: int, softcap: float, state: FloatPtr, width: int
 ) -> None:
     """Turn one row's `scores[start:end]` into weights, zero outside `first:stop`, and rescale its state to match."""
     if softcap:
         for i in range(start, end, LANES):
             growth = exp(load(scores + i) * (2.0 / softcap))
             store(scores + i, (growth - 1.0) / (growth + 1.0) * softcap)
-    old_top = load(state + (width + MAX_LANES))
-    top = old_top
+    old_max = load(state + (width + MAX_LANES))
+    new_max = old_max
     for i in range(start, end, LANES):
         score = load(scores + i)
         if i < first or i + LANES > stop:
-            score = keep(score, first - i, stop - i)
+            score = mask_outside(score, first - i, stop - i)
             store(scores + i, score)
-        top = larger(score, top)
-    top = splat(lane_max(top))
-    fade = exp(old_top - top)
-    total = load(state + width) * fade
+        new_max = maximum(score, new_max)
+    new_max = splat(lane_max(new_max))
+    rescale = exp(old_max - new_max)
+    total = load(state + width) * rescale
     for i in range(start, end, LANES):
-        weight = exp(load(scores + i) - top)
+        weight = exp(load(scores + i) - new_max)
         store(scores + i, weight)
         total += weight
     for i in range(0, width, LANES):
-        store(state + i, load(state + i) * fade)
+        store(state + i, load(state + i) * rescale)
     store(state + width, total)
-    store(state + (width + MAX_LANES), top)
+    store(state + (width + MAX_LANES), new_max)
 
 
 @kernel
-def finish(job: AttendJob, token: int, head: int, state: Floats) -> None:
+def write_output(args: AttendArgs, token: int, head: int, state: FloatPtr) -> None:
     """Write the output of one query head."""
-    size = job.pool.value_dim
+    size = args.pool.value_dim
     total = lane_sum(load(state + padded(size)))
-    if job.sinks:
-        total += lane_max(exp(splat(job.sinks[head] - state[padded(size) + MAX_LANES])))
-    offset = (token * job.pool.heads * job.group + head) * size
-    if job.wide_output:
-        put(job.wide_output + offset, state, size, 1.0 / total)
+    if args.sinks:
+        total += lane_max(exp(splat(args.sinks[head] - state[padded(size) + MAX_LANES])))
+    offset = (token * args.pool.heads * args.group + head) * size
+    if args.wide_output:
+        copy_scaled(args.wide_output + offset, state, size, 1.0 / total)
     else:
-        put(job.output + offset, state, size, 1.0 / total)
+        copy_scaled(args.output + offset, state, size, 1.0 / total)
 
 
 @kernel
-def start_row(job: AttendJob, token: int, head: int, query: Floats, state: Floats) -> None:
-    source, size, width = head_at(job.query, token, head), job.pool.key_dim, padded(job.pool.value_dim)
+def init_row(args: AttendArgs, token: int, head: int, query: FloatPtr, state: FloatPtr) -> None:
+    source = head_at(args.query, token, head)
+    size = args.pool.key_dim
+    width = padded(args.pool.value_dim)
     for i in range(0, size, LANES):
-        store(query + i, load_some(source + i, size - i) * job.scale)
+        store(query + i, load_some(source + i, size - i) * args.scale)
     for i in range(0, width + MAX_LANES, LANES):
         store(state + i, splat(0.0))
     store(state + (width + MAX_LANES), splat(LOWEST))
@@ -121,31 +160,37 @@ def start_row(job: AttendJob, token: int, head: int, query: Floats, state: Float
 
 @kernel
 def attend_band(
-    job: AttendJob,
-    task: Ints,
+    args: AttendArgs,
+    task: IntPtr,
     head: int,
     row: int,
     base: int,
-    queries: Floats,
-    states: Floats,
-    work: Floats,
+    queries: FloatPtr,
+    states: FloatPtr,
+    work: FloatPtr,
     staged: bool,
 ) -> None:
-    """Bring up to `BAND` rows, from `row` on, past the chunk of keys that begins at `base`."""
-    pool, plan, group = job.pool, job.plan, job.group
-    members, table = plan.members + task[jobs.FIRST_MEMBER], plan.tables + task[jobs.SEQUENCE] * plan.table_stride
-    rows = min(BAND, task[jobs.MEMBERS] * group - row)
-    start = max(base, task[jobs.START], plan.positions[members[row // group]] + 1 - job.window)
-    end = min(base + CHUNK, task[jobs.END], plan.positions[members[(row + rows - 1) // group]] + 1)
+    """Attend with up to `BAND` rows, from `row` on, to the chunk of keys that begins at `base`."""
+    pool = args.pool
+    plan = args.plan
+    group = args.group
+    members = plan.members + task[FIRST_MEMBER]
+    table = plan.tables + task[SEQUENCE] * plan.table_stride
+    rows = min(BAND, task[MEMBERS] * group - row)
+    start = max(base, task[START], plan.positions[members[row // group]] + 1 - args.window)
+    end = min(base + CHUNK, task[END], plan.positions[members[(row + rows - 1) // group]] + 1)
     if start >= end:
         return
-    size, width = pool.key_dim, padded(pool.value_dim)
-    stride, aligned = width + STATE_EXTRA, start & -PIECE
+    size = pool.key_dim
+    width = padded(pool.value_dim)
+    stride = width + STATE_EXTRA
+    aligned = start & -PIECE
     scores = work + -base  # so that a key's place indexes it
     keys = work + BAND * CHUNK
     values = keys + size * STAGED_KEY_STRIDE
     if staged:
-        keys, columns = keys + (aligned - base), end - aligned
+        keys = keys + (aligned - base)
+        columns = end - aligned
         multiply(
             scores + aligned,
             CHUNK,
@@ -161,79 +206,95 @@ def attend_band(
             0,
         )
     else:
-        score_in_place(pool, table, head, queries, rows, scores, start, end, task[jobs.END] - 1)
+        score_in_place(pool, table, head, queries, rows, scores, start, end, task[END] - 1)
     for i in range(rows):
         stop = plan.positions[members[(row + i) // group]] + 1
-        first = max(start, stop - job.window)
-        weigh(scores + i * CHUNK, aligned, end, first, min(stop, end), job.softcap, states + i * stride, width)
+        first = max(start, stop - args.window)
+        online_softmax(
+            scores + i * CHUNK, aligned, end, first, min(stop, end), args.softcap, states + i * stride, width
+        )
     if staged:
         values = values + (start - base) * width
         multiply(states, stride, scores + start, CHUNK, values, width, rows, width, end - start, True, pool.keys, 0)
     else:
-        gather_in_place(pool, table, head, states, rows, scores, start, end, task[jobs.END] - 1)
+        add_values_in_place(pool, table, head, states, rows, scores, start, end, task[END] - 1)
 
 
 @kernel
-def part_at(job: AttendJob, head: int, part: int) -> Floats:
-    return job.parts + (head * job.plan.num_parts + part) * job.group * (padded(job.pool.value_dim) + STATE_EXTRA)
+def part_at(args: AttendArgs, head: int, part: int) -> FloatPtr:
+    return args.parts + (head * args.plan.num_parts + part) * args.group * (padded(args.pool.value_dim) + STATE_EXTRA)
 
 
 @kernel
-def run_task(job: AttendJob, task: Ints, head: int, work: Floats) -> None:
-    """`work` holds, in order: a band's scores, staged keys, staged values, the queries and their states."""
-    pool, plan, group = job.pool, job.plan, job.group
-    members, table = plan.members + task[jobs.FIRST_MEMBER], plan.tables + task[jobs.SEQUENCE] * plan.table_stride
-    rows, start, end, part = task[jobs.MEMBERS] * group, task[jobs.START], task[jobs.END], task[jobs.PART]
-    query_stride, state_stride = padded(pool.key_dim), padded(pool.value_dim) + STATE_EXTRA
+def run_task(args: AttendArgs, task: IntPtr, head: int, work: FloatPtr) -> None:
+    """Run a task for one KV head. `work` holds a band's scores, staged keys and values, queries, and states."""
+    pool = args.pool
+    plan = args.plan
+    group = args.group
+    members = plan.members + task[FIRST_MEMBER]
+    table = plan.tables + task[SEQUENCE] * plan.table_stride
+    rows = task[MEMBERS] * group
+    start = task[START]
+    end = task[END]
+    part = task[PART]
+    query_stride = padded(pool.key_dim)
+    state_stride = padded(pool.value_dim) + STATE_EXTRA
     keys = work + BAND * CHUNK
     values = keys + pool.key_dim * STAGED_KEY_STRIDE
     queries = values + CHUNK * padded(pool.value_dim)
-    states = queries + rows * query_stride if part < 0 else part_at(job, head, part)
+    states = queries + rows * query_stride if part < 0 else part_at(args, head, part)
     for row in range(rows):
-        query, state = queries + row * query_stride, states + row * state_stride
-        start_row(job, members[row // group], head * group + row % group, query, state)
+        query = queries + row * query_stride
+        state = states + row * state_stride
+        init_row(args, members[row // group], head * group + row % group, query, state)
     staged = rows > IN_PLACE_ROWS or 1 << pool.block_shift < PIECE or pool.value_dim % LANES != 0
     for base in range(start & -PIECE, end, CHUNK):
         if staged:
             stage(pool, table, head, base, max(base, start), min(base + CHUNK, end), keys, values)
         for row in range(0, rows, BAND):
             attend_band(
-                job, task, head, row, base, queries + row * query_stride, states + row * state_stride, work, staged
+                args, task, head, row, base, queries + row * query_stride, states + row * state_stride, work, staged
             )
     if part < 0:
         for row in range(rows):
-            finish(job, members[row // group], head * group + row % group, states + row * state_stride)
+            write_output(args, members[row // group], head * group + row % group, states + row * state_stride)
 
 
 @kernel
-def merge(job: AttendJob, index: int, head: int) -> None:
-    """Finish one query head of a token whose keys were divided among tasks."""
-    plan, width = job.plan, padded(job.pool.value_dim)
-    kv_head, offset = head // job.group, head % job.group * (width + STATE_EXTRA)
-    state = part_at(job, kv_head, plan.merge_parts[plan.merge_starts[index]]) + offset
+def merge(args: AttendArgs, index: int, head: int) -> None:
+    """Merge the parts and write the output for one query head of a token whose keys were divided among tasks."""
+    plan = args.plan
+    width = padded(args.pool.value_dim)
+    kv_head = head // args.group
+    offset = head % args.group * (width + STATE_EXTRA)
+    state = part_at(args, kv_head, plan.merge_parts[plan.merge_starts[index]]) + offset
     for i in range(plan.merge_starts[index] + 1, plan.merge_starts[index + 1]):
-        other = part_at(job, kv_head, plan.merge_parts[i]) + offset
-        own_top, other_top = load(state + (width + MAX_LANES)), load(other + (width + MAX_LANES))
-        top = larger(own_top, other_top)
-        own_fade, other_fade = exp(own_top - top), exp(other_top - top)
+        other = part_at(args, kv_head, plan.merge_parts[i]) + offset
+        own_max = load(state + (width + MAX_LANES))
+        other_max = load(other + (width + MAX_LANES))
+        new_max = maximum(own_max, other_max)
+        own_rescale = exp(own_max - new_max)
+        other_rescale = exp(other_max - new_max)
         for j in range(0, width + LANES, LANES):
-            store(state + j, load(state + j) * own_fade + load(other + j) * other_fade)
-        store(state + (width + MAX_LANES), top)
-    finish(job, plan.merged_tokens[index], head, state)
+            store(state + j, load(state + j) * own_rescale + load(other + j) * other_rescale)
+        store(state + (width + MAX_LANES), new_max)
+    write_output(args, plan.merged_tokens[index], head, state)
 
 
 @kernel
-def attend(job: AttendJob) -> None:
-    team, plan, kv_heads = job.team, job.plan, job.pool.heads
+def attend(args: AttendArgs) -> None:
+    team = args.team
+    plan = args.plan
+    kv_heads = args.pool.heads
     work = own_scratch(team)
     index = take_task(team)
     while index < plan.num_tasks:
         task = plan.tasks + index * TASK_FIELDS
-        for head in range(task[jobs.FIRST_HEAD], task[jobs.END_HEAD]):
-            run_task(job, task, head, work)
+        for head in range(task[FIRST_HEAD], task[END_HEAD]):
+            run_task(args, task, head, work)
         index = take_task(team)
     if plan.num_merges:
         barrier(team)
-        heads = kv_heads * job.group
+        heads = kv_heads * args.group
         for index in range(share_start(team, plan.num_merges * heads), share_end(team, plan.num_merges * heads)):
-            merge(job, index // heads, index % heads)
+            merge(args, index // heads, index % heads)

@@ -1,27 +1,29 @@
-"""Float32 activations times a weight that is read where it lies.
+"""Multiplies float32 activations by a weight that is read in place.
 
 With few rows the time goes in reading the weight, so it is streamed once, straight from where it is. With many, a
 panel of it is first widened into scratch, in the order that the register tile wants, and then used by all the rows.
 On a CPU that multiplies bfloat16 in pairs, the panel stays narrow, and the activations are rounded to match.
 """
 
-from .jobs import PANEL_FLOATS, PRODUCT_SCRATCH, Floats, Items, Layer, Team
-from .language import kernel
-from .settings import LANES, PAIRS
-from .team import own_scratch
-from .tiles import (
+from hf_paged.kernels.cpu.native.args import PANEL_FLOATS, PRODUCT_SCRATCH, LinearWeights, Team
+from hf_paged.kernels.cpu.native.rows import copy_scaled
+from hf_paged.kernels.cpu.native.team import own_scratch
+from hf_paged.kernels.cpu.native.tiles import (
     DOT_COLUMNS,
     DOT_ROWS,
     PANEL_WIDTH,
     TILE_ROWS,
-    TURN_DEPTH,
+    TRANSPOSE_DEPTH,
     UNROLL,
     dot_tile,
     multiply,
     panel_tile,
-    turn,
+    transpose,
 )
-from .vectors import as_items, load_some, prefetch, put, splat, store
+from hf_paged.kernels.cpu.toolchain.language import kernel
+from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, ModelDtypePtr
+from hf_paged.kernels.cpu.toolchain.settings import LANES, PAIRS
+from hf_paged.kernels.cpu.toolchain.vectors import as_model_dtype, load_some, prefetch, splat, store
 
 PANEL_DEPTH = PANEL_FLOATS // PANEL_WIDTH
 FEW_ROWS = 12
@@ -31,14 +33,17 @@ STREAM_DEPTH = 8  # rows of a transposed weight that are read side by side
 
 
 @kernel
-def stream(out: Floats, stride: int, x: Floats, rows: int, layer: Layer, first: int, count: int) -> None:
-    """For an `[outputs, inputs]` weight. `count` is a multiple of `DOT_COLUMNS`, and the inputs are whole vectors.
+def stream(out: FloatPtr, stride: int, x: FloatPtr, rows: int, layer: LinearWeights, first: int, count: int) -> None:
+    """Multiply a few rows by an `[outputs, inputs]` weight, without packing it.
 
+    `count` is a multiple of `DOT_COLUMNS`, and the inputs are whole vectors.
     The columns of a tile lie far apart: a core gets more from memory through several streams than through one.
     """
-    depth, gap = layer.inputs, count // DOT_COLUMNS
+    depth = layer.inputs
+    gap = count // DOT_COLUMNS
     tiles = (rows + DOT_ROWS - 1) // DOT_ROWS
-    low, taller = rows // tiles, rows % tiles  # tiles of like height
+    low = rows // tiles  # tiles of like height
+    taller = rows % tiles
     for column in range(gap):
         weight = layer.weight + (first + column) * depth
         row = 0
@@ -50,24 +55,35 @@ def stream(out: Floats, stride: int, x: Floats, rows: int, layer: Layer, first: 
 
 @kernel
 def stream_transposed(
-    out: Floats, stride: int, x: Floats, rows: int, layer: Layer, first: int, count: int, start: int, end: int
+    out: FloatPtr,
+    stride: int,
+    x: FloatPtr,
+    rows: int,
+    layer: LinearWeights,
+    first: int,
+    count: int,
+    start: int,
+    end: int,
 ) -> None:
-    """For the inputs `start:end` of an `[inputs, outputs]` weight. `count` is whole vectors."""
-    inputs, outputs = layer.inputs, layer.outputs
+    """Multiply a few rows by the inputs `start:end` of an `[inputs, outputs]` weight. `count` is whole vectors."""
+    inputs = layer.inputs
+    outputs = layer.outputs
     for k in range(start, end, STREAM_DEPTH):
-        weight, depth = layer.weight + (k * outputs + first), min(STREAM_DEPTH, end - k)
+        weight = layer.weight + (k * outputs + first)
+        depth = min(STREAM_DEPTH, end - k)
         ahead = weight + STREAM_DEPTH * outputs
         multiply(out, stride, x + k, inputs, weight, outputs, rows, count, depth, k > start, ahead, outputs)
 
 
 @kernel
-def pack(panel: Floats, weight: Items, stride: int, columns: int, depth: int, packing: int) -> None:
+def pack(panel: FloatPtr, weight: ModelDtypePtr, stride: int, columns: int, depth: int, packing: int) -> None:
     """Fill a `[depth / packing, PANEL_WIDTH]` panel from a `[columns, depth]` piece of a weight."""
     for column in range(0, columns, LANES):
-        target, source = panel + column, weight + column * stride
-        whole = depth & -TURN_DEPTH if column + LANES <= columns else 0
-        for k in range(0, whole, TURN_DEPTH):
-            turn(target + (k >> packing - 1) * PANEL_WIDTH, PANEL_WIDTH, source + k, stride, packing)
+        target = panel + column
+        source = weight + column * stride
+        whole = depth & -TRANSPOSE_DEPTH if column + LANES <= columns else 0
+        for k in range(0, whole, TRANSPOSE_DEPTH):
+            transpose(target + (k >> packing - 1) * PANEL_WIDTH, PANEL_WIDTH, source + k, stride, packing)
         for k in range(whole, depth):
             store(target + k * PANEL_WIDTH, splat(0.0))
             for i in range(min(LANES, columns - column)):
@@ -75,7 +91,7 @@ def pack(panel: Floats, weight: Items, stride: int, columns: int, depth: int, pa
 
 
 @kernel
-def pack_transposed(panel: Floats, weight: Items, stride: int, columns: int, depth: int) -> None:
+def pack_transposed(panel: FloatPtr, weight: ModelDtypePtr, stride: int, columns: int, depth: int) -> None:
     for k in range(depth):
         prefetch(weight + (k * stride + 2 * PANEL_WIDTH))
         for column in range(0, columns, LANES):
@@ -83,27 +99,39 @@ def pack_transposed(panel: Floats, weight: Items, stride: int, columns: int, dep
 
 
 @kernel
-def round_rows(team: Team, x: Floats, rows: int, inputs: int) -> bool:
+def round_rows(team: Team, x: FloatPtr, rows: int, inputs: int) -> bool:
     """Put the rows into this thread's scratch as bfloat16, if they are to be multiplied in pairs."""
-    if PAIRS and rows > FEW_ROWS and inputs % TURN_DEPTH == 0 and rows * inputs <= team.pair_room:
-        put(as_items(own_scratch(team) + PRODUCT_SCRATCH), x, rows * inputs, 1.0)
+    if PAIRS and rows > FEW_ROWS and inputs % TRANSPOSE_DEPTH == 0 and rows * inputs <= team.pair_room:
+        copy_scaled(as_model_dtype(own_scratch(team) + PRODUCT_SCRATCH), x, rows * inputs, 1.0)
         return True
     return False
 
 
 @kernel
 def by_panels(
-    out: Floats, stride: int, x: Floats, rows: int, layer: Layer, first: int, count: int, panel: Floats, rounded: bool
+    out: FloatPtr,
+    stride: int,
+    x: FloatPtr,
+    rows: int,
+    layer: LinearWeights,
+    first: int,
+    count: int,
+    panel: FloatPtr,
+    rounded: bool,
 ) -> None:
-    inputs, outputs = layer.inputs, layer.outputs
+    inputs = layer.inputs
+    outputs = layer.outputs
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    low, taller = rows // tiles, rows % tiles  # tiles of like height
+    low = rows // tiles  # tiles of like height
+    taller = rows % tiles
     step = 0 if layer.transposed else (PANEL_WIDTH + tiles - 1) // tiles  # the tiles prefetch the next panel
     for column in range(0, count, PANEL_WIDTH):
-        columns, target = min(PANEL_WIDTH, count - column), out + column
+        columns = min(PANEL_WIDTH, count - column)
+        target = out + column
         whole = columns == PANEL_WIDTH and rows > FEW_ROWS and inputs % UNROLL == 0
         packing = 2 if whole and rounded and not layer.transposed else 1
-        source, width = panel + PRODUCT_SCRATCH if packing == 2 else x, inputs // packing
+        source = panel + PRODUCT_SCRATCH if packing == 2 else x
+        width = inputs // packing
         limit = packing * (SHALLOW_DEPTH if rows <= SOME_ROWS else PANEL_DEPTH)
         for k in range(0, inputs, limit):
             depth = min(limit, inputs - k)
@@ -115,16 +143,28 @@ def by_panels(
             if not whole:
                 multiply(target, stride, x + k, inputs, panel, PANEL_WIDTH, rows, columns, depth, k > 0, ahead, step)
                 continue
-            c, a, steps = target, source + k // packing, depth // packing
+            c = target
+            a = source + k // packing
+            steps = depth // packing
             for tile in range(tiles):
                 height = low + (tile < taller)
                 panel_tile(c, stride, a, width, panel, height, steps, k > 0, ahead, step * packing, packing)
-                c, a, ahead = c + height * stride, a + height * width, ahead + depth * step
+                c = c + height * stride
+                a = a + height * width
+                ahead = ahead + depth * step
 
 
 @kernel
 def product(
-    out: Floats, stride: int, x: Floats, rows: int, layer: Layer, first: int, count: int, panel: Floats, rounded: bool
+    out: FloatPtr,
+    stride: int,
+    x: FloatPtr,
+    rows: int,
+    layer: LinearWeights,
+    first: int,
+    count: int,
+    panel: FloatPtr,
+    rounded: bool,
 ) -> None:
     """Write the layer's outputs `first:first + count`, without bias. Rows of `out` have room for whole vectors.
 

@@ -1,11 +1,12 @@
 # mypy: disable-error-code="empty-body"
-"""How the threads of a job share it. Every thread runs the job's kernel from top to bottom."""
+"""Divides a kernel's work among threads. Every thread runs the kernel from top to bottom."""
 
 from llvmlite import ir
 
-from . import emit
-from .jobs import MAX_LANES, Floats, Ints, Team
-from .language import instruction, kernel
+from hf_paged.kernels.cpu.native.args import MAX_LANES, Team
+from hf_paged.kernels.cpu.toolchain import emit
+from hf_paged.kernels.cpu.toolchain.language import instruction, kernel
+from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr
 
 PATIENCE = 200_000  # polls before a waiting thread offers its core to others: about 0.1 ms
 
@@ -30,12 +31,12 @@ def call(function: int) -> int:
 
 
 @instruction(_increment)
-def increment(counter: Ints) -> int:
+def increment(counter: IntPtr) -> int:
     """Add one, atomically, and return what was there before."""
 
 
 @instruction(_poll)
-def poll(counter: Ints) -> int: ...
+def poll(counter: IntPtr) -> int: ...
 
 
 @kernel
@@ -50,14 +51,15 @@ def team_size(team: Team) -> int:
 
 @kernel
 def take_task(team: Team) -> int:
-    """The next number that no thread has had."""
+    """Return the next task index that no thread has had."""
     return increment(team.counters)
 
 
 @kernel
 def barrier(team: Team) -> None:
-    """OpenMP's own spins for milliseconds, even when the thread that it waits for needs this very core."""
-    arrivals, size = team.counters + MAX_LANES, team_size(team)
+    """Wait for all threads. OpenMP's barrier spins for milliseconds, even if a late thread needs this very core."""
+    arrivals = team.counters + MAX_LANES
+    size = team_size(team)
     everyone = (increment(arrivals) // size + 1) * size
     polls = 0
     while poll(arrivals) < everyone:
@@ -67,13 +69,13 @@ def barrier(team: Team) -> None:
 
 
 @kernel
-def own_scratch(team: Team) -> Floats:
+def own_scratch(team: Team) -> FloatPtr:
     return team.scratch + thread_index(team) * team.scratch_stride
 
 
 @kernel
 def share_start(team: Team, count: int) -> int:
-    """Where this thread's part of `count` things starts."""
+    """Return where this thread's part of `count` things starts."""
     return count * thread_index(team) // team_size(team)
 
 

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="empty-body"
-"""The innermost loops of every matrix product, generated so that a tile of sums stays in registers.
+"""Generates the innermost loops of every matrix product, so that a tile of sums stays in registers.
 
 While it computes, a tile prefetches one address a step, from `ahead` on: that is how memory and arithmetic overlap.
 """
@@ -10,17 +10,17 @@ from contextlib import contextmanager
 from llvmlite import ir
 from numba.core import cgutils
 
-from . import emit
-from .emit import I64
-from .jobs import Floats, Items
-from .language import instruction, kernel
-from .settings import DTYPE, ITEM_BYTES, LANES, PAIRS, REGISTERS
+from hf_paged.kernels.cpu.toolchain import emit
+from hf_paged.kernels.cpu.toolchain.emit import I64
+from hf_paged.kernels.cpu.toolchain.language import instruction, kernel
+from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, ModelDtypePtr
+from hf_paged.kernels.cpu.toolchain.settings import DTYPE, DTYPE_BYTES, LANES, PAIRS, REGISTERS
 
 SUMS = REGISTERS * 3 // 4  # the other registers hold operands
 TILE_ROWS = 6
 TILE_VECTORS = SUMS // TILE_ROWS
 PANEL_WIDTH = TILE_VECTORS * LANES
-UNROLL = 4  # steps in one turn of a panel tile's loop
+UNROLL = 4  # steps in one iteration of a panel tile's loop
 DOT_COLUMNS = 4
 DOT_ROWS = SUMS // DOT_COLUMNS
 DOT_AHEAD = 1024  # bytes
@@ -30,7 +30,7 @@ Sums = dict[tuple[int, int], ir.Value]  # by row and column
 
 
 def _cases(builder: ir.IRBuilder, selector: ir.Value, values: Iterable[int]) -> Iterator[int]:
-    """A switch: the body of the caller's loop emits each case."""
+    """Emit a switch: the body of the caller's loop emits each case."""
     end = builder.append_basic_block()
     switch = builder.switch(selector, end)
     for value in values:
@@ -44,7 +44,9 @@ def _cases(builder: ir.IRBuilder, selector: ir.Value, values: Iterable[int]) -> 
 
 class _Matrix:
     def __init__(self, builder: ir.IRBuilder, address: ir.Value, stride: ir.Value, dtype: str = "float32") -> None:
-        self.builder, self.stride, self.dtype = builder, stride, dtype
+        self.builder = builder
+        self.stride = stride
+        self.dtype = dtype
         self.start = emit.pointer(builder, address, dtype)
 
     def at(self, row: ir.Value, column: ir.Value) -> ir.Value:
@@ -55,14 +57,14 @@ class _Matrix:
 
 
 def _prefetch(builder: ir.IRBuilder, ahead: ir.Value, stride: ir.Value, step: ir.Value, size: int) -> None:
-    start = builder.add(ahead, builder.mul(step, builder.mul(stride, I64(ITEM_BYTES))))
+    start = builder.add(ahead, builder.mul(step, builder.mul(stride, I64(DTYPE_BYTES))))
     for offset in range(0, size, CACHE_LINE):
         emit.prefetch(builder, builder.add(start, I64(offset)))
 
 
 @contextmanager
 def _sums(builder: ir.IRBuilder, c: _Matrix, rows: int, vectors: int, add: ir.Value) -> Iterator[Sums]:
-    """A tile of `c` in registers. It starts from zero unless `add` is set, and is stored at the end."""
+    """Hold a tile of `c` in registers. It starts from zero unless `add` is set, and is stored at the end."""
     places = [(row, column) for row in range(rows) for column in range(0, vectors * LANES, LANES)]
     # Each operand is loaded at its first use, so this order keeps the fewest of them alive.
     places.sort(key=lambda place: place[::-1] if rows < vectors else place)
@@ -78,8 +80,9 @@ def _sums(builder: ir.IRBuilder, c: _Matrix, rows: int, vectors: int, add: ir.Va
 def _add_outer_product(
     builder: ir.IRBuilder, sums: Sums, a: _Matrix, b: _Matrix, k: ir.Value, multiply_add: Callable[..., ir.Value]
 ) -> None:
-    """Of column `k` of `a` and row `k` of `b`."""
-    left, right = {}, {}
+    """Add the outer product of column `k` of `a` and row `k` of `b`."""
+    left = {}
+    right = {}
     for (row, column), total in sums.items():
         if column not in right:
             right[column] = b.vector(k, I64(column))
@@ -89,7 +92,9 @@ def _add_outer_product(
 
 
 def _outer_tile(builder: ir.IRBuilder, *args: ir.Value, dtype: str) -> None:
-    c, a, b = _Matrix(builder, *args[0:2]), _Matrix(builder, *args[2:4]), _Matrix(builder, args[4], args[5], dtype)
+    c = _Matrix(builder, *args[0:2])
+    a = _Matrix(builder, *args[2:4])
+    b = _Matrix(builder, args[4], args[5], dtype)
     num_rows, num_vectors, depth, add, ahead, ahead_stride = args[6:]
     for rows in _cases(builder, num_rows, range(1, TILE_ROWS + 1)):
         for vectors in _cases(builder, num_vectors, [n for n in (1, 2, 4) if n * rows <= SUMS]):
@@ -100,49 +105,51 @@ def _outer_tile(builder: ir.IRBuilder, *args: ir.Value, dtype: str) -> None:
 
 @instruction(_outer_tile)
 def outer_tile(
-    c: Floats,
+    c: FloatPtr,
     c_stride: int,
-    a: Floats,
+    a: FloatPtr,
     a_stride: int,
-    b: Floats | Items,
+    b: FloatPtr | ModelDtypePtr,
     b_stride: int,
     rows: int,
     vectors: int,
     depth: int,
     add: bool,
-    ahead: Items,
+    ahead: ModelDtypePtr,
     ahead_stride: int,
 ) -> None:
-    """`c = a @ b`, or `c += a @ b`, for up to `TILE_ROWS` rows of 1, 2 or 4 vectors."""
+    """Compute `c = a @ b`, or `c += a @ b`, for up to `TILE_ROWS` rows of 1, 2 or 4 vectors."""
 
 
 @kernel
 def multiply(
-    c: Floats,
+    c: FloatPtr,
     c_stride: int,
-    a: Floats,
+    a: FloatPtr,
     a_stride: int,
-    b: Floats | Items,
+    b: FloatPtr | ModelDtypePtr,
     b_stride: int,
     rows: int,
     columns: int,
     depth: int,
     add: bool,
-    ahead: Items,
+    ahead: ModelDtypePtr,
     ahead_stride: int,
 ) -> None:
-    """`c = a @ b`, or `c += a @ b`. `columns` is rounded up to whole vectors."""
+    """Compute `c = a @ b`, or `c += a @ b`. `columns` is rounded up to whole vectors."""
     column = 0
     while column < columns:
         vectors = 4 if 4 * rows <= SUMS else TILE_VECTORS
         while (vectors - 1) * LANES >= columns - column:
             vectors >>= 1
-        row, coming = 0, ahead + column
+        row = 0
+        coming = ahead + column
         while row < rows:
             left = rows - row
             # Two middling tiles beat a full one and a sliver, whose few sums would wait on each other.
             count = (left + 1) >> 1 if TILE_ROWS < left < TILE_ROWS + 4 else min(left, TILE_ROWS)
-            target, source = c + (row * c_stride + column), a + row * a_stride
+            target = c + (row * c_stride + column)
+            source = a + row * a_stride
             outer_tile(
                 target,
                 c_stride,
@@ -157,20 +164,23 @@ def multiply(
                 coming,
                 ahead_stride,
             )
-            row, coming = row + count, coming + depth * ahead_stride
+            row = row + count
+            coming = coming + depth * ahead_stride
         column += vectors * LANES
 
 
 def _panel_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
-    c, a, b = _Matrix(builder, *args[0:2]), _Matrix(builder, *args[2:4]), _Matrix(builder, args[4], I64(PANEL_WIDTH))
+    c = _Matrix(builder, *args[0:2])
+    a = _Matrix(builder, *args[2:4])
+    b = _Matrix(builder, args[4], I64(PANEL_WIDTH))
     num_rows, depth, add, ahead, ahead_stride, packing = args[5:]
     for numbers in _cases(builder, packing, (1, 2) if PAIRS else (1,)):
         # At least three tiles share the prefetching of the next panel.
-        size = -(-PANEL_WIDTH // 3) * UNROLL * numbers * ITEM_BYTES
+        size = -(-PANEL_WIDTH // 3) * UNROLL * numbers * DTYPE_BYTES
         operation = emit.multiply_add if numbers == 1 else emit.multiply_add_pairs
         for rows in _cases(builder, num_rows, range(TILE_ROWS - 2, TILE_ROWS + 1)):
-            turns = builder.udiv(depth, I64(UNROLL))
-            with _sums(builder, c, rows, TILE_VECTORS, add) as sums, cgutils.for_range(builder, turns) as loop:
+            iterations = builder.udiv(depth, I64(UNROLL))
+            with _sums(builder, c, rows, TILE_VECTORS, add) as sums, cgutils.for_range(builder, iterations) as loop:
                 first = builder.mul(loop.index, I64(UNROLL))
                 _prefetch(builder, ahead, ahead_stride, first, size)
                 for offset in range(UNROLL):
@@ -179,26 +189,26 @@ def _panel_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
 
 @instruction(_panel_tile)
 def panel_tile(
-    c: Floats,
+    c: FloatPtr,
     c_stride: int,
-    a: Floats,
+    a: FloatPtr,
     a_stride: int,
-    panel: Floats,
+    panel: FloatPtr,
     rows: int,
     depth: int,
     add: bool,
-    ahead: Items,
+    ahead: ModelDtypePtr,
     ahead_stride: int,
     packing: int,
 ) -> None:
-    """As `outer_tile`, for 4 to 6 rows, a whole panel's width and a multiple of `UNROLL` steps.
+    """Multiply as `outer_tile` does, for 4 to 6 rows, a whole panel's width and a multiple of `UNROLL` steps.
 
     With a `packing` of 2, each float of `a` and of the panel is a pair of bfloat16.
     """
 
 
 def _pair_sums(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
-    """Sums of neighbouring lanes. They stay within their group of four, where shuffles are cheap."""
+    """Add neighbouring lanes. They stay within their group of four, where shuffles are cheap."""
     even = [group + lane for group in range(0, LANES, 4) for lane in (0, 2, LANES, LANES + 2)]
     odd = [lane + 1 for lane in even]
     return builder.fadd(emit.shuffle(builder, first, second, even), emit.shuffle(builder, first, second, odd))
@@ -206,9 +216,10 @@ def _pair_sums(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.V
 
 def _dot_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
     c_address, c_stride, a_address, b_address, num_rows, depth, gap = args
-    c, a = _Matrix(builder, c_address, c_stride), _Matrix(builder, a_address, depth)
+    c = _Matrix(builder, c_address, c_stride)
+    a = _Matrix(builder, a_address, depth)
     b = _Matrix(builder, b_address, builder.mul(gap, depth), DTYPE)
-    lines = -(-DOT_COLUMNS * LANES * ITEM_BYTES // CACHE_LINE)  # that one step reads
+    lines = -(-DOT_COLUMNS * LANES * DTYPE_BYTES // CACHE_LINE)  # that one step reads
     for rows in _cases(builder, num_rows, range(1, DOT_ROWS + 1)):
         sums = [
             [cgutils.alloca_once_value(builder, emit.VECTOR(None)) for _ in range(DOT_COLUMNS)] for _ in range(rows)
@@ -217,7 +228,7 @@ def _dot_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
             place = builder.mul(loop.index, I64(LANES))
             for line in range(lines):  # the rows of `b` take turns
                 whose = builder.urem(builder.add(builder.mul(loop.index, I64(lines)), I64(line)), I64(DOT_COLUMNS))
-                ahead = b.at(whose, builder.add(place, I64(DOT_AHEAD // ITEM_BYTES)))
+                ahead = b.at(whose, builder.add(place, I64(DOT_AHEAD // DTYPE_BYTES)))
                 emit.prefetch(builder, builder.ptrtoint(ahead, I64))
             left = [a.vector(I64(row), place) for row in range(rows)]
             for column in range(DOT_COLUMNS):
@@ -235,15 +246,19 @@ def _dot_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
 
 
 @instruction(_dot_tile)
-def dot_tile(c: Floats, c_stride: int, a: Floats, b: Items, rows: int, depth: int, gap: int) -> None:
-    """`c[:, ::gap] = a @ b[::gap].T`, for up to `DOT_ROWS` rows of `a` and `DOT_COLUMNS` of `b`, each `depth` long."""
+def dot_tile(c: FloatPtr, c_stride: int, a: FloatPtr, b: ModelDtypePtr, rows: int, depth: int, gap: int) -> None:
+    """Compute `c[:, ::gap] = a @ b[::gap].T`, for up to `DOT_ROWS` rows of `a` and `DOT_COLUMNS` of `b`.
+
+    Each row is `depth` long.
+    """
 
 
-TURN_DEPTH = LANES * (2 if DTYPE == "bfloat16" else 1)
+TRANSPOSE_DEPTH = LANES * (2 if DTYPE == "bfloat16" else 1)
 
 
-def _turn(builder: ir.IRBuilder, *args: ir.Value) -> None:
-    target, source = _Matrix(builder, *args[:2]), _Matrix(builder, args[2], args[3], DTYPE)
+def _transpose(builder: ir.IRBuilder, *args: ir.Value) -> None:
+    target = _Matrix(builder, *args[:2])
+    source = _Matrix(builder, args[2], args[3], DTYPE)
     # Two bfloat16 travel as one float32 and are parted afterwards, which halves the shuffles.
     paired = DTYPE == "bfloat16"
     lines = [emit.load(builder, source.at(I64(row), I64(0)), "float32" if paired else DTYPE) for row in range(LANES)]
@@ -261,6 +276,6 @@ def _turn(builder: ir.IRBuilder, *args: ir.Value) -> None:
             emit.store(builder, target.at(I64(row), I64(0)), line, "float32")
 
 
-@instruction(_turn)
-def turn(target: Floats, target_stride: int, source: Items, source_stride: int, packing: int) -> None:
-    """Transpose `LANES` rows of `TURN_DEPTH` elements. With a `packing` of 2, neighbours in a row stay one float."""
+@instruction(_transpose)
+def transpose(target: FloatPtr, target_stride: int, source: ModelDtypePtr, source_stride: int, packing: int) -> None:
+    """Transpose `LANES` rows of `TRANSPOSE_DEPTH` elements. With a `packing` of 2, each pair stays one float."""

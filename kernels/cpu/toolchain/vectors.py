@@ -1,5 +1,5 @@
 # mypy: disable-error-code="empty-body"
-"""The vector operations that kernels call. Each is a stub, and the function that emits its instructions."""
+"""Defines the vector operations that kernels call. Each is a stub, and a function that emits its instructions."""
 
 import math
 from collections.abc import Callable
@@ -8,10 +8,10 @@ from functools import partial
 from llvmlite import ir
 from numba.core import cgutils
 
-from . import emit
-from .jobs import MAX_LANES, Floats, Items
-from .language import Vector, instruction, kernel
-from .settings import LANES
+from hf_paged.kernels.cpu.toolchain import emit
+from hf_paged.kernels.cpu.toolchain.language import Vector, instruction
+from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, ModelDtypePtr
+from hf_paged.kernels.cpu.toolchain.settings import LANES
 
 
 def _load(builder: ir.IRBuilder, address: ir.Value, dtype: str) -> ir.Value:
@@ -24,7 +24,8 @@ def _store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value, dtype: str
 
 def _load_some(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, dtype: str) -> ir.Value:
     whole = ir.VectorType(emit.STORED[dtype], LANES)
-    source, spare = emit.pointer(builder, address, dtype), cgutils.alloca_once(builder, whole)
+    source = emit.pointer(builder, address, dtype)
+    spare = cgutils.alloca_once(builder, whole)
     short = builder.icmp_signed("<", count, emit.I64(LANES))
     with builder.if_then(short, likely=False):
         builder.store(whole(None), spare)
@@ -47,7 +48,7 @@ def _reduce(combine: Callable[..., ir.Value], builder: ir.IRBuilder, x: ir.Value
     return builder.extract_element(x, emit.I32(0))
 
 
-def _keep(builder: ir.IRBuilder, x: ir.Value, start: ir.Value, end: ir.Value) -> ir.Value:
+def _mask_outside(builder: ir.IRBuilder, x: ir.Value, start: ir.Value, end: ir.Value) -> ir.Value:
     lanes = ir.VectorType(emit.I32, LANES)(list(range(LANES)))
     start, end = (emit.splat(builder, builder.trunc(limit, emit.I32)) for limit in (start, end))
     inside = builder.and_(builder.icmp_signed(">=", lanes, start), builder.icmp_signed("<", lanes, end))
@@ -55,20 +56,20 @@ def _keep(builder: ir.IRBuilder, x: ir.Value, start: ir.Value, end: ir.Value) ->
 
 
 @instruction(_load)
-def load(source: Floats | Items) -> Vector: ...
+def load(source: FloatPtr | ModelDtypePtr) -> Vector: ...
 
 
 @instruction(_store)
-def store(target: Floats | Items, value: Vector) -> None: ...
+def store(target: FloatPtr | ModelDtypePtr, value: Vector) -> None: ...
 
 
 @instruction(_load_some)
-def load_some(source: Floats | Items, count: int) -> Vector:
+def load_some(source: FloatPtr | ModelDtypePtr, count: int) -> Vector:
     """Read at most `count` elements. The other lanes are zero."""
 
 
 @instruction(_store_some)
-def store_some(target: Floats | Items, value: Vector, count: int) -> None:
+def store_some(target: FloatPtr | ModelDtypePtr, value: Vector, count: int) -> None:
     """Write at most `count` elements."""
 
 
@@ -80,21 +81,21 @@ def splat(value: float) -> Vector: ...
 def exp(x: Vector) -> Vector: ...
 
 
-@instruction(emit.larger)
-def larger(a: Vector, b: Vector) -> Vector: ...
+@instruction(emit.maximum)
+def maximum(a: Vector, b: Vector) -> Vector: ...
 
 
 @instruction(partial(_reduce, ir.IRBuilder.fadd))
 def lane_sum(x: Vector) -> float: ...
 
 
-@instruction(partial(_reduce, emit.larger))
+@instruction(partial(_reduce, emit.maximum))
 def lane_max(x: Vector) -> float: ...
 
 
-@instruction(_keep)
-def keep(x: Vector, start: int, end: int) -> Vector:
-    """Minus infinity in the lanes outside `start:end`."""
+@instruction(_mask_outside)
+def mask_outside(x: Vector, start: int, end: int) -> Vector:
+    """Set the lanes outside `start:end` to minus infinity."""
 
 
 @instruction(lambda builder, x: emit.call(builder, "llvm.sqrt.f32", emit.F32, x))
@@ -102,26 +103,8 @@ def sqrt(x: float) -> float: ...
 
 
 @instruction(lambda builder, address: address)
-def as_items(memory: Floats) -> Items: ...
+def as_model_dtype(memory: FloatPtr) -> ModelDtypePtr: ...
 
 
 @instruction(emit.prefetch)
-def prefetch(source: Items) -> None: ...
-
-
-@kernel
-def padded(size: int) -> int:
-    return (size + MAX_LANES - 1) & -MAX_LANES
-
-
-@kernel
-def widen(target: Floats, source: Items, size: int) -> None:
-    for i in range(0, size, LANES):
-        store_some(target + i, load_some(source + i, size - i), size - i)
-
-
-@kernel
-def put(target: Floats | Items, source: Floats, size: int, factor: float) -> None:
-    """`target = source * factor`."""
-    for i in range(0, size, LANES):
-        store_some(target + i, load_some(source + i, size - i) * factor, size - i)
+def prefetch(source: ModelDtypePtr) -> None: ...

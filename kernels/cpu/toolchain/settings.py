@@ -1,4 +1,4 @@
-"""What this process compiles for. The kernels see these as constants."""
+"""Reads the dtype and vector unit to compile for from the environment. The kernels see them as constants."""
 
 import os
 
@@ -6,4 +6,4 @@ DTYPE = os.environ.get("HF_PAGED_BUILD_DTYPE", "float32")
 LANES = int(os.environ.get("HF_PAGED_BUILD_LANES", "8"))  # floats in a vector
 REGISTERS = int(os.environ.get("HF_PAGED_BUILD_REGISTERS", "16"))  # vector registers
 PAIRS = DTYPE == "bfloat16" and os.environ.get("HF_PAGED_BUILD_PAIRS") == "1"  # products of bfloat16, two at a time
-ITEM_BYTES = 4 if DTYPE == "float32" else 2
+DTYPE_BYTES = 4 if DTYPE == "float32" else 2

@@ -1,43 +1,49 @@
-"""Finding, writing and widening tokens in the KV pool."""
+"""Locates, writes and widens tokens in the KV pool."""
 
-from .jobs import PIECE, STAGED_KEY_STRIDE, Floats, Heads, Ints, Items, Pool, WriteJob
-from .language import kernel
-from .settings import LANES
-from .team import own_scratch, share_end, share_start
-from .vectors import load, load_some, padded, prefetch, put, store, widen
+from hf_paged.kernels.cpu.native.args import PIECE, STAGED_KEY_STRIDE, Heads, KVPool, WriteArgs
+from hf_paged.kernels.cpu.native.rows import copy_scaled, padded, widen
+from hf_paged.kernels.cpu.native.team import own_scratch, share_end, share_start
+from hf_paged.kernels.cpu.toolchain.language import kernel
+from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr, ModelDtypePtr
+from hf_paged.kernels.cpu.toolchain.settings import LANES
+from hf_paged.kernels.cpu.toolchain.vectors import load, load_some, prefetch, store
 
 
 @kernel
-def head_at(heads: Heads, token: int, head: int) -> Items:
+def head_at(heads: Heads, token: int, head: int) -> ModelDtypePtr:
     return heads.data + (token * heads.token_stride + head * heads.head_stride)
 
 
 @kernel
-def key_at(pool: Pool, block: int, head: int, place: int) -> Items:
-    """The first feature of a token's key. The next is a block size further on."""
+def key_at(pool: KVPool, block: int, head: int, place: int) -> ModelDtypePtr:
+    """Locate the first feature of a token's key. The next is a block size further on."""
     offset = place & ((1 << pool.block_shift) - 1)
     return pool.keys + (block * pool.key_stride + (head * pool.key_dim << pool.block_shift) + offset)
 
 
 @kernel
-def value_at(pool: Pool, block: int, head: int, place: int) -> Items:
+def value_at(pool: KVPool, block: int, head: int, place: int) -> ModelDtypePtr:
     offset = place & ((1 << pool.block_shift) - 1)
     return pool.values + (block * pool.value_stride + ((head << pool.block_shift) + offset) * pool.value_dim)
 
 
 @kernel
-def write_token(pool: Pool, slot: int, head: int, key: Floats, value: Floats) -> None:
+def write_token(pool: KVPool, slot: int, head: int, key: FloatPtr, value: FloatPtr) -> None:
     shift = pool.block_shift
-    keys, values = key_at(pool, slot >> shift, head, slot), value_at(pool, slot >> shift, head, slot)
+    keys = key_at(pool, slot >> shift, head, slot)
+    values = value_at(pool, slot >> shift, head, slot)
     for i in range(pool.key_dim):
         keys[i << shift] = key[i]
-    put(values, value, pool.value_dim, 1.0)
+    copy_scaled(values, value, pool.value_dim, 1.0)
 
 
 @kernel
-def stage(pool: Pool, table: Ints, head: int, base: int, start: int, end: int, keys: Floats, values: Floats) -> None:
+def stage(
+    pool: KVPool, table: IntPtr, head: int, base: int, start: int, end: int, keys: FloatPtr, values: FloatPtr
+) -> None:
     """Widen the tokens `start:end` into scratch, as `[dim, token]` and `[token, dim]` counted from token `base`."""
-    shift, size = pool.block_shift, pool.value_dim
+    shift = pool.block_shift
+    size = pool.value_dim
     step = min(PIECE, 1 << shift)
     for place in range(start & -step, end, step):
         source = key_at(pool, table[place >> shift], head, place)
@@ -63,13 +69,13 @@ def stage(pool: Pool, table: Ints, head: int, base: int, start: int, end: int, k
 
 
 @kernel
-def write(job: WriteJob) -> None:
-    pool = job.pool
-    key = own_scratch(job.team)
+def write(args: WriteArgs) -> None:
+    pool = args.pool
+    key = own_scratch(args.team)
     value = key + padded(pool.key_dim)
-    for token in range(share_start(job.team, job.tokens), share_end(job.team, job.tokens)):
-        if job.slots[token] >= 0:
+    for token in range(share_start(args.team, args.tokens), share_end(args.team, args.tokens)):
+        if args.slots[token] >= 0:
             for head in range(pool.heads):
-                widen(key, head_at(job.key, token, head), pool.key_dim)
-                widen(value, head_at(job.value, token, head), pool.value_dim)
-                write_token(pool, job.slots[token], head, key, value)
+                widen(key, head_at(args.key, token, head), pool.key_dim)
+                widen(value, head_at(args.value, token, head), pool.value_dim)
+                write_token(pool, args.slots[token], head, key, value)

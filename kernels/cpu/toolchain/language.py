@@ -1,23 +1,27 @@
-"""Teaches Numba the kernels' types: vectors, pointers, and the structures of `jobs`."""
+"""Teaches Numba the kernels' types: vectors, pointers, and argument structs."""
 
 import ctypes
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
 
 import numba
 from llvmlite import ir
 from numba.core import types
+from numba.core.base import BaseContext
+from numba.core.typing import Context as TypingContext
+from numba.core.typing import Signature
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import intrinsic, lower_builtin, lower_getattr_generic, models, register_model, type_callable
 
-from . import emit
-from .jobs import Floats, Ints, Items
-from .settings import DTYPE
+from hf_paged.kernels.cpu.toolchain import emit
+from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr, ModelDtypePtr
+from hf_paged.kernels.cpu.toolchain.settings import DTYPE
 
 F = TypeVar("F", bound=Callable[..., Any])
+Typer = Callable[..., types.Type | None]  # from the types of an operation's arguments to that of its result
 
 
 class Vector:
@@ -44,7 +48,7 @@ class PointerType(types.Type):
 class StructType(types.Type):
     """A structure, passed by its address."""
 
-    def __init__(self, layout: Any) -> None:
+    def __init__(self, layout: type[ctypes.Structure]) -> None:
         super().__init__(layout.__name__)
         self.layout = layout
 
@@ -56,9 +60,9 @@ TYPES = {
     int: types.int64,
     float: types.float32,
     Vector: VECTOR,
-    Floats: PointerType("float32"),
-    Items: PointerType(DTYPE),
-    Ints: PointerType("int32"),
+    FloatPtr: PointerType("float32"),
+    ModelDtypePtr: PointerType(DTYPE),
+    IntPtr: PointerType("int32"),
 }
 
 register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, emit.VECTOR))
@@ -66,12 +70,12 @@ for _kind in (PointerType, StructType):
     register_model(_kind)(lambda manager, kind: models.PrimitiveModel(manager, kind, emit.I64))
 
 
-def numba_type(annotation: Any) -> Any:
+def numba_type(annotation: Any) -> types.Type:
     return TYPES[annotation] if annotation in TYPES else StructType(annotation)
 
 
-def signatures(function: Callable[..., Any]) -> list[Any]:
-    """One for each member of the unions among the function's annotations."""
+def signatures(function: Callable[..., Any]) -> list[Signature]:
+    """Return one signature for each member of the unions among the function's annotations."""
     declared = inspect.signature(function)
     choices = [get_args(each.annotation) or [each.annotation] for each in declared.parameters.values()]
     result = numba_type(declared.return_annotation)
@@ -87,19 +91,21 @@ def kernel(function: F) -> F:
 def instruction(generate: Callable[..., ir.Value | None]) -> Callable[[F], F]:
     """Give an annotated stub its body: `generate(builder, *arguments)` emits it wherever the stub is called.
 
-    If the stub takes `Floats | Items`, `generate` also gets the `dtype` of that argument.
+    If the stub takes `FloatPtr | ModelDtypePtr`, `generate` also gets the `dtype` of that argument.
     """
 
     def define(stub: F) -> F:
         declared = inspect.signature(stub)
         generic = [i for i, each in enumerate(declared.parameters.values()) if get_args(each.annotation)]
 
-        def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        def lower(
+            context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+        ) -> ir.Value:
             options = {"dtype": signature.args[generic[0]].dtype} if generic else {}
             result = generate(builder, *args, **options)
             return context.get_dummy_value() if result is None else result
 
-        def choose(context: Any, *args: Any) -> Any:
+        def choose(context: TypingContext, *args: types.Type) -> tuple[Signature, Callable[..., ir.Value]] | None:
             for signature in signatures(stub):
                 if all(args[i] == signature.args[i] for i in generic):
                     return signature, lower
@@ -117,12 +123,12 @@ def instruction(generate: Callable[..., ir.Value | None]) -> Callable[[F], F]:
 class _FieldTypes(AttributeTemplate):
     key = StructType
 
-    def generic_resolve(self, struct: StructType, name: str) -> Any:
+    def generic_resolve(self, struct: StructType, name: str) -> types.Type:
         return numba_type(struct.layout.__annotations__[name])
 
 
 @lower_getattr_generic(StructType)
-def _read_field(context: Any, builder: ir.IRBuilder, struct: StructType, base: ir.Value, name: str) -> ir.Value:
+def _read_field(context: BaseContext, builder: ir.IRBuilder, struct: StructType, base: ir.Value, name: str) -> ir.Value:
     annotation = struct.layout.__annotations__[name]
     address = builder.add(base, emit.I64(getattr(struct.layout, name).offset))
     if issubclass(annotation, ctypes.Structure):
@@ -130,11 +136,11 @@ def _read_field(context: Any, builder: ir.IRBuilder, struct: StructType, base: i
     return builder.load(builder.inttoptr(address, context.get_value_type(numba_type(annotation)).as_pointer()))
 
 
-def _define_arithmetic(operations: tuple[Any, ...], opcode: str) -> None:
-    def typer(left: Any, right: Any) -> Any:
+def _define_arithmetic(operations: tuple[Callable[..., object], ...], opcode: str) -> None:
+    def typer(left: types.Type, right: types.Type) -> types.Type | None:
         return VECTOR if left == VECTOR and isinstance(right, VectorType | types.Number) else None
 
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         left, right = args
         if signature.args[1] != VECTOR:
             right = emit.splat(builder, context.cast(builder, right, signature.args[1], types.float32))
@@ -152,28 +158,28 @@ _define_arithmetic((operator.truediv,), "fdiv")
 
 
 @type_callable(operator.add)
-def _type_offset(context: Any) -> Any:
+def _type_offset(context: TypingContext) -> Typer:
     return lambda pointer, count: pointer if isinstance(pointer, PointerType) else None
 
 
 @lower_builtin(operator.add, PointerType, types.Integer)
-def _offset(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+def _offset(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
     return builder.add(args[0], builder.mul(args[1], emit.I64(emit.BYTES[signature.args[0].dtype])))
 
 
 @type_callable(bool)
-def _type_is_set(context: Any) -> Any:
+def _type_is_set(context: TypingContext) -> Typer:
     return lambda pointer: types.boolean if isinstance(pointer, PointerType) else None
 
 
 @lower_builtin(bool, PointerType)
-def _is_set(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+def _is_set(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
     return builder.icmp_unsigned("!=", args[0], emit.I64(0))
 
 
 @type_callable(operator.getitem)
-def _type_read(context: Any) -> Any:
-    def typer(pointer: Any, index: Any) -> Any:
+def _type_read(context: TypingContext) -> Typer:
+    def typer(pointer: types.Type, index: types.Type) -> types.Type | None:
         if isinstance(pointer, PointerType) and isinstance(index, types.Integer):
             return types.int64 if pointer.dtype == "int32" else types.float32
         return None
@@ -182,19 +188,19 @@ def _type_read(context: Any) -> Any:
 
 
 @lower_builtin(operator.getitem, PointerType, types.Integer)
-def _read(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+def _read(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
     dtype = signature.args[0].dtype
     source = emit.pointer(builder, _offset(context, builder, signature, args), dtype)
     return emit.widen(builder, builder.load(source), dtype)
 
 
 @type_callable(operator.setitem)
-def _type_write(context: Any) -> Any:
+def _type_write(context: TypingContext) -> Typer:
     return lambda pointer, index, value: types.none if isinstance(pointer, PointerType) else None
 
 
 @lower_builtin(operator.setitem, PointerType, types.Integer, types.Number)
-def _write(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+def _write(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
     dtype = signature.args[0].dtype
     value = emit.narrow(builder, context.cast(builder, args[2], signature.args[2], types.float32), dtype)
     builder.store(value, emit.pointer(builder, _offset(context, builder, signature, args), dtype))

@@ -1,4 +1,4 @@
-"""Run every kernel of the object file on standard input: `python -m native.trial`.
+"""Runs every kernel of the object file on standard input: `child.py trial`.
 
 A missing symbol or an illegal instruction then ends this process, and not the model's. It must not import Numba, which
 gives LLVM runtime helpers that the model's process lacks. The inputs are zeros, as only sizes and options choose the
@@ -12,12 +12,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
-from typing import Any
 
 from llvmlite import binding as llvm
 
-from . import jobs
-from .loader import RESULT, Kernel, Library
+from hf_paged.kernels.cpu.native import args
+from hf_paged.kernels.cpu.toolchain.loader import RESULT, Kernel, Library
+from hf_paged.kernels.cpu.toolchain.pointers import Address
 
 THREADS = 2
 BUFFER_FLOATS = 2**18  # more than any tensor below, and than one thread's scratch
@@ -33,9 +33,11 @@ def _yield_core() -> int:
 
 
 class Trial:
+    """Launches kernels on small inputs, with Python threads in place of OpenMP's."""
+
     def __init__(self, library: Library) -> None:
         self.library = library
-        self.memory: list[Any] = []
+        self.memory: list[ctypes.Array] = []
         self.zeros, self.keys, self.values, self.output, self.parts = (self.floats() for _ in range(5))
         self.wide, self.normed, self.hidden, self.attended = (self.floats() for _ in range(4))
 
@@ -44,46 +46,49 @@ class Trial:
         functions = (lambda: self.local.index), (lambda: THREADS), _yield_core
         self.callbacks = [ctypes.CFUNCTYPE(ctypes.c_int)(function) for function in functions]
         addresses = [ctypes.cast(callback, ctypes.c_void_p).value for callback in self.callbacks]
-        self.counters = self.floats(2 * jobs.MAX_LANES)
-        scratch, pair_room = self.floats(THREADS * BUFFER_FLOATS), BUFFER_FLOATS - jobs.PRODUCT_SCRATCH
-        self.team = jobs.Team(*addresses, self.counters, scratch, BUFFER_FLOATS, pair_room)
+        self.counters = self.floats(2 * args.MAX_LANES)
+        scratch = self.floats(THREADS * BUFFER_FLOATS)
+        pair_room = BUFFER_FLOATS - args.PRODUCT_SCRATCH
+        self.team = args.Team(*addresses, self.counters, scratch, BUFFER_FLOATS, pair_room)
 
-    def floats(self, count: int = BUFFER_FLOATS) -> Any:
-        """The address of new zeros, on a cache line."""
-        self.memory.append((ctypes.c_float * (count + jobs.MAX_LANES))())
+    def floats(self, count: int = BUFFER_FLOATS) -> Address:
+        """Return the address of new zeros, on a cache line."""
+        self.memory.append((ctypes.c_float * (count + args.MAX_LANES))())
         start = ctypes.addressof(self.memory[-1])
-        return start + -start % (4 * jobs.MAX_LANES)
+        return start + -start % (4 * args.MAX_LANES)
 
-    def ints(self, *values: int) -> Any:
+    def ints(self, *values: int) -> Address:
         self.memory.append((ctypes.c_int32 * len(values))(*values))
         return ctypes.addressof(self.memory[-1])
 
-    def run(self, kernel: Kernel, job: ctypes.Structure) -> None:
+    def run(self, kernel: Kernel, kernel_args: ctypes.Structure) -> None:
         together = threading.Barrier(THREADS)
 
         def work(index: int) -> None:
             self.local.index = index
             together.wait()
-            kernel.call(ctypes.addressof(job))
+            kernel.call(ctypes.addressof(kernel_args))
 
-        ctypes.memset(self.counters, 0, 4 * 2 * jobs.MAX_LANES)
+        ctypes.memset(self.counters, 0, 4 * 2 * args.MAX_LANES)
         list(self.threads.map(work, range(THREADS)))
 
-    def layer(self, inputs: int, outputs: int, bias: bool, transposed: bool = False) -> jobs.Layer:
-        return jobs.Layer(self.zeros, self.zeros if bias else None, outputs, inputs, transposed)
+    def layer(self, inputs: int, outputs: int, bias: bool, transposed: bool = False) -> args.LinearWeights:
+        return args.LinearWeights(self.zeros, self.zeros if bias else None, outputs, inputs, transposed)
 
-    def norm(self, size: int) -> jobs.Scale:
-        return jobs.Scale(self.zeros, size, 1e-6, False)
+    def norm(self, size: int) -> args.RmsNormWeights:
+        return args.RmsNormWeights(self.zeros, size, 1e-6, False)
 
-    def mlp(self, size: int, hidden: int, extras: bool) -> jobs.Mlp:
-        up, down = self.layer(size, hidden, extras), self.layer(hidden, size, extras)
-        return jobs.Mlp(up, up, down, jobs.GELU_TANH if extras else jobs.SILU)
+    def mlp(self, size: int, hidden: int, extras: bool) -> args.MlpWeights:
+        up = self.layer(size, hidden, extras)
+        down = self.layer(hidden, size, extras)
+        return args.MlpWeights(up, up, down, args.GELU_TANH if extras else args.SILU)
 
-    def plan(self, rows: int, split: bool) -> jobs.Plan:
-        """One sequence with `rows` new tokens, as one task or as two whose parts are merged."""
-        end, tokens = PAST_TOKENS + rows, range(rows)
+    def plan(self, rows: int, split: bool) -> args.AttentionPlan:
+        """Plan one sequence with `rows` new tokens, as one task or as two whose parts are merged."""
+        end = PAST_TOKENS + rows
+        tokens = range(rows)
         spans = [(0, 64, 0), (64, end, rows)] if split else [(0, end, -1)]
-        return jobs.Plan(
+        return args.AttentionPlan(
             tables=self.ints(*range(end)),
             table_stride=end,
             positions=self.ints(*range(PAST_TOKENS, end)),
@@ -98,39 +103,47 @@ class Trial:
         )
 
     def run_layers(self, rows: int, inputs: int, outputs: int, extras: bool) -> None:
-        library, team, tensors = self.library, self.team, (rows, self.zeros, self.output)
+        library = self.library
+        team = self.team
+        tensors = (rows, self.zeros, self.output)
         for transposed in (False, True):
             layer = self.layer(inputs, outputs, extras, transposed)
-            self.run(library.linear, jobs.LinearJob(team, layer, *tensors, self.wide))
-        self.run(library.rms_norm, jobs.NormJob(team, self.norm(inputs), *tensors))
+            self.run(library.linear, args.LinearArgs(team, layer, *tensors, self.wide))
+        self.run(library.rms_norm, args.NormArgs(team, self.norm(inputs), *tensors))
         mlp = self.mlp(inputs, outputs, extras)
-        self.run(library.gated_mlp, jobs.MlpJob(team, mlp, *tensors, self.wide, self.hidden))
+        self.run(library.gated_mlp, args.MlpArgs(team, mlp, *tensors, self.wide, self.hidden))
 
     def run_attention(self, rows: int, dim: int, block_shift: int, extras: bool) -> None:
         """Write, attend, and run a block around both."""
-        size, stride = KV_HEADS * dim, KV_HEADS * dim << block_shift
-        pool = jobs.Pool(self.keys, self.values, stride, stride, block_shift, KV_HEADS, dim, dim)
-        heads, slots = jobs.Heads(self.zeros, size, dim), self.ints(*range(PAST_TOKENS, PAST_TOKENS + rows))
-        self.run(self.library.write, jobs.WriteJob(self.team, pool, heads, heads, slots, rows))
+        size = KV_HEADS * dim
+        stride = KV_HEADS * dim << block_shift
+        pool = args.KVPool(self.keys, self.values, stride, stride, block_shift, KV_HEADS, dim, dim)
+        heads = args.Heads(self.zeros, size, dim)
+        slots = self.ints(*range(PAST_TOKENS, PAST_TOKENS + rows))
+        self.run(self.library.write, args.WriteArgs(self.team, pool, heads, heads, slots, rows))
 
         softcap, sinks = (5.0, self.zeros) if extras else (0.0, None)
-        plan, window = self.plan(rows, split=extras), PAST_TOKENS
-        attention = jobs.AttendJob(
+        plan = self.plan(rows, split=extras)
+        window = PAST_TOKENS
+        attention = args.AttendArgs(
             self.team, pool, plan, heads, GROUP, 1.0, softcap, window, sinks, self.parts, self.output
         )
         self.run(self.library.attend, attention)
 
-        attention.query, attention.wide_output = jobs.Heads(self.normed, size, dim), self.attended
-        layer, norm, head_norm = self.layer(size, size, extras), self.norm(size), self.norm(dim)
-        head_norms = [head_norm if extras else jobs.Scale()] * 2
-        weights = jobs.Weights(norm, layer, layer, layer, *head_norms, layer, norm, self.mlp(size, size, extras))
+        attention.query = args.Heads(self.normed, size, dim)
+        attention.wide_output = self.attended
+        layer = self.layer(size, size, extras)
+        norm = self.norm(size)
+        head_norm = self.norm(dim)
+        head_norms = [head_norm if extras else args.RmsNormWeights()] * 2
+        weights = args.BlockWeights(norm, layer, layer, layer, *head_norms, layer, norm, self.mlp(size, size, extras))
         x = cos = sin = self.zeros
         buffers = self.output, self.wide, self.normed, self.hidden
-        self.run(self.library.decoder_block, jobs.BlockJob(attention, weights, rows, x, cos, sin, slots, *buffers))
+        self.run(self.library.decoder_block, args.BlockArgs(attention, weights, rows, x, cos, sin, slots, *buffers))
 
 
 def check_symbols(code: bytes) -> None:
-    """The loader, MCJIT, is silent about a missing symbol, and a call to it crashes. ORC prints its name."""
+    """Exit if a symbol is missing. ORC prints its name; the loader, MCJIT, is silent, and a call to it crashes."""
     linker = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("hf_paged_write")
     jit = llvm.create_lljit_compiler()
     try:

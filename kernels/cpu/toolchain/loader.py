@@ -8,7 +8,7 @@ RESULT = "hf_paged result: "  # starts the line with which `build` or `trial` re
 
 
 class Kernel:
-    """A C function that takes the address of a job."""
+    """A C function that takes the address of its argument struct."""
 
     def __init__(self, engine: llvm.ExecutionEngine, name: str) -> None:
         self.engine = engine  # owns the code
@@ -19,6 +19,8 @@ class Kernel:
 
 
 class Library:
+    """The kernels of one object file."""
+
     def __init__(self, code: bytes) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()

@@ -1,4 +1,4 @@
-"""LLVM instructions for vectors: loads that widen to float32, stores that round, and arithmetic.
+"""Emits LLVM instructions for vectors: loads that widen to float32, stores that round, and arithmetic.
 
 Addresses are 64-bit integers. Nothing here may assume that a value is finite: NaN must reach the output.
 """
@@ -10,9 +10,12 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 from numba.core import cgutils
 
-from .settings import LANES
+from hf_paged.kernels.cpu.toolchain.settings import LANES
 
-I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+F32 = ir.FloatType()
 VECTOR = ir.VectorType(F32, LANES)
 STORED = {"float32": F32, "float16": I16, "bfloat16": I16, "int32": I32}
 BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4}
@@ -21,7 +24,7 @@ PAIRS_FUNCTION = "multiply_add_pairs"
 
 
 def shaped(element: ir.Type, like: ir.Value) -> ir.Type:
-    """`element`, or a vector of it if `like` is a vector."""
+    """Return `element`, or a vector of it if `like` is a vector."""
     return ir.VectorType(element, like.type.count) if isinstance(like.type, ir.VectorType) else element
 
 
@@ -82,7 +85,9 @@ def store(builder: ir.IRBuilder, target: ir.Value, value: ir.Value, dtype: str) 
 
 def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     """Ask for a cache line. A bad address does no harm."""
-    read, second_level, data = I32(0), I32(2), I32(1)
+    read = I32(0)
+    second_level = I32(2)
+    data = I32(1)
     target = builder.inttoptr(address, cgutils.voidptr_t)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), target, read, second_level, data)
 
@@ -92,25 +97,25 @@ def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -
 
 
 def unpair(builder: ir.IRBuilder, pairs: ir.Value) -> list[ir.Value]:
-    """The first and the second bfloat16 of each lane."""
+    """Widen the first and the second bfloat16 of each lane."""
     bits = builder.bitcast(pairs, shaped(I32, pairs))
     halves = builder.shl(bits, constant(bits, 16)), builder.and_(bits, constant(bits, -65536))
     return [builder.bitcast(half, pairs.type) for half in halves]
 
 
 def multiply_add_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
-    """Adds both products of each lane. `build` defines it, as Numba compiles for this CPU and it may be for another."""
+    """Add both products of each lane. `build` defines it, as Numba compiles for this CPU and it may be for another."""
     llvm.add_symbol(PAIRS_FUNCTION, 1)  # for Numba's own machine code, which never runs
     return call(builder, PAIRS_FUNCTION, c.type, a, b, c)
 
 
-def larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
-    """`b` if either is NaN."""
+def maximum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    """Return the maximum in each lane, or `b` if either is NaN."""
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
 def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """`2**n * exp(r)`, where `x = n ln 2 + r`. It is zero below -87, and stops growing at 88."""
+    """Compute `exp(x)` as `2**n * exp(r)`, where `x = n ln 2 + r`. It is zero below -87, and stops growing at 88."""
     top = constant(x, 88.0)
     x = builder.select(builder.fcmp_ordered("<", top, x), top, x)
     # Adding this rounds to a whole number, and leaves the exponent of 2**n in the low bits.

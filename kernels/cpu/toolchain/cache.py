@@ -1,4 +1,4 @@
-"""Files kept for each machine. The cache only saves time: a missing, damaged or read-only one is no error.
+"""Keeps object files and tuning results on disk. A missing, damaged or read-only cache is no error.
 
 It holds machine code, so it uses only a directory and files that belong to this user and that nobody else can write.
 """
@@ -30,12 +30,13 @@ def read(name: str) -> bytes | None:
             stored = file.read()
     except OSError:
         return None
-    content, checksum = stored[:-32], stored[-32:]
+    content = stored[:-32]
+    checksum = stored[-32:]
     return content if hashlib.sha256(content).digest() == checksum else None
 
 
 def write(name: str, content: bytes) -> None:
-    """Other processes see the whole file or none of it."""
+    """Store a file atomically: other processes see all of it or none."""
     draft = directory() / f"{name}.{uuid.uuid4().hex}"
     with contextlib.suppress(OSError):
         draft.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

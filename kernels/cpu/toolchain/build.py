@@ -1,4 +1,4 @@
-"""Compile the kernels to one object file: `python -m native.build TRIPLE CPU FEATURES`, in LLVM's terms.
+"""Compiles the kernels to one object file: `child.py build TRIPLE CPU FEATURES`, in LLVM's terms.
 
 The file is printed in hexadecimal after `RESULT`: no directory need be writable, and others may print too.
 
@@ -12,23 +12,24 @@ from typing import Any
 from llvmlite import binding as llvm
 from llvmlite import ir
 
-from . import emit
-from .attention import attend
-from .block import decoder_block
-from .layers import gated_mlp, linear, rms_norm
-from .loader import RESULT
-from .pool import write
-from .settings import LANES
+from hf_paged.kernels.cpu.native.attention import attend
+from hf_paged.kernels.cpu.native.block import decoder_block
+from hf_paged.kernels.cpu.native.kv_pool import write
+from hf_paged.kernels.cpu.native.layers import gated_mlp, linear, rms_norm
+from hf_paged.kernels.cpu.toolchain import emit
+from hf_paged.kernels.cpu.toolchain.loader import RESULT
+from hf_paged.kernels.cpu.toolchain.settings import LANES
 
+# These are Numba's dispatchers, though `@kernel` presents them to type checkers as plain functions.
 ENTRY_POINTS: tuple[Any, ...] = (write, attend, linear, rms_norm, gated_mlp, decoder_block)
 
 # Numba's functions take places for a result and an exception, and return a status. These kernels use none of them.
 C_FUNCTION = """
 declare i32 @"{symbol}"(ptr, ptr, i64)
-define void @hf_paged_{name}(i64 %job) {{
+define void @hf_paged_{name}(i64 %args) {{
     %result = alloca i64
     %exception = alloca i64
-    call i32 @"{symbol}"(ptr %result, ptr %exception, i64 %job)
+    call i32 @"{symbol}"(ptr %result, ptr %exception, i64 %args)
     ret void
 }}
 """
@@ -40,11 +41,12 @@ class _Bfloat(ir.Type):
 
 
 def pairs_function(has_instruction: bool) -> str:
-    """Without the instruction it is spelt out, which is slow, but lets any CPU test the kernels around it."""
+    """Return the IR of `vdpbf16ps`, or of a slow emulation with which any CPU can test the kernels around it."""
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(emit.VECTOR, [emit.VECTOR] * 3), emit.PAIRS_FUNCTION)
     function.attributes.add("alwaysinline")
-    builder, (a, b, total) = ir.IRBuilder(function.append_basic_block()), function.args
+    builder = ir.IRBuilder(function.append_basic_block())
+    (a, b, total) = function.args
     if has_instruction:
         a, b = (builder.bitcast(pairs, ir.VectorType(_Bfloat(), 32)) for pairs in (a, b))
         total = emit.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", emit.VECTOR, total, a, b)
@@ -56,7 +58,7 @@ def pairs_function(has_instruction: bool) -> str:
 
 
 def link(features: list[str]) -> llvm.ModuleRef:
-    """A module that exports only the entry points, as C functions named `hf_paged_<name>`."""
+    """Link a module that exports only the entry points, as C functions named `hf_paged_<name>`."""
     program = llvm.parse_assembly("")
     for kernel in ENTRY_POINTS:
         (compiled,) = kernel.overloads.values()
@@ -76,10 +78,14 @@ def build(triple: str, cpu: str, features: str) -> bytes:
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
     program = link(features.split(","))
-    program.triple, program.data_layout = triple, str(machine.target_data)
+    program.triple = triple
+    program.data_layout = str(machine.target_data)
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     # The loops that matter are written as they should run. More versions of them would only slow the build.
-    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = options.loop_interleaving = False
+    options.loop_vectorization = False
+    options.slp_vectorization = False
+    options.loop_unrolling = False
+    options.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(program, passes)
     # The loader would end the process over a symbol that it cannot find, such as one of Numba's runtime.

@@ -1,4 +1,4 @@
-"""Machine code for one dtype and CPU: built and tried once in child processes, cached, and loaded without Numba.
+"""Provides the machine code for one dtype and CPU: built and tried in child processes, cached, then loaded.
 
 Numba and what it imports take over 100 MB, and compiling takes more. This way the model's process pays for neither.
 """
@@ -17,10 +17,11 @@ import llvmlite
 import torch
 from llvmlite import binding as llvm
 
-from hf_paged.kernels.cpu import cache
-from hf_paged.kernels.cpu.native.loader import RESULT, Library
+from hf_paged.kernels.cpu.toolchain import cache
+from hf_paged.kernels.cpu.toolchain.loader import RESULT, Library
 
-SOURCES = Path(__file__).parent / "native"
+TOOLCHAIN = Path(__file__).parent
+SOURCE_DIRECTORIES = (TOOLCHAIN.parent / "native", TOOLCHAIN)
 COMPILE_SECONDS = 600  # time limits, with room for a slow machine on which every worker builds at once
 TRIAL_SECONDS = 120
 
@@ -49,8 +50,14 @@ class Target:
         return dtype in (torch.float32, torch.bfloat16)
 
 
+# Without these, each kind of layer would wait for a failing build again. They are messages, as an exception's
+# traceback would keep the caller's tensors alive.
+_failures: dict[tuple[Target, torch.dtype], str] = {}
+
+
 @functools.cache
 def host() -> Target:
+    """Describe this machine's CPU."""
     triple = llvm.get_process_triple()
     try:
         features = llvm.get_host_cpu_features().flatten()
@@ -60,7 +67,8 @@ def host() -> Target:
     if "+avx512f" in flags:
         lanes, registers = 16, 32
     elif triple.startswith("x86_64"):
-        lanes, registers = 8 if "+avx" in flags else 4, 16
+        lanes = 8 if "+avx" in flags else 4
+        registers = 16
     else:
         lanes, registers = 4, 32
     return Target(triple, llvm.get_host_cpu_name(), features, lanes, registers, "+avx512bf16" in flags)
@@ -68,10 +76,11 @@ def host() -> Target:
 
 @functools.cache
 def fingerprint(target: Target) -> str:
-    """Changes with anything that changes the machine code."""
+    """Return the cache key, which changes with anything that changes the machine code."""
     digest = hashlib.sha256(repr((target, llvmlite.__version__, importlib.metadata.version("numba"))).encode())
-    for path in (Path(__file__), *sorted(SOURCES.glob("*.py"))):
-        digest.update(path.read_bytes())
+    for directory in SOURCE_DIRECTORIES:
+        for path in sorted(directory.glob("*.py")):
+            digest.update(path.read_bytes())
     return digest.hexdigest()[:20]
 
 
@@ -101,19 +110,20 @@ def _compile(target: Target, dtype_name: str) -> bytes:
         "HF_PAGED_BUILD_REGISTERS": str(target.registers),
         "HF_PAGED_BUILD_PAIRS": str(int(target.pairs)),
     }
-    arguments = ["native.build", target.triple, target.cpu, target.features]
+    arguments = ["build", target.triple, target.cpu, target.features]
     return bytes.fromhex(_run_child("Compiling the CPU kernels", arguments, COMPILE_SECONDS, settings))
 
 
 def _run_trial(code: bytes) -> None:
-    _run_child("The trial run of the CPU kernels", ["native.trial"], TRIAL_SECONDS, {}, code)
+    _run_child("The trial run of the CPU kernels", ["trial"], TRIAL_SECONDS, {}, code)
 
 
 def _run_child(task: str, arguments: list[str], seconds: float, settings: dict[str, str], stdin: bytes = b"") -> str:
-    """Run a module of `native`, and return what it printed after `RESULT`. The child never outlives this call."""
+    """Run a module of the toolchain, and return what it printed after `RESULT`. The child never outlives this call."""
     environment = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA_")} | settings
-    environment["PYTHONPATH"] = os.pathsep.join(map(str, [SOURCES.parent, *filter(None, sys.path)]))
-    command, pipe = [_interpreter(), "-P", "-m", *arguments], subprocess.PIPE
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, sys.path)))
+    command = [_interpreter(), "-P", str(TOOLCHAIN / "child.py"), *arguments]
+    pipe = subprocess.PIPE
     with subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe) as child:
         try:
             output, errors = child.communicate(stdin, timeout=seconds)
@@ -132,7 +142,7 @@ def _run_child(task: str, arguments: list[str], seconds: float, settings: dict[s
 
 
 def _interpreter() -> str:
-    """Where Python is embedded, as in uWSGI, starting `sys.executable` would start the whole application again."""
+    """Return `sys.executable` if it is Python. Where Python is embedded, as in uWSGI, it is the whole application."""
     path = Path(sys.executable or "")
     if not any("python" in name.lower() for name in (path.name, path.resolve().name)) or not path.is_file():
         raise BuildError(
@@ -142,22 +152,17 @@ def _interpreter() -> str:
     return str(path)
 
 
-def load(target: Target, dtype: torch.dtype) -> Library:
-    loaded = _load_once(target, dtype)
-    if isinstance(loaded, BuildError):
-        raise BuildError(*loaded.args)
-    return loaded
-
-
 @functools.cache
-def _load_once(target: Target, dtype: torch.dtype) -> Library | BuildError:
-    """A failure is kept too, or each kind of layer would wait for it again.
+def load(target: Target, dtype: torch.dtype) -> Library:
+    """Return the kernels, built if need be. Both a library and a failure to build are remembered.
 
     Threads that race here each get a library that works, so there is no lock for a fork to catch held.
     """
     if not target.supports(dtype):
         raise ValueError(f"The CPU kernels do not support {dtype} on {target.triple} ({target.cpu}).")
-    try:
-        return Library(build(target, dtype))
-    except BuildError as error:
-        return BuildError(*error.args)  # without the traceback, whose frames would keep the caller's tensors alive
+    if (target, dtype) not in _failures:
+        try:
+            return Library(build(target, dtype))
+        except BuildError as error:
+            _failures[target, dtype] = str(error)
+    raise BuildError(_failures[target, dtype])

@@ -1,0 +1,50 @@
+"""Defines the pointer types and the C structs that both Python and the kernels can read."""
+
+import ctypes
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+
+# What Python puts in a pointer field: an `int`, or `None` for null. The field's annotation is the kernels' view of it.
+Address: TypeAlias = Any
+
+
+class Pointer(ctypes.c_void_p):
+    """In a kernel, `pointer + n` moves by elements, `pointer[n]` reads or writes one, and null is false."""
+
+    if TYPE_CHECKING:
+
+        def __add__(self, elements: int) -> Self: ...
+
+
+class RealPtr(Pointer):
+    """Points to floating-point numbers."""
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, index: int) -> float: ...
+        def __setitem__(self, index: int, value: float) -> None: ...
+
+
+class FloatPtr(RealPtr):
+    """Points to float32."""
+
+
+class ModelDtypePtr(RealPtr):
+    """Points to the model's dtype, which is fixed for each build. Reading widens to float32 and writing rounds."""
+
+
+class IntPtr(Pointer):
+    """Points to int32."""
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, index: int) -> int: ...
+
+
+S = TypeVar("S", bound=ctypes.Structure)
+
+
+def struct(cls: type[S]) -> type[S]:
+    """Lay out a structure from its annotations."""
+    scalars: dict[type, type] = {int: ctypes.c_int64, float: ctypes.c_float}
+    cls._fields_ = [(name, scalars.get(kind) or kind) for name, kind in cls.__annotations__.items()]
+    return cls
