@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
-from hf_paged.engine.gathered import GatheredRows
+from hf_paged.engine.gathered import GatheredRows, as_dtype
 from hf_paged.errors import PagedError
 from hf_paged.patches.compat import WINDOW_TENSOR
 
@@ -58,21 +58,23 @@ class PagedLayer(DynamicLayer):
         self.lazy_initialization(key_states, value_states)
         new = key_states.dtype, value_states.dtype
         old = self._dtypes if self._dtypes and rows.length else new
-        self._dtypes = torch.promote_types(old[0], new[0]), torch.promote_types(old[1], new[1])  # as `torch.cat` does
+        if new != old:
+            new = torch.promote_types(old[0], new[0]), torch.promote_types(old[1], new[1])  # as `torch.cat` does
+        self._dtypes = new
         with rows.home.lock:
-            if key_states.shape[:3] != value_states.shape[:3] or self._dtypes != old:
+            if key_states.shape[:3] != value_states.shape[:3] or new != old:
                 # Blocks hold as many keys as values, in one dtype. A few models keep other things in their cache.
                 pairs = zip(rows.read(rows.first), (key_states, value_states), strict=True) if rows.length else None
                 rows.device = key_states.device
                 rows.replace(*([torch.cat(pair, dim=2) for pair in pairs] if pairs else (key_states, value_states)))
+                keys, values = rows.read(first)
             else:
-                rows.append(key_states, value_states)
-            keys, values = rows.read(first)
-            if not self.record_past:
+                keys, values = rows.append(key_states, value_states, first)
+            if self.is_sliding and not self.record_past:
                 rows.expire()
         if rows.index == 0:
             rows.home.counters.computed_tokens += len(key_states) * key_states.shape[2]
-        return keys.to(self._dtypes[0]), values.to(self._dtypes[1])
+        return as_dtype(keys, new[0]), as_dtype(values, new[1])
 
     def get_seq_length(self) -> int:
         return self.length_in_place or self._rows.length
@@ -108,9 +110,8 @@ class PagedLayer(DynamicLayer):
         self.batch_select_indices(torch.arange(self.rows.num_rows).repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: Any) -> None:
-        if (old := self.rows).length:
-            self._rows = old.fork(old.owner, row_numbers(old.num_rows, indices))
-            old.close()
+        if (rows := self.rows).length:
+            rows.select(row_numbers(rows.num_rows, indices))
 
     def fork(self, cache: Any, owner: object) -> "PagedLayer":
         twin = PagedLayer(cache, self._rows.fork(owner))

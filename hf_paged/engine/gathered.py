@@ -1,9 +1,11 @@
 """Paged storage for a model's own attention, which wants each layer's KV gathered into one padded tensor."""
 
+import math
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -21,24 +23,82 @@ from hf_paged.engine.transfer import hand_over, run_on_pools, upload
 from hf_paged.engine.turns import exclusive
 from hf_paged.engine.world import World
 from hf_paged.errors import CapacityError, PagedError, is_out_of_memory
-from hf_paged.kernels.interface import LayerSpec
+from hf_paged.kernels.interface import LayerKV, LayerSpec
 from hf_paged.kernels.reference import ReferenceBackend
 from hf_paged.options import Options
 
 T = TypeVar("T")
 
+MAX_ALLOWANCE = 16 << 20  # bytes
+ALLOWANCE_SHARE = 1 / 8  # of the room that was last read
+
+
+class Allowance:
+    """Lets the layers' pools share one reading of the free memory, which can take as long as a layer's step."""
+
+    def __init__(self, account: memory.Account) -> None:
+        self.account = account
+        self.left: dict[torch.device, int] = {}  # bytes that may be taken without a new reading
+
+    def grow(self, storage: Storage, needed: int) -> int:
+        """As `Storage.grow`. A cap must hold exactly, so under one every growth is checked."""
+        if self.account.max_bytes is not None or self.account.ceilings or memory.configured_budget() is not None:
+            return storage.grow(needed)
+        device, cost = storage.layers[0].spec.device, (needed - storage.size) * storage.block_bytes
+        if self.left.get(device, 0) < cost <= MAX_ALLOWANCE:
+            self.left[device] = min(int(self.account.room(device) * ALLOWANCE_SHARE), MAX_ALLOWANCE)
+        if not 0 < cost <= self.left.get(device, 0):
+            self.left.pop(device, None)
+            return storage.grow(needed)
+        self.left[device] -= cost
+        storage.resize(needed)
+        return needed
+
 
 class LayerPool:
     """The blocks of one layer. Layers have separate pools, since their shapes are known only as their KV arrives."""
 
-    def __init__(self, spec: LayerSpec, window: int | None, options: Options, account: memory.Account) -> None:
+    def __init__(self, spec: LayerSpec, window: int | None, options: Options, allowance: Allowance) -> None:
         size = options.tokens_per_block
-        self.storage = Storage([Layer(spec, ReferenceBackend())], size, account, World(), options.num_blocks)
+        self.storage = Storage([Layer(spec, ReferenceBackend())], size, allowance.account, World(), options.num_blocks)
         self.storage.frugal = True  # or the first layers would take the room of the last
         self.storage.backs_off = False  # there is nothing to preempt
-        self.tables = BlockTables(CacheSpec(size, (window,), options.num_blocks), [BlockPool(self.storage.grow)], [])
+        blocks = BlockPool(partial(allowance.grow, self.storage))
+        self.tables = BlockTables(CacheSpec(size, (window,), options.num_blocks), [blocks], [])
         self.sequences: set[Sequence] = set()  # that hold blocks, even if their cache has just been collected
         self.is_whole = True  # False while its blocks move
+
+
+class TileIndex:
+    """Gathers the keys or the values of some blocks in one copy. It stays valid when their pool is resized.
+
+    A tile is one head of one block. Selected by row, head and block, tiles land as `[rows, heads, tokens, dim]`.
+    """
+
+    def __init__(self, blocks: np.ndarray, pool: Tensor) -> None:
+        (self.rows, width), (_, self.heads, size, self.dim) = blocks.shape, pool.shape
+        tile = size * self.dim
+        unit = math.gcd(pool.stride(0), tile)  # every tile starts at a multiple of this
+        starts = (blocks[:, None] * pool.stride(0) + np.arange(self.heads)[:, None] * tile).ravel() // unit
+        self.starts = upload(starts, pool.device)
+        self.tiles_shape, self.tiles_strides = (int(starts.max(initial=-1)) + 1, tile), (unit, 1)
+        self.strides = self.heads * width * tile, width * tile, self.dim, 1
+
+    def gather(self, pool: Tensor, start: int, end: int) -> Tensor:
+        """The tokens from `start` to `end` of each row's blocks."""
+        tiles = pool.as_strided(self.tiles_shape, self.tiles_strides).index_select(0, self.starts)
+        return tiles.as_strided((self.rows, self.heads, end - start, self.dim), self.strides, start * self.dim)
+
+
+class BlockIndex:
+    """Equally long block tables, as indices into one layer's pool."""
+
+    def __init__(self, tables: list[list[int]], kv: LayerKV) -> None:
+        self.tables = tables
+        blocks = np.array(tables, dtype=np.int64)
+        self.last_blocks = upload(blocks[:, -1:].flatten(), kv.keys.device)
+        self.keys = TileIndex(blocks, kv.keys)
+        self.values = self.keys if kv.values.shape == kv.keys.shape else TileIndex(blocks, kv.values)
 
 
 class GatheredPool:
@@ -54,6 +114,7 @@ class GatheredPool:
         self.residents: weakref.WeakSet[GatheredRows] = weakref.WeakSet()
         self.dropped: deque[tuple[LayerPool, list[Sequence]]] = deque()
         self.devices: frozenset[torch.device] = frozenset()
+        self.allowance = Allowance(account)
         self._is_torn = False
         self._renew_lock()
         call_after_fork(self._renew_lock)
@@ -100,6 +161,7 @@ class GatheredPool:
     @exclusive
     def shrink(self) -> None:
         self._collect()
+        self.allowance.left.clear()
         for pool in self.pools.values():
             pool.is_whole = False
             moved = pool.tables.pools[0].compact(0)
@@ -131,6 +193,7 @@ class GatheredRows:
         self.dense: tuple[Tensor, Tensor] | None = None  # while it is outside the pool
         self.device = torch.device("cpu")
         self._finalizer: weakref.finalize | None = None
+        self._last_index: BlockIndex | None = None
 
     def edit(self, work: Callable[[], T]) -> T:
         return self.home.edit(work)
@@ -140,36 +203,33 @@ class GatheredRows:
             if self.dense is not None:
                 keys, values = (states[:, :, first - self.first :].to(self.device) for states in self.dense)
             else:
-                keys, values = map(hand_over, self._gather(first))
+                keys, values = map(hand_over, self.edit(lambda: self._gather(self._index(self.length), first)))
             return keys, values
 
-    @exclusive
-    def _gather(self, first: int) -> list[Tensor]:
-        assert self.pool is not None
-        if not (self.pool.is_whole and self.pool.storage.kv):
-            raise PagedError("this cache was being moved when its process was interrupted or forked: start a new one")
-        size = self.home.options.tokens_per_block
-        blocks = self._tables()[:, first // size :]
-        span = slice(first % size, self.length - first // size * size)
-        return [pool[blocks].transpose(1, 2).flatten(2, 3)[:, :, span] for pool in self.pool.storage.kv[0]]
-
-    def append(self, keys: Tensor, values: Tensor) -> None:
+    def append(self, keys: Tensor, values: Tensor, first: int) -> tuple[Tensor, Tensor]:
+        """Add tokens, and read from `first` on."""
         self.device = keys.device
-        self.home.devices |= {keys.device}
+        self.home.devices |= {self.device}
         if keys.requires_grad or values.requires_grad or self.dense is not None:
             if self.length:
                 past = self.read(self.first)
                 keys, values = torch.cat([past[0], keys], dim=2), torch.cat([past[1], values], dim=2)
             self.replace(keys, values)
             if keys.requires_grad or values.requires_grad:
-                return  # the pool cannot carry an autograd graph
+                return self.read(first)  # the pool cannot carry an autograd graph
             self.length = self.first
-        self._store(keys, values)
+        gathered = self.home.edit(lambda: self._gather(self._store(keys, values), first))
+        return hand_over(gathered[0]), hand_over(gathered[1])
 
-    @exclusive
-    def _store(self, keys: Tensor, values: Tensor) -> None:
+    def _gather(self, index: BlockIndex, first: int) -> tuple[Tensor, Tensor]:
+        kv, size = self._kv(), self.home.options.tokens_per_block
+        expired = self.first // size * size
+        start, end = first - expired, self.length - expired
+        return index.keys.gather(kv.keys, start, end), index.values.gather(kv.values, start, end)
+
+    def _store(self, keys: Tensor, values: Tensor) -> BlockIndex:
         try:
-            self._write(keys, values)
+            index = self._write(keys, values)
         except BaseException as error:
             if self.dense is not None:
                 self.replace(*self.dense)
@@ -177,6 +237,7 @@ class GatheredRows:
                 raise CapacityError("out of memory on route 'cache': free some, or pass fewer rows") from error
             raise
         self.dense = None
+        return index
 
     @exclusive
     def replace(self, keys: Tensor, values: Tensor) -> None:
@@ -206,18 +267,34 @@ class GatheredRows:
                 self.pool.tables.truncate(sequence, length)
         self.length = length
 
-    def fork(self, owner: object, indices: list[int] | None = None) -> "GatheredRows":
-        """These rows, or all, sharing their blocks until they are written."""
+    def fork(self, owner: object) -> "GatheredRows":
+        """The same rows, sharing their blocks until they are written."""
         twin = GatheredRows(self.home, owner, self.index, self.window)
         with self.home.lock:
             twin.first, twin.length, twin.device, twin.dense = self.first, self.length, self.device, self.dense
             if self.dense is not None:  # a copy, as the user may edit these tensors
-                keys, values = (states.clone() if indices is None else states[indices] for states in self.dense)
-                twin.dense = keys, values
+                twin.dense = self.dense[0].clone(), self.dense[1].clone()
             elif self.pool is not None:
-                chosen = self.sequences if indices is None else [self.sequences[index] for index in indices]
-                twin._settle(self.pool, [self.pool.tables.fork(sequence) for sequence in chosen])
+                twin._settle(self.pool, [self.pool.tables.fork(sequence) for sequence in self.sequences])
         return twin
+
+    def select(self, indices: list[int]) -> None:
+        """Keep these rows, in this order. Repeats share their blocks until they are written."""
+        with self.home.lock:
+            if self.dense is not None:  # outside `edit`, which would cut the autograd graph
+                self.dense = self.dense[0][indices], self.dense[1][indices]
+            else:
+                self._select_sequences(indices)
+
+    @exclusive
+    def _select_sequences(self, indices: list[int]) -> None:
+        assert self.pool is not None
+        unused, chosen = dict(enumerate(self.sequences)), []
+        for index in indices:
+            chosen.append(unused.pop(index) if index in unused else self.pool.tables.fork(self.sequences[index]))
+        self.pool.sequences.update(chosen)
+        self.sequences[:] = chosen  # in place, as the finalizer holds this list
+        self.home.dropped.append((self.pool, list(unused.values())))
 
     @property
     def num_rows(self) -> int:
@@ -227,7 +304,7 @@ class GatheredRows:
         with self.home.lock:
             if self._finalizer is not None:
                 self._finalizer()
-            self.pool, self.sequences = None, []
+            self.pool, self.sequences, self._last_index = None, [], None
             self.home.residents.discard(self)
 
     def _settle(self, pool: LayerPool, sequences: list[Sequence]) -> None:
@@ -236,7 +313,7 @@ class GatheredRows:
         self.home.residents.add(self)
         self._finalizer = weakref.finalize(self, self.home.dropped.append, (pool, sequences))
 
-    def _write(self, keys: Tensor, values: Tensor) -> None:
+    def _write(self, keys: Tensor, values: Tensor) -> BlockIndex:
         home, size = self.home, self.home.options.tokens_per_block
         home._collect()
         count, heads, new, key_dim = keys.shape
@@ -244,7 +321,7 @@ class GatheredRows:
             dtype = torch.promote_types(keys.dtype, values.dtype)
             key = self.index, LayerSpec(heads, heads, key_dim, values.shape[3], dtype, keys.device), self.window
             if key not in home.pools:
-                home.pools[key] = LayerPool(key[1], self.window, home.options, home.account)
+                home.pools[key] = LayerPool(key[1], self.window, home.options, home.allowance)
             expired = [-1] * (self.first // size)
             self._settle(
                 home.pools[key], [Sequence([], None, num_computed=self.first, tables=[expired[:]]) for _ in keys]
@@ -252,28 +329,50 @@ class GatheredRows:
         assert self.pool is not None
         if count != len(self.sequences):
             raise ValueError(f"this cache holds {len(self.sequences)} rows, but was given {count}: use a new cache")
-        end, tables, storage = self.length + new, self.pool.tables, self.pool.storage
-        tables.reserve([sum(tables.blocks_needed(sequence, end)[0] for sequence in self.sequences)])
+        end = self.length + new
+        self._extend(end)
+        if self.pool.tables.moves:
+            self._copy_shared()
+        index, kv, offset = self._index(end), self._kv(), self.length % size
+        if 0 < new <= size - offset:  # all in the last block, as in every step of decoding
+            for pool, states in ((kv.keys, keys), (kv.values, values)):
+                pool.narrow(2, offset, new).index_put_((index.last_blocks,), as_dtype(states, pool.dtype))
+        else:
+            places = torch.arange(self.length, end, device=keys.device)
+            blocks = upload(index.tables, keys.device, torch.int64)[:, places // size - self.first // size]
+            for pool, states in zip(kv, (keys, values), strict=True):
+                pool[blocks, :, places % size] = states.transpose(1, 2).to(pool.dtype)
+        self.length = end
         for sequence in self.sequences:
+            sequence.num_computed = end
+        home.counters.peak_blocks = max(home.counters.peak_blocks, self.pool.tables.num_in_use)
+        home.counters.peak_running = max(home.counters.peak_running, count)
+        return index
+
+    def _extend(self, end: int) -> None:
+        """Give every row blocks of its own for its tokens up to `end`."""
+        assert self.pool is not None
+        tables, size = self.pool.tables, self.pool.tables.spec.block_size
+        width, references = tables.spec.blocks_for(end), tables.pools[0].references
+        written = self.length // size
+        lacking = [
+            sequence
+            for sequence in self.sequences
+            if len(table := sequence.tables[0]) < width or (written < width and references[table[written]] > 1)
+        ]
+        if not lacking:
+            return
+        tables.reserve([sum(tables.blocks_needed(sequence, end)[0] for sequence in lacking)])
+        for sequence in lacking:
             if not tables.extend(sequence, end):
                 self._copy_shared()
                 self._make_room()
                 if not tables.extend(sequence, end):
+                    count = len(self.sequences)
                     raise CapacityError(
                         f"route 'cache' holds its whole padded batch, {count} rows of {end} tokens in up to "
-                        f"{count * tables.spec.blocks_for(end)} blocks of {size}, but {describe_limit(home.options)}, "
-                        "or pass fewer rows"
+                        f"{count * width} blocks of {size}, but {describe_limit(self.home.options)}, or pass fewer rows"
                     )
-        self._copy_shared()
-        places = torch.arange(self.length, end, device=keys.device)
-        blocks = self._tables()[:, places // size]
-        for pool, states in zip(storage.kv[0], (keys, values), strict=True):
-            pool[blocks, :, places % size] = states.transpose(1, 2).to(pool.dtype)
-        self.length = end
-        for sequence in self.sequences:
-            sequence.num_computed = end
-        home.counters.peak_blocks = max(home.counters.peak_blocks, tables.num_in_use)
-        home.counters.peak_running = max(home.counters.peak_running, count)
 
     def _copy_shared(self) -> None:
         assert self.pool is not None
@@ -287,7 +386,22 @@ class GatheredRows:
         for other in memory.other_tenants(self.home):
             other.vacate()
 
-    def _tables(self) -> Tensor:
-        width = min(len(sequence.tables[0]) for sequence in self.sequences)  # a refused append may leave them uneven
-        rows = np.array([sequence.tables[0][:width] for sequence in self.sequences], dtype=np.int64)
-        return upload(rows, self.device)
+    def _kv(self) -> LayerKV:
+        assert self.pool is not None
+        if not (self.pool.is_whole and self.pool.storage.kv):
+            raise PagedError("this cache was being moved when its process was interrupted or forked: start a new one")
+        return self.pool.storage.kv[0]
+
+    def _index(self, end: int) -> BlockIndex:
+        """Index the blocks that are kept up to `end`. Tables are compared, so no edit can leave a stale index."""
+        size = self.home.options.tokens_per_block
+        kept = slice(self.first // size, -(-end // size))  # a refused append may have left more
+        tables = [sequence.tables[0][kept] for sequence in self.sequences]
+        if self._last_index is None or self._last_index.tables != tables:
+            self._last_index = BlockIndex(tables, self._kv())
+        return self._last_index
+
+
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to` takes microseconds even when it has nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
