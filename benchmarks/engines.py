@@ -8,7 +8,6 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,9 @@ import torch
 
 import hf_paged
 from benchmarks.workloads import Workload
-from hf_paged.patches.batching import in_order
-from hf_paged.patches.lookup import require_runtime
+from hf_paged.engine.engine import Handle
+from hf_paged.patches.generate.batching import Client, in_order
+from hf_paged.text.completion import one_row
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,17 @@ def generate(model: Any, workload: Workload, prompts: list[list[int]], **more: A
 def generate_each(model: Any, workload: Workload, output_lengths: list[int]) -> int:
     """A call for each prompt, with its own length, in one continuous batch: as a pipeline and `TextGenerator` do it."""
 
-    def call(prompt: list[int], length: int, on_host: bool = False) -> int:
-        input_ids = torch.tensor([prompt], device="cpu" if on_host else model.device)
-        settings = workload.settings | {"max_new_tokens": length, "pad_token_id": 0}
-        output = model.generate(input_ids, attention_mask=torch.ones_like(input_ids), **settings)
-        return int(output[:, len(prompt) :].numel())
-
-    calls = [partial(call, *request) for request in zip(workload.prompts, output_lengths, strict=True)]
-    return sum(in_order(require_runtime(model), calls, len(calls)))
+    settings, num_tokens = workload.settings | {"pad_token_id": 0}, 0
+    requests = zip(workload.prompts, output_lengths, strict=True)
+    calls = ((len(prompt), one_row(prompt) | settings | {"max_new_tokens": length}) for prompt, length in requests)
+    for item in in_order(Client(model), calls):
+        if isinstance(item, Handle):
+            item.step()
+        elif item.call is None:
+            raise item.error or hf_paged.UnsupportedError("this model does not take the continuous route")
+        else:
+            num_tokens += item.call.output()[:, item.key :].numel()
+    return num_tokens
 
 
 def run_paged(model: Any, workload: Workload) -> Run:

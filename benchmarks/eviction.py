@@ -20,12 +20,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_paged
 from benchmarks.decoding import MIB, decode_rate, forward, report
-from hf_paged.engine import eviction
+from hf_paged.engine.memory import eviction
 
 BLOCK_SIZE = 16
 DECODE_STEPS = 2 * BLOCK_SIZE  # so that their mean includes evictions
 
-# What each policy replaces in `hf_paged.engine.eviction`.
+# What each policy replaces in `hf_paged.engine.memory.eviction`.
 POLICIES: dict[str, dict[str, Any]] = {
     "kv_budget": {},
     "window": {  # the first block, and the newest tokens

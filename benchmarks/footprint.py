@@ -20,7 +20,7 @@ import hf_paged
 from benchmarks import report, workloads
 from benchmarks.engines import generate, run_paged, run_stock
 from benchmarks.workloads import Workload
-from hf_paged.patches.lookup import require_runtime
+from hf_paged.patches.runtime import require_runtime
 
 MIB = 1 << 20
 
@@ -83,7 +83,7 @@ def change_check(arguments: argparse.Namespace) -> Any:
     model, tokenizer = report.load(arguments)
     workload = workloads.build("single", tokenizer, arguments.data)
     call = statistics.median(run_paged(hf_paged.enable(model), workload).seconds for _ in range(3))
-    check = statistics.median(timeit.repeat(require_runtime(model).snapshot, number=1, repeat=21))
+    check = statistics.median(timeit.repeat(require_runtime(model).prepare, number=1, repeat=21))
     return {"check_seconds": check, "single_seconds": call, "share": check / call}
 
 

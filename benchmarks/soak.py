@@ -31,10 +31,11 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_paged
-from hf_paged.engine.arena import MappedArena, TensorArena
-from hf_paged.engine.runner import Step
+from hf_paged.engine.forward_batch import ForwardBatch
+from hf_paged.engine.memory.arena import MappedArena, TensorArena
 from hf_paged.patches.compat import CACHE
-from hf_paged.patches.streaming import stream_tokens
+from hf_paged.text import tasks
+from hf_paged.text.streaming import stream_tokens
 
 logger = logging.getLogger("soak")
 VOCAB, PAD, EOS = 97, 0, 2
@@ -172,7 +173,10 @@ def serve(model: Any, order: Order) -> Tensor | BaseException:
         if order.kind in ("interrupted", "raising streamer"):
             return generate(streamer=Fuse(EXPECTED_ERRORS[order.kind]))
         if order.kind in ("stream", "closed stream"):
-            tokens = islice(stream_tokens(generate), None if order.kind == "stream" else 1)
+            settings = {name: value for name, value in arguments.items() if name not in ("input_ids", "attention_mask")}
+            stream = tasks.run(stream_tokens(model, order.prompts[0], settings))
+            tokens = islice(stream, None if order.kind == "stream" else 1)
+            del stream  # so that it is closed by being dropped
             return torch.tensor([order.prompts[0] + list(tokens)])
         if order.kind == "two turns":
             first = generate(max_new_tokens=1, return_dict_in_generate=True)
@@ -223,7 +227,7 @@ def judge(stock: Any, order: Order, result: Tensor | BaseException) -> str | Non
     if isinstance(result, hf_paged.CapacityError) and INJECTED in str(result.__cause__):
         return "CapacityError from a failed allocation"
     if order.kind in EXPECTED_ERRORS:
-        return "raised its own error" if type(result) is EXPECTED_ERRORS[order.kind] else None
+        return "raised its own error" if isinstance(result, EXPECTED_ERRORS[order.kind]) else None
     if isinstance(result, BaseException):
         return None
     if order.compared:
@@ -248,7 +252,7 @@ def failing_allocations(rng: random.Random, injected: Counter[str]) -> Iterator[
         return 0.05 * (count > len(arena.rows))
 
     with (
-        mock.patch.object(Step, "layer", flaky(Step.layer, "forward", lambda *_: 0.003)),
+        mock.patch.object(ForwardBatch, "layer", flaky(ForwardBatch.layer, "forward", lambda *_: 0.003)),
         mock.patch.object(MappedArena, "resize", flaky(MappedArena.resize, "pool", when_growing)),
         mock.patch.object(TensorArena, "resize", flaky(TensorArena.resize, "pool", when_growing)),
     ):

@@ -10,21 +10,21 @@ from benchmarks import report, workloads
 from benchmarks.engines import run_paged
 from hf_paged.core.scheduler import Scheduler
 from hf_paged.engine.engine import Engine
-from hf_paged.engine.runner import Context
+from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.kernels.cpu.fusions import CpuFusions
 from hf_paged.kernels.cpu.launch import Workspace
-from hf_paged.patches.fingerprint import Placement
+from hf_paged.patches.model.fingerprint import Placement
 from hf_paged.patches.runtime import Runtime
 
 STAGES = {
     "Native kernels": (Workspace, "run"),
     "Python that launches the blocks": (CpuFusions, "decoder_blocks"),
-    "The rest of the forward": (Context, "run"),
-    "Choosing tokens": (Engine, "_deliver"),
+    "The rest of the forward": (BatchKey, "run"),
+    "Choosing tokens": (Engine, "_update"),
     "Scheduling, and growing the pool": (Scheduler, "schedule"),
     "The rest of a step": (Engine, "_step"),
-    "The check for a changed model": (Runtime, "snapshot_of_ours"),
-    "The check for patches of generate": (Runtime, "why_not_ours"),
+    "The check for a changed model": (Runtime, "prepare_after_check"),
+    "The check for patches of generate": (Runtime, "check_generate"),
     "The check for moved weights, at each step": (Placement, "at_step"),
 }
 REST = "The rest of the call"

@@ -2,7 +2,7 @@
 
 from hf_paged.api import disable, enable, release, stats
 from hf_paged.errors import CapacityError, PagedError, UnsupportedError
-from hf_paged.patches.cache import PagedCache
+from hf_paged.patches.cache.paged_cache import PagedCache
 from hf_paged.statistics import Stats
 from hf_paged.text import TextGenerator
 

@@ -4,7 +4,7 @@ from typing import Literal, TypeVar
 
 from hf_paged.options import Options
 from hf_paged.patches.install import install, uninstall
-from hf_paged.patches.lookup import installed, require_runtime, unwrap
+from hf_paged.patches.runtime import installed, require_runtime, unwrap
 from hf_paged.statistics import Stats
 
 T = TypeVar("T")

@@ -12,7 +12,7 @@ from transformers.utils import logging
 import hf_paged
 from hf_paged.options import format_bytes
 from hf_paged.patches.compat import CACHE
-from hf_paged.patches.lookup import require_runtime
+from hf_paged.patches.runtime import require_runtime
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPICS = ("the tides", "a compiler", "sourdough", "compound interest", "a volcano", "the violin", "vaccines", "chess")
@@ -72,7 +72,7 @@ def demo(model: Any, arguments: argparse.Namespace) -> int:
     hf_paged.enable(model)
     paged, paged_seconds = timed()
     stats, engine = hf_paged.stats(model), require_runtime(model)._engine
-    per_block = max(storage.block_bytes for storage in engine.store.storages) if engine else 0
+    per_block = max(memory.block_bytes for memory in engine.runner.kv_cache.groups) if engine else 0
     paged_bytes = stats.peak_blocks * per_block if stats.route == "continuous" else stats.committed_bytes
 
     width = inputs["input_ids"].shape[1]

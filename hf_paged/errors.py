@@ -1,6 +1,7 @@
 """The errors that hf_paged raises of its own, and how it knows a lack of memory."""
 
 import re
+from dataclasses import dataclass
 
 import torch
 
@@ -19,6 +20,36 @@ class CapacityError(PagedError):
 
 class UnsupportedError(PagedError):
     """The options ask for something that this model, call or machine cannot do."""
+
+
+class RowError(Exception):
+    """An error that one prompt of a call has caused. A client that batches calls can renumber it."""
+
+    def __init__(self, row: int, detail: str) -> None:
+        super().__init__(row, detail)
+        self.row, self.detail = row, detail
+
+    def __str__(self) -> str:
+        return f"row {self.row} {self.detail}"
+
+
+class BadRowError(RowError, ValueError):
+    """The model cannot take this row."""
+
+
+class RowCapacityError(RowError, CapacityError):
+    """This row alone does not fit."""
+
+
+class InvalidScoresError(RowError, RuntimeError):
+    """No token can be sampled for this row."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Returned in place of a result that the model or the call rules out. It is no error: a slower route runs."""
+
+    reason: str  # the cause, and then the remedy
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -25,7 +25,7 @@ class Linear(NamedTuple):
 class Norm(NamedTuple):
     weight: Tensor
     eps: float
-    centred: bool = False  # scale by 1 + weight before rounding, rather than by weight after it
+    weight_offset: bool = False  # scale by 1 + weight before rounding, rather than by weight after it
 
 
 class GatedMLP(NamedTuple):
@@ -68,7 +68,9 @@ class Fusions:
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         wide = x.float()
         wide = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + norm.eps)
-        return (wide * (1.0 + norm.weight.float())).to(x.dtype) if norm.centred else norm.weight * wide.to(x.dtype)
+        return (
+            (wide * (1.0 + norm.weight.float())).to(x.dtype) if norm.weight_offset else norm.weight * wide.to(x.dtype)
+        )
 
     def gated_mlp(self, x: Tensor, mlp: GatedMLP) -> Tensor:
         gate = self.linear(x, mlp.gate)

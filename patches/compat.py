@@ -9,12 +9,14 @@ import functools
 import inspect
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel, generation
 from transformers.cache_utils import DynamicSlidingWindowLayer
+
+M = TypeVar("M", bound=nn.Module)
 
 CACHE_NAMES = ("cache", "past_key_values")
 _OUTPUT_FIELDS = [field.name for field in dataclasses.fields(generation.GenerateDecoderOnlyOutput)]
@@ -46,6 +48,13 @@ BOOKKEEPING = {  # attributes that Transformers leaves on modules
 }
 PASSIVE_HOOKS = {"output_capturing_hook", "make_inputs_require_grads"}  # they change no value
 CONFIG_HASH = "_original_object_hash"  # which differs between processes
+
+
+def shallow_copy(module: M) -> M:
+    """Copy a module but share its dicts of parameters, buffers and hooks, so that the copy sees them replaced."""
+    clone = object.__new__(type(module))
+    vars(clone).update(vars(module), _modules=dict(module._modules), _compiled_call_impl=None)
+    return clone
 
 
 def resolve_config(model: Any, config: Any, fields: dict[str, Any]) -> Any:

@@ -9,11 +9,11 @@ from torch import nn
 
 from hf_paged.options import Options
 from hf_paged.patches import pipeline
-from hf_paged.patches.foreign import PREVIOUS
-from hf_paged.patches.forward import is_paged_forward, make_forward
-from hf_paged.patches.generate import generate
-from hf_paged.patches.lookup import Installed, installed
-from hf_paged.patches.runtime import Runtime
+from hf_paged.patches.forward import make_forward
+from hf_paged.patches.generate.entry import generate
+from hf_paged.patches.model.foreign import PREVIOUS, is_paged_forward
+from hf_paged.patches.route import prepare_model
+from hf_paged.patches.runtime import Installed, Runtime, installed
 
 
 class PagedGenerate(Installed):
@@ -24,7 +24,7 @@ class PagedGenerate(Installed):
         current = installed(self.model)  # not this object, if somebody kept it past `disable` or another `enable`
         if current is None:
             return self.__wrapped__(*args, **kwargs)
-        return generate(current.runtime, self.previous, args, kwargs)
+        return generate(current.runtime, self.__wrapped__, self.previous is not None, args, kwargs)
 
     @property
     def __wrapped__(self) -> Any:
@@ -41,9 +41,7 @@ def install(model: Any, options: Options) -> None:
     patch = PagedGenerate(model, options, old.previous if old else vars(model).get("generate"))
     had_forward = _has_our_forward(model)
     try:
-        runtime = patch.runtime
-        if options.route != "cache":
-            runtime.snapshot()  # compile, probe, and refuse a backend that cannot run here
+        prepare_model(patch.runtime)  # compile, probe, and refuse a backend that cannot run here
     except BaseException:
         pipeline.unwatch(patch)
         if not had_forward:

@@ -1,24 +1,27 @@
 """Makes a text-generation pipeline on an enabled model keep many prompts in the engine at once.
 
-A pipeline may be built after `enable`, so this is the one patch on a class. It is there only while some model is
-enabled, and hands every other pipeline to the original.
+A pipeline may be built after `enable`, so this is the one patch on a class. `disable` on the last enabled model
+removes it, and it hands the pipelines of other models to the original.
 """
 
 import copy
 import functools
 import threading
 import weakref
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
+from contextlib import closing
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.pipelines.base import Pipeline
 from transformers.pipelines.text_generation import TextGenerationPipeline
 
-from hf_paged.patches.batching import in_order
+from hf_paged.engine.engine import Handle
 from hf_paged.patches.compat import has_pipeline_forward
-from hf_paged.patches.lookup import Installed, installed, unwrap
-from hf_paged.patches.runtime import Runtime
+from hf_paged.patches.generate.batching import Client, in_order
+from hf_paged.patches.generate.progress import Progress
+from hf_paged.patches.runtime import Installed, Runtime, installed, unwrap
 
 _watched: weakref.WeakSet[Installed] = weakref.WeakSet()
 _lock = threading.Lock()
@@ -46,28 +49,72 @@ def get_iterator(pipe: Any, inputs: Any, num_workers: int, batch_size: int, *par
     # Stock chains three iterators: preprocess, forward, postprocess. The middle one now only unbatches.
     forwards: Any = getattr(results, "loader", None)
     if runtime is not None and all(hasattr(forwards, name) for name in ("loader", "infer", "params")):
-        forwards.loader = _Forwards(runtime, pipe, forwards.loader, forwards.infer, forwards.params)
+        forwards.loader = _Forwards(pipe, forwards.loader, forwards.infer, forwards.params)
         forwards.infer, forwards.params = _identity, {}
     return results
 
 
 class _Forwards:
-    def __init__(self, runtime: Runtime, pipe: Any, batches: Any, forward: Any, parameters: dict[str, Any]) -> None:
-        self.runtime, self.batches, self.forward, self.parameters = runtime, batches, forward, parameters
+    """The pipeline's forwards, with their `generate` calls in one continuous batch.
+
+    Its forward is Transformers' code around one such call. So it runs twice, on a stand-in for the model: first to
+    learn the call's arguments, and then with the call's output.
+    """
+
+    def __init__(self, pipe: Any, batches: Any, forward: Callable[..., Any], parameters: dict[str, Any]) -> None:
+        self.pipe, self.batches, self.forward, self.parameters = pipe, batches, forward, parameters
         self.host_pipe = copy.copy(pipe)
         self.host_pipe.device = torch.device("cpu")
-
-    def _call(self, batch: Any, on_host: bool = False) -> Any:
-        forward = self.host_pipe.forward if on_host else self.forward
-        return forward(copy.copy(batch), **self.parameters)  # a forward pops from its batch
 
     def __len__(self) -> int:
         return len(self.batches)
 
     def __iter__(self) -> Iterator[Any]:
-        dataset, calls = self.batches.dataset, (functools.partial(self._call, batch) for batch in self.batches)
-        sized = isinstance(getattr(dataset, "loader", dataset), Sized)
-        return in_order(self.runtime, calls, len(self) if sized else None)
+        dataset, client = self.batches.dataset, Client(self.pipe.model)
+        total = len(self) if isinstance(getattr(dataset, "loader", dataset), Sized) else None
+        calls = ((batch, self._arguments(batch)) for batch in self.batches)
+        unit = "batch" if self.batches.batch_size > 1 else "prompt"
+        with (
+            Progress(client.runtime, total, unit) as progress,
+            closing(in_order(client, calls, total is None)) as items,
+        ):
+            for item in items:
+                if isinstance(item, Handle):
+                    item.step()
+                    client.show(progress)
+                elif item.error is not None:
+                    raise item.error
+                elif item.call is None:
+                    forward = functools.partial(self.forward, item.key, **self.parameters)
+                    yield client.run_unbatched(forward, 1, progress)
+                else:
+                    yield self._forward_with(item.key, _returning(item.call.output()))
+
+    def _arguments(self, batch: Any) -> dict[str, Any]:
+        recorded: dict[str, Any] = {}
+
+        def record(**arguments: Any) -> Tensor:
+            recorded.update(arguments)
+            return torch.zeros(len(batch["input_ids"]), 1, dtype=torch.long, device="cpu")
+
+        self._forward_with(batch, record)
+        return recorded
+
+    def _forward_with(self, batch: Any, generate: Callable[..., Any]) -> Any:
+        self.host_pipe.model = _StandIn(self.pipe.model, generate)
+        return self.host_pipe.forward(copy.copy(batch), **self.parameters)  # a forward pops from its batch
+
+
+class _StandIn:
+    def __init__(self, model: Any, generate: Callable[..., Any]) -> None:
+        self._model, self.generate = model, generate
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+
+def _returning(output: Any) -> Callable[..., Any]:
+    return lambda **_: output
 
 
 def _runtime_of(pipe: Any) -> Runtime | None:

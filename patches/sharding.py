@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, StoppingCriteriaList
 
-from hf_paged.engine.ranks import Ranks
-from hf_paged.engine.world import World
+from hf_paged.engine.ranks import Ranks, World
 from hf_paged.patches import compat
 
 _worlds: weakref.WeakKeyDictionary[Any, Ranks] = weakref.WeakKeyDictionary()  # by process group
@@ -43,10 +42,14 @@ def world_of(model: Any) -> World:
     return _worlds[group]
 
 
-def run_together(world: World, model: Any, arguments: dict[str, Any], generate: Callable[[], Any]) -> Any:
-    """Every rank returns the same tokens, or every rank raises."""
+def agree_on_call(world: World, model: Any, arguments: dict[str, Any]) -> None:
     shared = {name: value for name, value in arguments.items() if name != "streamer"}  # often on one rank only
     world.agree("the arguments of generate", lambda: _describe([shared, model.generation_config]))
+
+
+def run_together(world: World, model: Any, arguments: dict[str, Any], generate: Callable[[], Any]) -> Any:
+    """Every rank returns the same tokens, or every rank raises."""
+    agree_on_call(world, model, arguments)
     try:
         with world.bounded():
             result = generate()

@@ -1,4 +1,4 @@
-"""Interleaves calls with drawn changes of a model, and compares each call with a stock twin that has the same changes.
+"""Interleaves calls with drawn changes of a model, and compares each call with a stock copy that has the same changes.
 
 For a long run: python -m tests.changing 5000 [FIRST_SEED]
 """
@@ -22,8 +22,8 @@ from torch.overrides import TorchFunctionMode
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import hf_paged
-from tests.models import VOCAB, assert_route, assert_same, padded, tiny
-from tests.ties import TIE, is_rounding_tie
+from tests.support.models import VOCAB, assert_route, assert_same, padded, tiny
+from tests.support.ties import TIE, is_rounding_tie
 
 FAMILIES = {
     "llama": {},

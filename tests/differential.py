@@ -16,8 +16,8 @@ from transformers import DynamicCache
 
 import hf_paged
 from hf_paged.patches.compat import penalises_every_sample
-from tests.models import EOS, PAD, VOCAB, assert_same, padded, tiny
-from tests.ties import TIE, is_rounding_tie
+from tests.support.models import EOS, PAD, VOCAB, assert_same, padded, tiny
+from tests.support.ties import TIE, is_rounding_tie
 
 MODELS = {
     "llama": {},

@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import hf_paged
-from tests.models import VOCAB, batch
+from tests.support.models import VOCAB, batch
 
 MAX_PARAMETERS = 30_000_000
 SIZES = {

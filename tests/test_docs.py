@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.models import assert_route, byte_tokenizer, text_model
+from tests.support.models import assert_route, byte_tokenizer, text_model
 
 ROOT = Path(__file__).parent.parent
 OPTIONAL = ("lm_eval", "trl", "xgrammar")
@@ -24,6 +24,8 @@ def test_examples(page, tmp_path):
             assert names["hf_paged"].stats(names["model"]).backend == "cpu"
     names["model"].generate(max_new_tokens=1)
     assert_route(names["model"], "continuous")
+    if passed_over := [name for name in missing if name in (ROOT / page).read_text()]:
+        pytest.skip(f"all examples ran but those of {', '.join(passed_over)}, which ./dev clients runs")
 
 
 def test_links_between_pages_lead_somewhere():

@@ -6,8 +6,6 @@ import time
 
 import pytest
 
-pytest.importorskip("matplotlib")
-
 from benchmarks.paper import blocks, measured, simulated, workloads
 from benchmarks.paper.policies import PAGED, SYSTEMS, Buddy
 from benchmarks.paper.real import RealServer
@@ -15,7 +13,7 @@ from benchmarks.paper.report import Report
 from benchmarks.paper.serving import crossing, serve
 from benchmarks.paper.simulator import Costs, Setup, SimulatedServer, Work, simulate
 from benchmarks.paper.workloads import Query, closed_loop, poisson, synthetic
-from tests.models import tiny
+from tests.support.models import tiny
 
 TICKS = Setup(Costs(step=1, row=0, token=0, slot=0), slots=64, longest=32)
 

@@ -57,7 +57,7 @@ def saved_by_sharing(server: Server, queries: list[Query]) -> float:
     while scheduler.has_work:
         server.step()
         shared += scheduler.tables.num_in_use
-        unshared += sum(len(table) for request in scheduler.running for s in request.sequences for table in s.tables)
+        unshared += sum(len(table) for group in scheduler.running for s in group.sequences for table in s.tables)
     return 100 * (1 - shared / unshared)
 
 

@@ -172,8 +172,8 @@ def _time_next_token(server: RealServer, outputs: list[Sequence[int]], swap: boo
     began, lengths, scheduler = time.perf_counter(), [len(output) for output in outputs], server.scheduler
     if swap is not None:
         scheduler.should_swap = lambda _: swap
-        for request in scheduler.running[::-1]:
-            scheduler.preempt(request)
+        for group in scheduler.running[::-1]:
+            scheduler.preempt(group)
     while any(len(output) == length for output, length in zip(outputs, lengths, strict=True)):
         server.step()
     return time.perf_counter() - began

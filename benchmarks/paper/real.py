@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,13 @@ from scipy.optimize import nnls
 from transformers import AutoModelForCausalLM
 
 import hf_paged
-from benchmarks.paper.simulator import Costs, Work
+from benchmarks.paper.simulator import Costs, Work, unfinished
 from benchmarks.paper.workloads import Query
 from hf_paged.core.types import StepPlan
-from hf_paged.patches.batching import start
-from hf_paged.patches.continuous import Submission
-from hf_paged.patches.interception import Intercept
-from hf_paged.patches.lookup import require_runtime
+from hf_paged.engine.engine import Handle
+from hf_paged.errors import Refusal
+from hf_paged.patches.generate.batching import Client
+from hf_paged.text.completion import one_row
 
 
 def load(name: str) -> Any:
@@ -31,32 +30,33 @@ class RealServer:
 
     def __init__(self, model: Any, deadline: float = float("inf"), num_beams: int = 1, **options: Any) -> None:
         hf_paged.enable(model, prefix_cache=False, progress=False, **options)
-        snapshot = require_runtime(model).snapshot()
-        if isinstance(snapshot, str):
-            raise hf_paged.UnsupportedError(snapshot)
-        self.generate = partial(model.generate, do_sample=False, num_beams=num_beams)
-        self.engine, self.scheduler, self.deadline = snapshot.engine, snapshot.engine.scheduler, deadline
-        self.submissions: list[Submission] = []  # dropping one would abort it
+        self.client, self.deadline = Client(model), deadline
+        prepared = self.client.runtime.prepare()
+        if isinstance(prepared, Refusal):
+            raise hf_paged.UnsupportedError(prepared.reason)
+        self.settings = {"do_sample": False, "num_beams": num_beams}
+        self.engine, self.scheduler = prepared.engine, prepared.engine.scheduler
+        self.handles: list[Handle] = []  # dropping one would abort its request
         self.work: list[Work] = []
         self.step_seconds: list[float] = []
         self.add_seconds: list[float] = []
         commit = self.scheduler.commit
 
         def record(plan: StepPlan) -> None:
-            self.work.append(Work.of(plan))
+            self.work.append(Work.of(plan.chunks))
             commit(plan)
 
         self.scheduler.commit = record  # type: ignore[method-assign]
 
     def add(self, query: Query) -> tuple[Sequence[int], float]:
-        began, ids = time.perf_counter(), torch.tensor([query.prompt])
-        call = partial(self.generate, ids, attention_mask=torch.ones_like(ids), max_new_tokens=query.output_length)
-        submission = start(call, Intercept(batched_only=True)).submission
-        if submission is None:
+        began = time.perf_counter()
+        self.client.recheck_model()
+        call = self.client.submit(one_row(query.prompt) | self.settings | {"max_new_tokens": query.output_length})
+        if call is None:
             raise hf_paged.UnsupportedError("this model does not take the continuous route")
-        self.submissions.append(submission)
+        self.handles.append(call.handle)
         self.add_seconds.append(time.perf_counter() - began)
-        return submission.outputs[0], self.add_seconds[-1]
+        return call.handle.request.decoder.outputs[0], self.add_seconds[-1]
 
     def step(self) -> float:
         if time.monotonic() > self.deadline:
@@ -66,10 +66,7 @@ class RealServer:
         seconds = time.perf_counter() - began
         if len(self.step_seconds) < len(self.work):  # a step that only preempts has no forward
             self.step_seconds.append(seconds)
-        for submission in self.submissions:
-            if submission.call.error is not None:
-                raise submission.call.error
-        self.submissions = [submission for submission in self.submissions if not submission.done]
+        self.handles = unfinished(self.handles)
         return seconds
 
     def fit_costs(self) -> Costs:

@@ -107,7 +107,7 @@ def serve(server: Server, queries: list[Query], baseline: Baseline | None = None
 def _count_memory(run: Run, scheduler: Scheduler, baseline: Baseline | None) -> None:
     run.full_steps += 1
     run.full_batches += len(scheduler.running)
-    run.filled_slots += sum(request.sequences[0].num_computed for request in scheduler.running)
+    run.filled_slots += sum(group.sequences[0].num_computed for group in scheduler.running)
     tables = scheduler.tables
     run.allocated_slots += baseline.reserved if baseline else tables.num_in_use * tables.spec.block_size
 

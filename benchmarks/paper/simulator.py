@@ -1,15 +1,28 @@
-"""The real scheduler and block tables, with a cost model in the place of the forward."""
+"""The real engine, with a cost model in the place of the forward."""
 
+import os
+import sys
+from collections import abc
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self, cast
+
+import torch
+from torch import Tensor
 
 from benchmarks.paper.policies import PAGED, Baseline
 from benchmarks.paper.serving import Run, serve
 from benchmarks.paper.workloads import FILLER, MAX_LENGTH, Query
-from hf_paged.core.pool import BlockPool
-from hf_paged.core.scheduler import Scheduler
-from hf_paged.core.tables import BlockTables
-from hf_paged.core.types import CacheSpec, Request, Sequence, StepPlan
+from hf_paged.core.types import Counters, SequenceGroup
+from hf_paged.engine.engine import Engine, Handle
+from hf_paged.engine.forward_batch import BatchKey, ForwardBatch
+from hf_paged.engine.memory.budget import Account
+from hf_paged.engine.memory.layer_group import Layer
+from hf_paged.engine.model_runner import Chunks, ModelRunner
+from hf_paged.engine.ranks import World
+from hf_paged.engine.request import Append, Decision, Decoder, Finish, Fork, InParts, LogitsSlice, Request, Update
+from hf_paged.kernels.interface import LayerSpec
+from hf_paged.kernels.reference import ReferenceBackend
+from hf_paged.options import Options
 
 UNLIMITED = 2**30
 
@@ -22,9 +35,9 @@ class Work(NamedTuple):
     slots: int  # of KV, read by attention
 
     @classmethod
-    def of(cls, plan: StepPlan) -> "Work":
-        slots = sum(chunk.end for chunk in plan.chunks)
-        return cls(len(plan.chunks), slots - sum(chunk.start for chunk in plan.chunks), slots)
+    def of(cls, chunks: Chunks) -> "Work":
+        slots = sum(chunk.end for chunk in chunks)
+        return cls(len(chunks), slots - sum(chunk.start for chunk in chunks), slots)
 
 
 class Costs(NamedTuple):
@@ -64,51 +77,89 @@ class Setup:
         return self.slots // self.block_size if system == PAGED else None
 
 
+class SimulatedModel:
+    vocab_size, max_positions = sys.maxsize, None
+
+    def addresses(self) -> list[int]:
+        return []
+
+    def __call__(self, batch: ForwardBatch) -> Tensor:
+        raise NotImplementedError("the simulated runner computes nothing")
+
+
+class SimulatedRunner(ModelRunner):
+    """Notes what a forward would do. Its one layer keeps a few bytes for each token."""
+
+    def __init__(self, options: Options) -> None:
+        layer = Layer(LayerSpec(1, 1, 1, 1, torch.float32, torch.device("cpu")), ReferenceBackend())
+        super().__init__([layer], options, Account(), World())
+        self.work = Work(0, 0, 0)
+
+    def run(self, chunks: Chunks, pending: Tensor | None = None, num_queued: int = 0) -> Tensor:
+        self.work = Work.of(chunks)
+        return torch.empty(sum(chunk.num_logits for chunk in chunks), 0)
+
+
+class FillerDecoder(Decoder):
+    """Gives each of `width` samples `length` tokens."""
+
+    def __init__(self, width: int, length: int) -> None:
+        super().__init__(width)
+        self.repeats, self.length = width, length
+
+    def start(self, request: Request, max_rows: int) -> list[SequenceGroup]:
+        return [request.new_group(request.prompts[0], request.salt or os.urandom(32), tuple(range(self.repeats)), ())]
+
+    @classmethod
+    def decide(cls, items: list[LogitsSlice], logits: Tensor, in_parts: InParts) -> Decision:
+        return Decision([], lambda _: [cast(Self, item.request.decoder).fill(item.chunk.group) for item in items])
+
+    def fill(self, group: SequenceGroup) -> Update:
+        for row in group.rows:
+            self.outputs[row].append(FILLER)
+        if len(self.outputs[group.rows[0]]) == self.length:
+            return Finish(group, len(group.rows))
+        return Append(group, FILLER) if len(group.rows) == 1 else Fork(group, dict.fromkeys(group.rows, FILLER))
+
+
 class SimulatedServer:
     """A preempted request is recomputed. With a `width`, each prompt is forked into that many samples."""
 
     def __init__(self, setup: Setup, system: str = PAGED, width: int = 1) -> None:
         self.costs, self.width = setup.costs, width
-        self.salt = b"" if setup.prefix_cache and system == PAGED else None
-        blocks = setup.num_blocks(system)
-        pool = BlockPool(lambda size: min(size, blocks or size), 0 if self.salt is None else UNLIMITED)
-        tables = BlockTables(CacheSpec(setup.block_size), [pool], [BlockPool(lambda size: size)])
-        self.scheduler = Scheduler(tables, setup.max_batch_tokens, setup.max_running)
-        self.progress: dict[Request, tuple[list[int], int]] = {}  # the output so far, and its final length
+        self.salt = b"shared" if setup.prefix_cache and system == PAGED else None
+        options = Options(
+            block_size=setup.block_size,
+            num_blocks=setup.num_blocks(system),
+            max_batch_tokens=setup.max_batch_tokens,
+            max_running=setup.max_running,
+            prefix_cache=self.salt is not None,
+            preemption="recompute",
+        )
+        self.runner, self.batch_key = SimulatedRunner(options), BatchKey(SimulatedModel())
+        self.engine = Engine(self.runner, Counters())
+        self.scheduler = self.engine.scheduler
+        self.handles: list[Handle] = []
 
-    def add(self, query: Query) -> tuple[list[int], float]:
-        request = Request([Sequence(query.prompt[:], self.salt, len(query.prompt))])
-        self.progress[request] = [], query.output_length
-        self.scheduler.add(request)
-        self.scheduler.counters.prompt_tokens += len(query.prompt)
-        return self.progress[request][0], self.costs.request
+    def add(self, query: Query) -> tuple[abc.Sequence[int], float]:
+        """All queries have one owner, so they are served first come, first served, as in the paper."""
+        decoder = FillerDecoder(self.width, query.output_length)
+        self.handles.append(self.engine.submit(Request([query.prompt], decoder, self.batch_key, self.salt, PAGED)))
+        return decoder.outputs[0], self.costs.request
 
     def step(self) -> float:
-        plan = self.scheduler.schedule()
-        if plan.stuck:
-            raise ValueError("the KV budget is smaller than one request")
-        self.scheduler.commit(plan)
-        for request, sequence, _, end in plan.chunks:
-            if end == len(sequence.tokens):
-                if self.width > 1 and not self.progress[request][0]:
-                    for _ in range(self.width - 1):
-                        self._append(self._fork(request))
-                self._append(request)
-        return self.costs.seconds(Work.of(plan))
+        self.runner.work = Work(0, 0, 0)
+        self.engine.advance(lambda: False)
+        self.handles = unfinished(self.handles)
+        return self.costs.seconds(self.runner.work)
 
-    def _fork(self, request: Request) -> Request:
-        twin = Request([self.scheduler.tables.fork(request.sequences[0])], started=True)
-        self.progress[twin] = [], self.progress[request][1]
-        self.scheduler.add(twin, after=request)
-        return twin
 
-    def _append(self, request: Request) -> None:
-        output, length = self.progress[request]
-        output.append(FILLER)
-        request.sequences[0].tokens.append(FILLER)
-        if len(output) == length:
-            self.scheduler.remove(request)
-            del self.progress[request]
+def unfinished(handles: list[Handle]) -> list[Handle]:
+    """Leave out the requests that are done, and raise the error of any that has failed."""
+    for handle in handles:
+        if handle.request.error is not None:
+            raise handle.request.error
+    return [handle for handle in handles if not handle.request.is_done]
 
 
 def simulate(setup: Setup, system: str, queries: list[Query]) -> Run:

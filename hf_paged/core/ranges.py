@@ -6,9 +6,8 @@ Ids are plentiful, since an id is only an address. What is scarce is the number 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
-from hf_paged.core.pool import BlockPool, Grow
-from hf_paged.core.tables import BlockTables
-from hf_paged.core.types import NO_BLOCK, CacheSpec, Move, MoveKind, Request, Sequence
+from hf_paged.core.blocks import BlockPool, BlockTables, CacheSpec, Grow, ceil_div
+from hf_paged.core.types import NO_BLOCK, Move, MoveKind, Sequence, SequenceGroup
 
 
 class RangePool(BlockPool):
@@ -58,7 +57,7 @@ class RangePool(BlockPool):
         """Where runs of these many blocks can start. Low ranges come first, as they are likely to be mapped still."""
         starts, index = [], 0
         for length in lengths:
-            width = max(1, -(-length // self.range_blocks))
+            width = max(1, ceil_div(length, self.range_blocks))
             while any(self._held_in_range[other] for other in range(index, index + width)):
                 index += 1
             starts.append(index * self.range_blocks)
@@ -97,66 +96,66 @@ class RangeTables(BlockTables):
     def blocks_needed(self, sequence: Sequence, end: int) -> list[int]:
         total = self.spec.blocks_for(end)
         return [
-            total - (len(table) if self._stays(sequence, group, end) else table.count(NO_BLOCK))
-            for group, table in enumerate(sequence.tables)
+            total - (len(table) if self._stays(sequence, layer_group, end) else table.count(NO_BLOCK))
+            for layer_group, table in enumerate(sequence.tables)
         ]
 
     def extend(self, sequence: Sequence, end: int) -> bool:
         counts = self.blocks_needed(sequence, end)
-        stays = [self._stays(sequence, group, end) for group in range(len(counts))]
+        stays = [self._stays(sequence, layer_group, end) for layer_group in range(len(counts))]
         starts = [
             [table[-1] + 1] if stay else pool.find_starts([count])
             for pool, table, count, stay in zip(self.ranges, sequence.tables, counts, stays, strict=True)
         ]
         if None in starts or not self.reserve(counts):
             return False
-        for group, (table, start, count) in enumerate(zip(sequence.tables, starts, counts, strict=True)):
+        for layer_group, (table, start, count) in enumerate(zip(sequence.tables, starts, counts, strict=True)):
             assert start is not None
-            if stays[group]:
-                table += self._take(group, start[0], count)
+            if stays[layer_group]:
+                table += self._take(layer_group, start[0], count)
             else:
-                self._move(group, table, self._take(group, start[0], count), MoveKind.COPY)
+                self._move(layer_group, table, self._take(layer_group, start[0], count), MoveKind.COPY)
         return True
 
-    def swap(self, request: Request) -> bool:
+    def swap(self, group: SequenceGroup) -> bool:
         """On the way back, every sequence gets a range of its own."""
-        if not request.swapped:
-            return super().swap(request)
-        groups = list(zip(*(sequence.tables for sequence in request.sequences if sequence.tables), strict=True))
+        if not group.swapped:
+            return super().swap(group)
+        groups = list(zip(*(sequence.tables for sequence in group.sequences if sequence.tables), strict=True))
         counts = [[len(table) - table.count(NO_BLOCK) for table in tables] for tables in groups]
         starts = [pool.find_starts(lengths) for pool, lengths in zip(self.ranges, counts, strict=True)]
         if None in starts or not self.reserve([sum(lengths) for lengths in counts]):
             return False
-        for group, tables in enumerate(groups):
-            for table, start, count in zip(tables, starts[group] or (), counts[group], strict=True):
-                self._move(group, table, self._take(group, start, count), MoveKind.SWAP_IN)
-        request.swapped = False
+        for layer_group, tables in enumerate(groups):
+            for table, start, count in zip(tables, starts[layer_group] or (), counts[layer_group], strict=True):
+                self._move(layer_group, table, self._take(layer_group, start, count), MoveKind.SWAP_IN)
+        group.swapped = False
         return True
 
     def _hashes(self, sequence: Sequence, count: int) -> list[bytes]:
         return []  # there is no prefix index: a block has one address, so it cannot start two different sequences
 
-    def _stays(self, sequence: Sequence, group: int, end: int) -> bool:
+    def _stays(self, sequence: Sequence, layer_group: int, end: int) -> bool:
         """Whether the tokens up to `end` can be written right after those that the sequence has."""
-        pool, table = self.ranges[group], sequence.tables[group]
+        pool, table = self.ranges[layer_group], sequence.tables[layer_group]
         if not table or table[-1] == NO_BLOCK:
             return False
         if sequence.num_computed % self.spec.block_size and pool.held[table[-1]] > 1:
             return False
         return all(pool.is_free(table[-1] + 1 + index) for index in range(self.spec.blocks_for(end) - len(table)))
 
-    def _take(self, group: int, start: int, count: int) -> range:
+    def _take(self, layer_group: int, start: int, count: int) -> range:
         # These are moves, and not done at once, because an earlier move may still have to read an idle block.
         blocks = range(start, start + count)
-        for kind, changed in zip((MoveKind.UNMAP, MoveKind.MAP), self.ranges[group].take(blocks), strict=True):
-            self.moves += [Move(kind, group, block, block) for block in changed]
+        for kind, changed in zip((MoveKind.UNMAP, MoveKind.MAP), self.ranges[layer_group].take(blocks), strict=True):
+            self.moves += [Move(kind, layer_group, block, block) for block in changed]
         return blocks
 
-    def _move(self, group: int, table: list[int], targets: range, kind: MoveKind) -> None:
+    def _move(self, layer_group: int, table: list[int], targets: range, kind: MoveKind) -> None:
         """Put the blocks of a table at the head of `targets`."""
-        pool = (self.swap_pools if kind is MoveKind.SWAP_IN else self.pools)[group]
+        pool = (self.swap_pools if kind is MoveKind.SWAP_IN else self.pools)[layer_group]
         first = table.count(NO_BLOCK)
         for source, target in zip(table[first:], targets, strict=False):
-            self.moves.append(Move(kind, group, source, target))
+            self.moves.append(Move(kind, layer_group, source, target))
             pool.release(source)
         table[first:] = targets

@@ -1,20 +1,21 @@
-"""Decides what each step computes: first come, first served, under one token budget."""
+"""Decides what each step computes, under one token budget: decode, chunked prefill and recomputation alike."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from itertools import chain, islice
+from dataclasses import replace
+from itertools import chain
 from weakref import WeakSet
 
-from hf_paged.core.pool import BlockPool
-from hf_paged.core.tables import BlockTables, forget_blocks
-from hf_paged.core.types import Chunk, Counters, Move, MoveKind, Prune, Request, Sequence, StepPlan
+from hf_paged.core import policy
+from hf_paged.core.blocks import FULL, BlockPool, BlockTables, forget_blocks
+from hf_paged.core.types import Chunk, Counters, Move, MoveKind, Prune, Sequence, SequenceGroup, StepPlan
 
 
 class Scheduler:
-    """A request is waiting, running, or parked.
+    """A sequence group is waiting, running, or parked.
 
-    A parked request has nothing to compute for now, like a row of a cache between two forwards. It keeps its blocks
-    until another request needs them.
+    A parked group has nothing to compute for now, like a row of a cache between two forwards. It keeps its blocks
+    until another group needs them.
     """
 
     def __init__(
@@ -22,7 +23,7 @@ class Scheduler:
         tables: BlockTables,
         max_batch_tokens: int,
         max_running: int,
-        should_swap: Callable[[Request], bool] = lambda request: False,
+        should_swap: Callable[[SequenceGroup], bool] = lambda group: False,
         counters: Counters | None = None,
     ) -> None:
         self.tables = tables
@@ -30,13 +31,16 @@ class Scheduler:
         self.max_running = max_running
         self.should_swap = should_swap
         self.counters = counters or Counters()
-        self.running: list[Request] = []  # oldest first
-        self.waiting: OrderedDict[Request, None] = OrderedDict()  # the preempted first, then by arrival
-        self.parked: OrderedDict[Request, None] = OrderedDict()  # only those that hold blocks, of pool or swap space
-        self.known: WeakSet[Request] = WeakSet()  # also those that an interrupt has left between two queues
+        self.running: list[SequenceGroup] = []  # in the order in which they are served
+        # A queue for each owner: the preempted first, then by arrival. The owner that has waited longest comes first.
+        self.waiting: OrderedDict[Hashable, OrderedDict[SequenceGroup, None]] = OrderedDict()
+        self.parked: OrderedDict[SequenceGroup, None] = OrderedDict()  # only those that hold blocks or swap space
+        self._known: WeakSet[SequenceGroup] = WeakSet()  # also those that an interrupt has left between two queues
         self._num_steps = 0
+        # Of the step that is being planned
         self._chunks: list[Chunk] = []
         self._budget = 0
+        self._is_shared = False  # between several owners
 
     @property
     def has_work(self) -> bool:
@@ -44,48 +48,63 @@ class Scheduler:
 
     @property
     def num_queued(self) -> int:
-        """About the most sequences that a step of the present requests will hold."""
-        return min(self.max_running, sum(len(request.sequences) for request in self.running) + len(self.waiting))
+        """About the most sequences that a step of the present groups will hold."""
+        seats = sum(len(group.rows) for group in self.running) + sum(map(len, self.waiting.values()))
+        return min(self.max_running, seats)
 
-    def requests(self) -> Iterator[Request]:
-        return chain(self.running, self.waiting, self.parked)
+    def groups(self) -> Iterator[SequenceGroup]:
+        return chain(self.running, *self.waiting.values(), self.parked)
 
-    def add(self, request: Request, after: Request | None = None) -> None:
-        """Queue a new or parked request. One forked from a running request goes right `after` it."""
-        self.known.add(request)
-        self.parked.pop(request, None)
-        if after is not None:
-            self.running.insert(self.running.index(after) + 1, request)
-        elif _holds_blocks(request) and not request.swapped:
-            self.running.append(request)
+    def add(self, group: SequenceGroup) -> None:
+        """Queue a new or parked group."""
+        self._known.add(group)
+        self.parked.pop(group, None)
+        if _holds_blocks(group) and not group.swapped:
+            self.running.append(group)
         else:
-            self.waiting[request] = None
+            self.waiting.setdefault(group.owner, OrderedDict())[group] = None
 
-    def park(self, request: Request) -> None:
-        self.known.add(request)
-        self._dequeue(request)
-        if _holds_blocks(request):
-            self.parked[request] = None
+    def park(self, group: SequenceGroup) -> None:
+        self._known.add(group)
+        self._dequeue(group)
+        if _holds_blocks(group):
+            self.parked[group] = None
 
-    def remove(self, request: Request) -> None:
-        """Finish or abort a request, wherever it is."""
-        self._dequeue(request)
-        self._release(request)
+    def remove(self, group: SequenceGroup) -> None:
+        """Finish or abort a group, wherever it is."""
+        self._dequeue(group)
+        self._release(group)
+
+    def fork(self, group: SequenceGroup, rows: list[int]) -> list[SequenceGroup]:
+        """Give each of these rows a group of its own, over the blocks of `group` and in its place in the queue."""
+        (sequence,) = group.sequences
+        forks = [replace(group, sequences=[self.tables.fork(sequence, group.swapped)], rows=(row,)) for row in rows]
+        self._known.update(forks)
+        if group in self.running:
+            index = self.running.index(group)
+            self.running[index:index] = forks
+        else:  # it was preempted while its tokens were on their way from the device
+            for fork in reversed(forks):
+                self._wait_first(fork)
+        return forks
+
+    def reorder(self, group: SequenceGroup, parents: list[int]) -> None:
+        """Replace a group's sequences by forks of these, as beam search does. No KV moves."""
+        old = group.sequences
+        group.sequences = [self.tables.fork(old[parent]) for parent in parents]
+        for sequence in old:
+            self.tables.release(sequence)
 
     def schedule(self) -> StepPlan:
-        context = self._next_context()
+        """Plan a step: the running groups first, and then as many waiting ones as fit."""
         self._chunks, self._budget = [], self.max_batch_tokens
-        preemptions, stuck, index = self.counters.preemptions, None, 0
-        while index < len(self.running) and self._has_room():
-            request = self.running[index]
-            index += 1
-            if request.context == context and not self._advance(request):
-                if len(self.running) == 1:
-                    stuck = request
-                else:
-                    self.preempt(request)
+        self._is_shared = len(self.waiting.keys() | {group.owner for group in self.running}) > 1
+        if self._is_shared:
+            self._share_seats()
+        batch_key, preemptions = self._next_batch_key(), self.counters.preemptions
+        stuck = self._advance_running(batch_key)
         if stuck is None and self.counters.preemptions == preemptions:
-            stuck = self._admit(context)
+            stuck = self._admit(batch_key)
         self.tables.unwritten.clear()
         if self._chunks:
             self.counters.peak_blocks = max(self.counters.peak_blocks, self.tables.num_in_use)
@@ -99,156 +118,230 @@ class Scheduler:
 
     def commit(self, plan: StepPlan) -> None:
         """Record that a plan has run."""
-        slides = any(self.tables.spec.windows)
-        for _, sequence, start, end in plan.chunks:
+        slides = self.tables.spec.kinds != (FULL,)
+        for _, sequence, start, end, _ in plan.chunks:
             sequence.num_computed = end
             self.counters.computed_tokens += end - start
             if slides:
                 self.tables.expire(sequence)
 
-    def preempt(self, request: Request) -> None:
-        """Take the blocks of a running request, and put it at the head of the queue."""
-        self._take_blocks(request)  # first, so that a request whose swap fails is still in a queue
-        self.waiting[request] = None
-        self.waiting.move_to_end(request, last=False)
-        self.running.remove(request)
-
-    def restart(self, tables: BlockTables) -> None:
-        """Go on with new, empty pools, because what the old ones hold cannot be trusted. Requests start over."""
-        for request in list(self.known):
-            request.swapped = False
-            for sequence in request.sequences:
-                forget_blocks(sequence)
-        self.waiting = OrderedDict.fromkeys(chain(self.running, self.waiting))
-        self.tables, self.running, self.parked = tables, [], OrderedDict()
-
-    def compact(self, pool: BlockPool, keep_cached: int) -> dict[int, int]:
-        """Shrink a pool or swap pool between steps. Returns the blocks that its storage must move."""
-        moved = pool.compact(keep_cached)
-        swapped = pool in self.tables.swap_pools
-        group = (self.tables.swap_pools if swapped else self.tables.pools).index(pool)
-        for request in self.requests() if moved else ():
-            for sequence in request.sequences:
-                if sequence.tables and request.swapped == swapped:
-                    sequence.tables[group] = [moved.get(block, block) for block in sequence.tables[group]]
-        return moved
+    def preempt(self, group: SequenceGroup) -> None:
+        """Take the blocks of a running group, and put it at the head of its owner's queue."""
+        self._take_blocks(group)
+        self._wait_first(group)
+        self.running.remove(group)
 
     def displace_parked(self) -> bool:
-        """Take the pool blocks of the request that has been parked longest, if there is one."""
-        request = next((request for request in self.parked if not request.swapped), None)
-        if request is not None:
-            self._take_blocks(request)
-            self.park(request)
-        return request is not None
+        """Take the pool blocks of the group that has been parked longest, if there is one."""
+        group = next((group for group in self.parked if not group.swapped), None)
+        if group is not None:
+            self._take_blocks(group)
+            self.park(group)
+        return group is not None
 
-    def _next_context(self) -> Hashable:
-        contexts = list(dict.fromkeys(request.context for request in chain(self.running, islice(self.waiting, 1))))
+    def restart(self, tables: BlockTables) -> None:
+        """Go on with new pools and empty queues, because the old ones cannot be trusted. Every sequence starts over."""
+        for group in list(self._known):
+            group.swapped = False
+            for sequence in group.sequences:
+                forget_blocks(sequence)
+        self.tables, self.running, self.waiting, self.parked = tables, [], OrderedDict(), OrderedDict()
+
+    def compact(self, pool: BlockPool, keep_cached: int) -> dict[int, int]:
+        """Shrink a pool or swap pool between steps. Returns the blocks that the KV cache must move."""
+        moved = pool.compact(keep_cached)
+        swapped = pool in self.tables.swap_pools
+        layer_group = (self.tables.swap_pools if swapped else self.tables.pools).index(pool)
+        for group in self.groups() if moved else ():
+            for sequence in group.sequences:
+                if sequence.tables and group.swapped == swapped:
+                    table = sequence.tables[layer_group]
+                    table[:] = [moved.get(block, block) for block in table]
+        return moved
+
+    # Who runs
+
+    def _share_seats(self) -> None:
+        """Start groups of owners that have less than their share. Those with the highest seat numbers then sit out."""
+        seats = self._seats()
+        seated = policy.taken_seats(self.running, self.max_running)
+        while self.waiting and seated:
+            group = self._next_waiting(seats)
+            if seats[group.owner] >= seated[-1]:
+                break
+            if group.swapped and not self.tables.swap(group):
+                break
+            self._start(group, seats)
+            del seated[-len(group.rows) :]
+        self.running.sort(key=policy.seat_numbers(self.running).__getitem__)
+
+    def _next_waiting(self, seats: Counter[Hashable]) -> SequenceGroup:
+        owner = policy.next_owner(self.waiting, seats) if self._is_shared else next(iter(self.waiting))
+        return next(iter(self.waiting[owner]))
+
+    def _start(self, group: SequenceGroup, seats: Counter[Hashable]) -> None:
+        self._dequeue(group)
+        self.running.append(group)
+        seats[group.owner] += len(group.rows)
+        if group.owner in self.waiting:
+            self.waiting.move_to_end(group.owner)
+
+    def _seats(self) -> Counter[Hashable]:
+        return Counter(group.owner for group in self.running for _ in group.rows)
+
+    def _next_batch_key(self) -> Hashable:
+        """Groups that cannot share a forward take turns."""
+        candidates = [*self.running, self._next_waiting(self._seats())] if self.waiting else self.running
+        keys = list(dict.fromkeys(group.batch_key for group in candidates))
         self._num_steps += 1
-        return contexts[self._num_steps % len(contexts)] if contexts else None
+        return keys[self._num_steps % len(keys)] if keys else None
+
+    def _advance_running(self, batch_key: Hashable) -> SequenceGroup | None:
+        """Plan chunks for the running groups, in order. Returns one that does not fit even alone."""
+        for group in self.running:  # preemption takes them from the end
+            if not self._has_room():
+                break
+            if group.batch_key == batch_key and not self._advance(group):
+                if len(self.running) == 1:
+                    return group
+                self.preempt(group)
+        return None
+
+    def _admit(self, batch_key: Hashable) -> SequenceGroup | None:
+        """Start waiting groups while they fit. Returns one that does not fit even alone."""
+        if not self.waiting:
+            return None
+        seats = self._seats()
+        while self.waiting and self._has_room():
+            group = self._next_waiting(seats)
+            is_alone, was_swapped = not self.running, group.swapped
+            if group.batch_key != batch_key:
+                break
+            if not is_alone and seats.total() + len(group.rows) > self.max_running:
+                break
+            if not self._make_room(group):
+                return group if is_alone else None
+            self._start(group, seats)
+            if is_alone:
+                if not self._advance(group):
+                    return group
+            elif was_swapped:
+                if not self._plan_swapped_in(group):
+                    break
+            elif len(group.sequences) > 1:
+                break  # its other sequences follow in the next step, before anything newer
+        return None
+
+    def _make_room(self, group: SequenceGroup) -> bool:
+        """Find blocks for a waiting group. All its known tokens must fit: to start it and take it back wastes work."""
+        while True:
+            if group.swapped:
+                fits = self.tables.swap(group)
+            else:
+                fits = not self.running or self._plan(
+                    group, next(_with_uncomputed_tokens(group)), self._budget, whole=True
+                )
+            if fits or not self.displace_parked():
+                return fits
+
+    # What they compute
 
     def _has_room(self) -> bool:
         return self._budget > 0 and len(self._chunks) < self.max_running
 
-    def _advance(self, request: Request) -> bool:
-        """Plan chunks for a running request, at the cost of newer ones. Returns False if it gets none."""
+    def _advance(self, group: SequenceGroup) -> bool:
+        """Plan chunks for a running group, at the cost of those after it. Returns False if it gets none."""
         planned = len(self._chunks)
-        for sequence in _unfinished(request):
+        for sequence in _with_uncomputed_tokens(group):
             if not self._has_room():
                 break
-            while not self._plan(request, sequence, self._budget):
+            while not self._plan(group, sequence, self._budget):
                 if self.displace_parked():
                     continue
-                if self.running[-1] is not request:
+                if self.running[-1] is not group:
                     self.preempt(self.running[-1])
-                elif len(self.running) == 1 and self._plan_smaller(request, sequence):
+                elif len(self.running) == 1 and self._plan_smaller(group, sequence):
                     break
                 else:
                     return len(self._chunks) > planned
         return True
 
-    def _plan_smaller(self, request: Request, sequence: Sequence) -> bool:
+    def _plan_swapped_in(self, group: SequenceGroup) -> bool:
+        """Plan chunks for a group that has just come back, at nobody's cost. Say whether each sequence got one."""
+        for sequence in _with_uncomputed_tokens(group):
+            if not (self._has_room() and self._plan(group, sequence, self._budget)):
+                return False
+        return True
+
+    def _plan_smaller(self, group: SequenceGroup, sequence: Sequence) -> bool:
         """A shorter chunk may fit, since a sliding window gives blocks back as it moves."""
         halves = (self._budget >> shift for shift in range(1, self._budget.bit_length()))
-        return any(self._plan(request, sequence, limit) for limit in halves)
+        return any(self._plan(group, sequence, limit) for limit in halves)
 
-    def _plan(self, request: Request, sequence: Sequence, limit: int, whole: bool = False) -> bool:
+    def _plan(self, group: SequenceGroup, sequence: Sequence, limit: int, whole: bool = False) -> bool:
         """Plan a chunk of at most `limit` tokens if its blocks are there; with `whole`, those of the later ones too."""
-        tables, fresh = self.tables, not sequence.tables
-        if fresh:
-            tables.match_prefix(sequence)
+        is_fresh = not sequence.tables
+        if is_fresh:
+            self.tables.match_prefix(sequence)
         start = sequence.num_computed
-        fits = (not whole or tables.reserve(self._blocks_to_finish(sequence))) and tables.prune_prompt(sequence)
-        end = min(len(sequence.tokens), start + limit, tables.next_eviction(sequence))
-        if not (fits and tables.extend(sequence, end)):
-            if fresh:
-                tables.release(sequence)
+        end = self._allocate(sequence, policy.chunk_limit(limit) if self._is_shared else limit, whole)
+        if end is None:
+            if is_fresh:
+                self.tables.release(sequence)
             return False
-        tables.publish(sequence, end)
-        if fresh and not request.started:
+        self.tables.publish(sequence, end)
+        if is_fresh and not group.started:
             self.counters.cached_tokens += start
-        request.started = True
-        self._chunks.append(Chunk(request, sequence, start, end))
+        group.started = True
+        first_wanted = len(sequence.tokens) - sequence.num_wanted
+        self._chunks.append(Chunk(group, sequence, start, end, max(0, end - max(start, first_wanted))))
         self._budget -= end - start
         return True
 
-    def _blocks_to_finish(self, sequence: Sequence) -> list[int]:
-        spec, length = self.tables.spec, len(sequence.tokens)
-        if spec.kv_budget:
-            length = min(length, max(sequence.num_computed, sequence.num_prompt_tokens, spec.kv_budget) + 1)
-        needed = zip(self.tables.blocks_needed(sequence, length), spec.windows, strict=True)
-        return [min(count, spec.blocks_for(window + self._budget) + 1) if window else count for count, window in needed]
+    def _allocate(self, sequence: Sequence, limit: int, whole: bool) -> int | None:
+        """Give a sequence the blocks for its next chunk, and return where that ends."""
+        if whole and not self.tables.reserve(self.tables.blocks_to_finish(sequence, limit)):
+            return None
+        stop = self.tables.prepare_chunk(sequence)
+        if stop is None:
+            return None
+        end = min(stop, sequence.num_computed + limit)
+        return end if self.tables.extend(sequence, end) else None
 
-    def _admit(self, context: Hashable) -> Request | None:
-        """Start waiting requests, in order, while they fit. Returns one that does not fit even alone."""
-        num_running = sum(len(request.sequences) for request in self.running)
-        while self.waiting and self._has_room() and num_running < self.max_running:
-            request = next(iter(self.waiting))
-            if request.context != context:
-                break
-            alone, resumed = not self.running, request.swapped
-            # A request is started only if all its known tokens fit: to start it and take it back wastes the work.
-            while not (self.tables.swap(request) if resumed else alone or self._plan_first(request)):
-                if not self.displace_parked():
-                    return request if alone else None
-            del self.waiting[request]
-            self.running.append(request)
-            num_running += len(request.sequences)
-            if alone and not self._advance(request):
-                return request
-            if resumed and not alone and not all([self._try(request, s) for s in _unfinished(request)]):
-                break
-            if len(request.sequences) > 1 and not resumed and not alone:
-                break  # its other sequences follow in the next step, before anything newer
-        return None
+    # Blocks and queues
 
-    def _plan_first(self, request: Request) -> bool:
-        return self._plan(request, next(_unfinished(request)), self._budget, whole=True)
+    def _take_blocks(self, group: SequenceGroup) -> None:
+        if _holds_blocks(group):
+            self.counters.preemptions += 1
+            if not (self.should_swap(group) and self.tables.swap(group)):
+                self._release(group)
 
-    def _try(self, request: Request, sequence: Sequence) -> bool:
-        return self._has_room() and self._plan(request, sequence, self._budget)
+    def _release(self, group: SequenceGroup) -> None:
+        for sequence in group.sequences:
+            self.tables.release(sequence, group.swapped)
+        group.swapped = False
 
-    def _take_blocks(self, request: Request) -> None:
-        self.counters.preemptions += 1
-        if not (_holds_blocks(request) and self.should_swap(request) and self.tables.swap(request)):
-            self._release(request)
+    def _wait_first(self, group: SequenceGroup) -> None:
+        queue = self.waiting.setdefault(group.owner, OrderedDict())
+        queue[group] = None
+        queue.move_to_end(group, last=False)
+        self.waiting.move_to_end(group.owner, last=False)
 
-    def _release(self, request: Request) -> None:
-        for sequence in request.sequences:
-            self.tables.release(sequence, request.swapped)
-        request.swapped = False
-
-    def _dequeue(self, request: Request) -> None:
-        if request in self.waiting:
-            del self.waiting[request]
-        elif request in self.parked:
-            del self.parked[request]
-        elif request in self.running:
-            self.running.remove(request)
+    def _dequeue(self, group: SequenceGroup) -> None:
+        queue = self.waiting.get(group.owner)
+        if queue and group in queue:
+            del queue[group]
+            if not queue:
+                del self.waiting[group.owner]
+        elif group in self.parked:
+            del self.parked[group]
+        elif group in self.running:
+            self.running.remove(group)
 
 
-def _holds_blocks(request: Request) -> bool:
-    return any(sequence.tables for sequence in request.sequences)
+def _holds_blocks(group: SequenceGroup) -> bool:
+    return any(sequence.tables for sequence in group.sequences)
 
 
-def _unfinished(request: Request) -> Iterator[Sequence]:
-    return (sequence for sequence in request.sequences if sequence.num_computed < len(sequence.tokens))
+def _with_uncomputed_tokens(group: SequenceGroup) -> Iterator[Sequence]:
+    return (sequence for sequence in group.sequences if sequence.num_computed < len(sequence.tokens))

@@ -1,4 +1,4 @@
-"""Keeps the ranks of a tensor-parallel model in step.
+"""Keeps the ranks of a tensor-parallel model in step. The clock, free memory and randomness enter scheduling here.
 
 Every rank runs the same deterministic scheduler, so no plan is sent. Ranks exchange only what could make them differ,
 and compare each plan before its forward, since collectives of different shapes hang or corrupt memory.
@@ -8,16 +8,16 @@ import math
 import os
 import pickle
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from hashlib import sha256
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch import distributed as dist
 
-from hf_paged.engine.world import World
 from hf_paged.errors import PagedError
 
 T = TypeVar("T")
@@ -37,6 +37,48 @@ def rank_timeout() -> timedelta:
     if not 0 < seconds < math.inf:
         raise ValueError(f"HF_PAGED_RANK_TIMEOUT must be a positive number of seconds, not {text!r}")
     return timedelta(seconds=seconds)
+
+
+class World:
+    """A single process, which always agrees with itself. `Ranks` is the same for several."""
+
+    size = 1
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        return [value]
+
+    def agree(self, what: str, describe: Callable[[], object]) -> None:
+        """Raise on every rank unless all describe `what` alike."""
+
+    def report(self, error: BaseException) -> None:
+        """Tell the others of a failure. Ranks can go on only if all of them have had it."""
+
+    def bounded(self) -> AbstractContextManager[None]:
+        """In here, a forward does not wait long for a rank that has stopped."""
+        return nullcontext()
+
+    def any(self, value: T | None) -> T | None:
+        """The value of the first rank that has one."""
+        return next((other for other in self.gather(value) if other), None)
+
+    def least(self, value: int) -> int:
+        return min(self.gather(value))
+
+    def first(self, value: T) -> T:
+        return self.gather(value)[0]
+
+    def draw_seed(self) -> int:
+        """One draw from torch's generator, so that `torch.manual_seed` decides every sample."""
+        return self.first(int(torch.randint(2**62, (), device="cpu")))
+
+    def first_tensors(self, tensors: list[Tensor]) -> list[Tensor]:
+        """The first rank's host tensors."""
+        return tensors
+
+    def agree_on_drops(self, dropped: list[T], held: Callable[[], Iterable[T]]) -> list[T]:
+        """Those of the `dropped` items that may go now, in the order in which every rank lets them go."""
+        return dropped
 
 
 class Ranks(World):
@@ -78,6 +120,15 @@ class Ranks(World):
             return
         if len({text.partition(":")[0] for text in summaries}) > 1:
             self._lost = f"they failed in different ways: {'; '.join(summaries)}"
+
+    def first_tensors(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [torch.from_numpy(array) for array in self.first([tensor.numpy() for tensor in tensors])]
+
+    def agree_on_drops(self, dropped: list[T], held: Callable[[], Iterable[T]]) -> list[T]:
+        """Finalizers run at a different time on each rank, so what all ranks hold stays until all have dropped it."""
+        mine, common = set(dropped), list(held())
+        everywhere = set.intersection(*self.gather({index for index, item in enumerate(common) if item in mine}))
+        return [*mine.difference(common), *(common[index] for index in sorted(everywhere))]
 
     @contextmanager
     def bounded(self) -> Iterator[None]:

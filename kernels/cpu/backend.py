@@ -88,7 +88,7 @@ class AttentionSpan(NamedTuple):
         return (len(self.tokens) + 1) * (self.end - self.start)  # reading a key costs about as much as one token
 
 
-class Schedule:
+class AttentionTasks:
     """Divides a batch's attention into tasks, and owns the arrays that its `plan` points to.
 
     A task lists its tokens as a run of `members`. If it covers all their keys, it writes their output. If not, it
@@ -243,20 +243,20 @@ def checked_slots(kv: LayerKV, batch: Batch) -> Tensor:
     return slots
 
 
-def find_schedule(kv: LayerKV, batch: Batch, scoring: Scoring, tokens: int, group: int, threads: int) -> Schedule:
+def find_schedule(kv: LayerKV, batch: Batch, scoring: Scoring, tokens: int, group: int, threads: int) -> AttentionTasks:
     """Return the batch's schedule, which is made once for all the layers of a step."""
     settings = scoring.window or NO_WINDOW, group, kv.keys.shape[1], threads
     key = "cpu schedule", *settings
     if key not in batch.plans:
-        batch.plans[key] = Schedule(batch, *settings)
-    schedule: Schedule = batch.plans[key]
+        batch.plans[key] = AttentionTasks(batch, *settings)
+    schedule: AttentionTasks = batch.plans[key]
     _check_block(schedule.last_block, kv)
     if schedule.num_tokens > tokens:
         raise ValueError(f"The batch has {schedule.num_tokens} new tokens, but there are only {tokens} queries.")
     return schedule
 
 
-def attention_scratch(pool: args.KVPool, schedule: Schedule, group: int) -> tuple[int, int]:
+def attention_scratch(pool: args.KVPool, schedule: AttentionTasks, group: int) -> tuple[int, int]:
     """Count the floats of each thread (scores, staged keys and values, queries, states), and those of the parts."""
     width = padded(pool.value_dim)
     state = width + args.STATE_EXTRA
@@ -265,7 +265,7 @@ def attention_scratch(pool: args.KVPool, schedule: Schedule, group: int) -> tupl
 
 
 def attention_args(
-    space: Workspace, pool: args.KVPool, schedule: Schedule, group: int, scoring: Scoring
+    space: Workspace, pool: args.KVPool, schedule: AttentionTasks, group: int, scoring: Scoring
 ) -> args.AttendArgs:
     """Fill in all but the query, the sinks and the output. The workspace's first buffer holds the parts."""
     return args.AttendArgs(

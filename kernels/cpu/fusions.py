@@ -43,14 +43,14 @@ class _DescribedPool(NamedTuple):
     kind: tuple[object, ...]
 
 
-class _Step(NamedTuple):
+class _BlockLaunch(NamedTuple):
     """The arguments and scratch that blocks of one kind share in one step. Each only fills in its addresses."""
 
     block_args: args.BlockArgs
     space: Workspace
     kernel: Kernel
     heads: int
-    schedule: attention.Schedule  # `block_args` points into this and the slots
+    schedule: attention.AttentionTasks  # `block_args` points into this and the slots
     slots: Tensor
 
 
@@ -159,7 +159,7 @@ class CpuFusions(Fusions):
 
     def _find_step(
         self, x: Tensor, block: _DescribedBlock, cos: Tensor, sin: Tensor, pool: _DescribedPool, batch: Batch
-    ) -> _Step | None:
+    ) -> _BlockLaunch | None:
         """Return the step for the block's kind, or `None` if the plain form must run it."""
         if block.weights is None:
             return None
@@ -174,12 +174,12 @@ class CpuFusions(Fusions):
             return None
         key = "cpu step", threading.get_ident(), self.target.lanes, rows, block.kind, pool.kind
         if key not in batch.plans and rows and not self.prefers_torch(block.aliases.mlp.gate, rows):
-            batch.plans[key] = self._prepare(block.aliases, block.weights, rows, pool.aliases, batch)
+            batch.plans[key] = self._prepare_launch(block.aliases, block.weights, rows, pool.aliases, batch)
         return batch.plans.get(key)
 
     def _run_blocks(
         self,
-        step: _Step,
+        step: _BlockLaunch,
         x: Tensor,
         blocks: Sequence[_DescribedBlock],
         cos: Tensor,
@@ -271,7 +271,9 @@ class CpuFusions(Fusions):
         kind = *sizes, dtype, block.head_dim, scoring.scale, scoring.window, scoring.softcap
         return _DescribedBlock(block, storages, weights, kind)
 
-    def _prepare(self, block: DecoderBlock, weights: args.BlockWeights, rows: int, kv: LayerKV, batch: Batch) -> _Step:
+    def _prepare_launch(
+        self, block: DecoderBlock, weights: args.BlockWeights, rows: int, kv: LayerKV, batch: Batch
+    ) -> _BlockLaunch:
         size = weights.query.inputs
         dtype = block.query.weight.dtype
         pool = attention.describe_pool(kv, batch, dtype)
@@ -300,7 +302,7 @@ class CpuFusions(Fusions):
             attend, rows=rows, slots=address(slots), residual=residual, normed=normed, hidden=hidden
         )
         kernel = library.load(self.target, dtype).decoder_block
-        return _Step(block_args, space, kernel, group * pool.heads, schedule, slots)
+        return _BlockLaunch(block_args, space, kernel, group * pool.heads, schedule, slots)
 
 
 def torch_linear(x: Tensor, layer: Linear) -> Tensor:

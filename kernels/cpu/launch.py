@@ -189,7 +189,7 @@ def alias_linear(layer: Linear) -> Linear:
 
 
 def alias_norm(norm: Norm) -> Norm:
-    return Norm(alias(norm.weight), norm.eps, norm.centred)
+    return Norm(alias(norm.weight), norm.eps, norm.weight_offset)
 
 
 def alias_mlp(mlp: GatedMLP) -> GatedMLP:
@@ -246,7 +246,7 @@ def describe_norm(norm: Norm | None, size: int, dtype: torch.dtype) -> args.RmsN
     if norm is None:
         return args.RmsNormWeights()
     _require(size and is_plain(norm.weight, (size,), dtype))
-    return args.RmsNormWeights(address(norm.weight), size, norm.eps, norm.centred)
+    return args.RmsNormWeights(address(norm.weight), size, norm.eps, norm.weight_offset)
 
 
 def describe_mlp(mlp: GatedMLP, inputs: int, dtype: torch.dtype) -> args.MlpWeights:

@@ -20,10 +20,10 @@ def _as_stored(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _weigh(normed: tl.tensor, weight: tl.tensor, CENTRED: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+def _weigh(normed: tl.tensor, weight: tl.tensor, WEIGHT_OFFSET: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """The second half of an RMS norm."""
     weight = weight.to(tl.float32)
-    return _as_stored(normed * (1.0 + weight) if CENTRED else _as_stored(normed, dtype) * weight, dtype)
+    return _as_stored(normed * (1.0 + weight) if WEIGHT_OFFSET else _as_stored(normed, dtype) * weight, dtype)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -34,7 +34,7 @@ def rms_norm_kernel(
     weight: tl.tensor,
     eps: tl.tensor,
     num_rows: tl.tensor,
-    CENTRED: tl.constexpr,
+    WEIGHT_OFFSET: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -48,7 +48,9 @@ def rms_norm_kernel(
         wide = _as_stored(wide + tl.load(residual + offsets, mask, 0.0).to(tl.float32), dtype)
         tl.store(x + offsets, wide.to(dtype), mask)
     wide *= tl.rsqrt(tl.sum(wide * wide, 1) / DIM + eps)[:, None]
-    tl.store(output + offsets, _weigh(wide, tl.load(weight + dims, dims < DIM, 0.0), CENTRED, dtype).to(dtype), mask)
+    tl.store(
+        output + offsets, _weigh(wide, tl.load(weight + dims, dims < DIM, 0.0), WEIGHT_OFFSET, dtype).to(dtype), mask
+    )
 
 
 @triton.jit
@@ -83,7 +85,7 @@ def _norm_and_rotate(
     real: tl.tensor,
     weight: tl.tensor,  # or None, for no norm
     eps: tl.tensor,
-    CENTRED: tl.constexpr,
+    WEIGHT_OFFSET: tl.constexpr,
     HALF: tl.constexpr,
     HALF_WIDTH: tl.constexpr,
 ) -> None:
@@ -94,8 +96,8 @@ def _norm_and_rotate(
     high = tl.load(source + HALF + dims, mask, 0.0).to(tl.float32)
     if weight is not None:
         factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
-        low = _weigh(low * factor, tl.load(weight + dims, dims < HALF, 0.0), CENTRED, dtype)
-        high = _weigh(high * factor, tl.load(weight + HALF + dims, dims < HALF, 0.0), CENTRED, dtype)
+        low = _weigh(low * factor, tl.load(weight + dims, dims < HALF, 0.0), WEIGHT_OFFSET, dtype)
+        high = _weigh(high * factor, tl.load(weight + HALF + dims, dims < HALF, 0.0), WEIGHT_OFFSET, dtype)
     for SIDE in tl.static_range(2):
         features = SIDE * HALF + dims
         straight = (high if SIDE else low) * tl.load(cos + features, mask, 0.0).to(tl.float32)
@@ -121,8 +123,8 @@ def rotate_and_write_kernel(
     value_block_stride: tl.tensor,
     num_tokens: tl.tensor,
     ALIGNED: tl.constexpr,
-    QUERY_CENTRED: tl.constexpr,
-    KEY_CENTRED: tl.constexpr,
+    QUERY_WEIGHT_OFFSET: tl.constexpr,
+    KEY_WEIGHT_OFFSET: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -148,7 +150,7 @@ def rotate_and_write_kernel(
             tokens < num_tokens,
             query_weight,
             query_eps,
-            QUERY_CENTRED,
+            QUERY_WEIGHT_OFFSET,
             DIM // 2,
             WIDTH // 2,
         )
@@ -167,7 +169,7 @@ def rotate_and_write_kernel(
             slot >= 0,
             key_weight,
             key_eps,
-            KEY_CENTRED,
+            KEY_WEIGHT_OFFSET,
             DIM // 2,
             WIDTH // 2,
         )

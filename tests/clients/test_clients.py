@@ -7,7 +7,7 @@ import torch
 
 import hf_paged
 from benchmarks import clients
-from tests.models import assert_route, byte_tokenizer, pair, text_model
+from tests.support.models import assert_route, byte_tokenizer, pair, text_model
 
 PROBLEMS = [(f"What is {n} and {n}?", f"It is {2 * n}.") for n in range(8)]
 

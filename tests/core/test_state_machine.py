@@ -6,10 +6,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from hf_paged.core.pool import BlockPool
+from hf_paged.core.blocks import BlockPool, BlockTables, CacheSpec, attention_kind
 from hf_paged.core.scheduler import Scheduler
-from hf_paged.core.tables import BlockTables
-from hf_paged.core.types import NO_BLOCK, CacheSpec, MoveKind, Request, Sequence
+from hf_paged.core.types import NO_BLOCK, MoveKind, Sequence, SequenceGroup
 
 prompts = st.lists(st.integers(0, 1), min_size=1, max_size=14)
 picks = st.integers(0, 99)
@@ -28,24 +27,24 @@ class SchedulerMachine(RuleBasedStateMachine):
     )
     def start(self, block_size, windows, slots, shared_cap, budget, max_running, swap, max_cached):
         self.limit, self.max_cached = slots // block_size, max_cached
-        self.spec = CacheSpec(block_size, windows, self.limit if shared_cap else None)
-        self.scheduler = Scheduler(self.new_tables(), budget, max_running, lambda request: swap)
-        self.remaining = {}  # of each live request: the tokens that it has yet to generate
+        self.spec = CacheSpec(block_size, tuple(map(attention_kind, windows)), self.limit if shared_cap else None)
+        self.scheduler = Scheduler(self.new_tables(), budget, max_running, lambda group: swap)
+        self.remaining = {}  # of each live group: the tokens that it has yet to generate
         self.parks = set()
         self.held = []
 
     def new_tables(self):
         self.memory = {}
-        pools = [BlockPool(lambda n: min(n, self.limit), self.max_cached) for _ in self.spec.windows]
+        pools = [BlockPool(lambda n: min(n, self.limit), self.max_cached) for _ in self.spec.kinds]
         return BlockTables(self.spec, pools, [BlockPool(lambda n: n) for _ in pools])
 
-    @rule(prompt=prompts, new=st.integers(1, 8), context=st.booleans(), parks=st.booleans())
-    def add(self, prompt, new, context, parks):
-        request = Request([Sequence(prompt, bytes([context]))], context)
-        self.remaining[request] = new
+    @rule(prompt=prompts, new=st.integers(1, 8), context=st.booleans(), parks=st.booleans(), owner=st.integers(0, 2))
+    def add(self, prompt, new, context, parks, owner=0):
+        group = SequenceGroup([Sequence(prompt, bytes([context]))], batch_key=context, owner=owner)
+        self.remaining[group] = new
         if parks:
-            self.parks.add(request)
-        self.scheduler.add(request)
+            self.parks.add(group)
+        self.scheduler.add(group)
 
     @precondition(lambda self: self.scheduler.has_work)
     @rule(forks=st.lists(picks, max_size=3), samples=st.booleans(), repeat=st.integers(1, 4))
@@ -61,48 +60,66 @@ class SchedulerMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.held)
     @rule(pick=picks, crop=st.integers(0, 6), tokens=prompts)
     def wake(self, pick, crop, tokens):
-        request = self.held.pop(pick % len(self.held))
-        for sequence in request.sequences:
-            self.scheduler.tables.truncate(sequence, max(0, len(sequence.tokens) - crop), request.swapped)
+        group = self.held.pop(pick % len(self.held))
+        for sequence in group.sequences:
+            self.scheduler.tables.truncate(sequence, max(0, len(sequence.tokens) - crop), group.swapped)
             sequence.tokens += tokens[:3]
-        self.remaining[request] = 1
-        self.scheduler.add(request)
+        self.remaining[group] = 1
+        self.scheduler.add(group)
 
     @rule(keep=st.integers(0, 3))
     def compact(self, keep):
         tables = self.scheduler.tables
         for swapped, pools in enumerate((tables.pools, tables.swap_pools)):
-            for group, pool in enumerate(pools):
+            for layer_group, pool in enumerate(pools):
                 for old, new in self.scheduler.compact(pool, keep).items():
-                    self.memory[swapped, group, new] = self.memory.pop((swapped, group, old))
+                    self.memory[swapped, layer_group, new] = self.memory.pop((swapped, layer_group, old))
 
     @rule(really=picks)
     def fail_a_step(self, really):
         if really > 80:
             self.scheduler.schedule()
             self.scheduler.restart(self.new_tables())
+            for group in self.remaining:
+                self.scheduler.add(group)
 
-    def finish(self, request):
-        self.scheduler.remove(request)
-        del self.remaining[request]
+    @rule()
+    def withdraw_a_step(self):
+        """Its forward has failed, and may have written anything where it was allowed to."""
+        plan, size = self.scheduler.schedule(), self.spec.block_size
+        self.move(plan.moves)
+        for _, sequence, start, end, _ in plan.chunks:
+            for layer_group, table in enumerate(sequence.tables):
+                for position in range(start, end):
+                    self.memory.setdefault((False, layer_group, table[position // size]), {})[position % size] = None
+        self.scheduler.tables.roll_back(plan.chunks)
+
+    def move(self, moves):
+        for kind, layer_group, source, target in moves:
+            content = self.memory[kind is MoveKind.SWAP_IN, layer_group, source]
+            self.memory[kind is MoveKind.SWAP_OUT, layer_group, target] = dict(content)
+
+    def finish(self, group):
+        self.scheduler.remove(group)
+        del self.remaining[group]
 
     def run_step(self, forks=(), samples=False):
         scheduler, size = self.scheduler, self.spec.block_size
         plan = scheduler.schedule()
         assert sum(chunk.end - chunk.start for chunk in plan.chunks) <= scheduler.max_batch_tokens
         assert len({chunk.sequence for chunk in plan.chunks}) == len(plan.chunks) <= scheduler.max_running
-        assert len({chunk.request.context for chunk in plan.chunks}) <= 1
-        for kind, group, source, target in plan.moves:
-            content = self.memory[kind is MoveKind.SWAP_IN, group, source]
-            self.memory[kind is MoveKind.SWAP_OUT, group, target] = dict(content)
-        for group, window in enumerate(self.spec.windows):
-            for _, sequence, start, end in plan.chunks:
+        assert len({chunk.group.batch_key for chunk in plan.chunks}) <= 1
+        self.move(plan.moves)
+        for layer_group, layer_kind in enumerate(self.spec.kinds):
+            for _, sequence, start, end, _ in plan.chunks:
                 for position in range(start, end):
-                    block = self.memory.setdefault((False, group, sequence.tables[group][position // size]), {})
+                    block = self.memory.setdefault(
+                        (False, layer_group, sequence.tables[layer_group][position // size]), {}
+                    )
                     block[position % size] = sequence.salt, sequence.tokens[: position + 1]
-            for _, sequence, start, end in plan.chunks:
-                for position in range(max(0, start - window + 1) if window else 0, end):
-                    block = self.memory[False, group, sequence.tables[group][position // size]]
+            for _, sequence, start, end, _ in plan.chunks:
+                for position in range(layer_kind.first_visible(start), end):
+                    block = self.memory[False, layer_group, sequence.tables[layer_group][position // size]]
                     assert block[position % size] == (sequence.salt, sequence.tokens[: position + 1])
         scheduler.commit(plan)
         if plan.stuck:
@@ -111,39 +128,37 @@ class SchedulerMachine(RuleBasedStateMachine):
             by_group = [sum(counts) for counts in zip(*need, strict=True)]
             assert (sum(by_group) if self.spec.max_blocks else max(by_group)) > self.limit
             self.finish(plan.stuck)
-        for request in dict.fromkeys(chunk.request for chunk in plan.chunks):
-            if request.ready:
-                self.choose_tokens(request, forks, samples)
+        for group in dict.fromkeys(chunk.group for chunk in plan.chunks):
+            if all(sequence.num_computed == len(sequence.tokens) for sequence in group.sequences):
+                self.choose_tokens(group, forks, samples)
         return plan
 
-    def choose_tokens(self, request, forks, samples):
+    def choose_tokens(self, group, forks, samples):
         scheduler = self.scheduler
-        self.remaining[request] -= 1
-        if self.remaining[request] == 0:
-            if request not in self.parks:
-                return self.finish(request)
-            del self.remaining[request]
-            self.held.append(request)
-            return scheduler.park(request)
-        children = [scheduler.tables.fork(request.sequences[pick % len(request.sequences)]) for pick in forks]
-        if children and not samples:  # as beams do
-            for sequence in request.sequences:
-                scheduler.tables.release(sequence)
-            request.sequences = children
-        for index, sequence in enumerate(dict.fromkeys(request.sequences + children)):
+        self.remaining[group] -= 1
+        if self.remaining[group] == 0:
+            if group not in self.parks:
+                return self.finish(group)
+            del self.remaining[group]
+            self.held.append(group)
+            return scheduler.park(group)
+        if forks and samples and len(group.sequences) == 1:
+            for index, fork in enumerate(scheduler.fork(group, list(range(len(forks))))):
+                fork.sequences[0].tokens.append(index % 2)
+                self.remaining[fork] = 1 if index else self.remaining[group]
+            return self.finish(group)
+        if forks:  # as beams do
+            scheduler.reorder(group, [pick % len(group.sequences) for pick in forks])
+        for index, sequence in enumerate(group.sequences):
             sequence.tokens.append(index % 2)
-        for child in children if samples else ():
-            sample = Request([child], request.context)
-            self.remaining[sample] = 1
-            scheduler.add(sample, after=request)
 
     @invariant()
     def references_match_the_tables(self):
         tables = self.scheduler.tables
         for swapped, pools in enumerate((tables.pools, tables.swap_pools)):
-            for group, pool in enumerate(pools):
-                requests = [request for request in [*self.remaining, *self.held] if request.swapped == swapped]
-                counts = Counter(b for r in requests for s in r.sequences if s.tables for b in s.tables[group])
+            for layer_group, pool in enumerate(pools):
+                groups = [group for group in [*self.remaining, *self.held] if group.swapped == swapped]
+                counts = Counter(b for r in groups for s in r.sequences if s.tables for b in s.tables[layer_group])
                 del counts[NO_BLOCK]
                 assert pool.references == [counts[block] for block in range(pool.size)]
                 assert sorted([*counts, *pool.free, *pool.cached]) == list(range(pool.size))
@@ -159,12 +174,12 @@ class SchedulerMachine(RuleBasedStateMachine):
             if self.scheduler.has_work:
                 self.run_step()
         assert not self.remaining
-        for request in self.held:
-            self.scheduler.remove(request)
+        for group in self.held:
+            self.scheduler.remove(group)
         assert not any(pool.num_in_use for pool in self.scheduler.tables.pools + self.scheduler.tables.swap_pools)
 
 
-def test_a_swapped_request_does_not_copy_a_block_that_the_same_step_has_yet_to_write():
+def test_a_swapped_group_does_not_copy_a_block_that_the_same_step_has_yet_to_write():
     machine = SchedulerMachine()
     machine.start(4, (None,), slots=60, shared_cap=False, budget=20, max_running=8, swap=True, max_cached=0)
     machine.add([1] * 8, new=1, context=False, parks=True)

@@ -12,7 +12,7 @@ import psutil
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from tests.models import VOCAB, tiny
+from tests.support.models import VOCAB, tiny
 
 ROOT = Path(__file__).parents[2]
 WORDS = ["<pad>", "<s>", "</s>", "one", "two", "three", "four", "five", "six"]

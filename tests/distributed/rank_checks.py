@@ -19,11 +19,11 @@ from transformers import AutoModelForCausalLM, pipeline
 from transformers.distributed import DistributedConfig
 
 import hf_paged
-from hf_paged.engine import memory
+from hf_paged.engine.memory import budget
 from hf_paged.patches import sharding
 from hf_paged.patches.compat import CACHE
 from tests.distributed.launching import WORDS, recipe, stock_completions
-from tests.models import assert_route, assert_same, batch, check, padded, prompts, tiny
+from tests.support.models import assert_route, assert_same, batch, check, padded, prompts, tiny
 
 RANK = int(os.environ.get("RANK", 0))
 INPUTS = batch(9, 14, 5, 11)
@@ -119,7 +119,7 @@ def each_rank_holds_half_the_kv():
 @registered
 def the_smallest_pool_holds():
     stock, model = whole(), sharded()
-    with mock.patch.object(memory, "spare_bytes", lambda _: (1000 if RANK == 0 else 3) * BLOCK_BYTES):
+    with mock.patch.object(budget, "spare_bytes", lambda _: (1000 if RANK == 0 else 3) * BLOCK_BYTES):
         check(stock, model, **INPUTS)
     assert_same_stats(model)
 
@@ -267,7 +267,11 @@ def assert_fails_in_time(model, message):
 
 def during_a_forward(action):
     """On the second rank, which leaves the first inside one of the model's own collectives."""
-    return mock.patch("hf_paged.engine.runner.Context.run", lambda *_: action()) if RANK else contextlib.nullcontext()
+    return (
+        mock.patch("hf_paged.engine.forward_batch.BatchKey.run", lambda *_: action())
+        if RANK
+        else contextlib.nullcontext()
+    )
 
 
 @registered

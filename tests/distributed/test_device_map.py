@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 
 import hf_paged
 from tests.distributed.launching import recipe, stock_completions
-from tests.models import batch, check
+from tests.support.models import batch, check
 
 PARTS = ["model.embed_tokens", "model.layers.0", "model.layers.1", "model.norm", "model.rotary_emb", "lm_head"]
 

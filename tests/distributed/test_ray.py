@@ -4,7 +4,7 @@ import json
 import pytest
 
 from tests.distributed.launching import WORDS, python, stock_completions
-from tests.models import prompts
+from tests.support.models import prompts
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs the ray extra")
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hf_paged.engine import memory
+from hf_paged.engine.memory import budget
 from hf_paged.kernels import selection
 from tests.pretend import machine as pretend
 
@@ -16,8 +16,8 @@ def machine():
     """The pretend machine, for what a real one cannot show or be made to do. Its settings last for one test."""
     if not pretend.installed:
         pytest.skip("needs the pretend device")
-    for tenant in memory.other_tenants(None):
-        tenant.vacate()
+    for owner in budget.other_owners(None):
+        owner.reclaim()
     state = pretend.machine
     settings = {name: getattr(state, name) for name in ("memory", "has_float64", "interprets", "before_operator")}
     state.syncs.clear()

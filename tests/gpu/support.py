@@ -6,8 +6,8 @@ import torch
 
 import hf_paged
 from hf_paged.engine.engine import Engine
-from tests import models
 from tests.pretend import machine as pretend
+from tests.support import models
 
 ENDLESS = {"eos_token_id": 999, "max_new_tokens": 16}
 SCORED = {"return_dict_in_generate": True, "output_logits": True}
@@ -28,7 +28,7 @@ def check(stock, paged, route="continuous", backend="triton", **arguments):
 
 
 def graphs_of(model):
-    held = model._hf_paged.runtime._engine.graphs.graphs
+    held = model._hf_paged.runtime._engine.runner.graphs.graphs
     return [graph for own in held.values() for graph in own.by_shape.values() if graph is not None]
 
 

@@ -12,11 +12,11 @@ import hf_paged
 from hf_paged.kernels.conformance import check_backend
 from hf_paged.kernels.interface import LayerSpec, Scoring
 from hf_paged.kernels.selection import load_backend
-from tests import differential, models
+from tests import differential
 from tests.gpu.support import ENDLESS, SCORED, check, graphs_of, on_gpu, pair, samples
-from tests.models import assert_route, byte_tokenizer, text_model, tiny
 from tests.pretend import machine as pretend
-from tests.test_parity import FAMILIES
+from tests.support import models
+from tests.support.models import FAMILIES, assert_route, byte_tokenizer, text_model, tiny
 
 
 @pytest.mark.skipif(pretend.installed, reason="too large for the interpreter")

@@ -9,8 +9,7 @@ import torch
 import hf_paged
 from hf_paged.errors import is_out_of_memory
 from tests.gpu.support import ENDLESS, SCORED, check, on_gpu, pair, syncs_by_step
-from tests.models import tiny
-from tests.test_parity import FAMILIES
+from tests.support.models import FAMILIES, tiny
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])

@@ -9,18 +9,19 @@ import pytest
 import torch
 
 import hf_paged
-from hf_paged.engine import capture, graphs, store
-from hf_paged.patches import packed
-from tests import models
+from hf_paged.engine.cuda import capture, graphs
+from hf_paged.engine.memory import kv_cache
+from hf_paged.patches.model import packed
 from tests.gpu.support import ENDLESS, SCORED, check, graphs_of, on_gpu, pair
-from tests.models import tiny
+from tests.support import models
+from tests.support.models import tiny
 
 
 @pytest.mark.parametrize("mode", [{}, {"num_beams": 3}, SCORED], ids=str)
 def test_a_repeated_call_captures_nothing_though_the_pool_moves(mode, monkeypatch):
-    monkeypatch.setattr(store, "SLACK_BYTES", 0)
-    monkeypatch.setattr(store, "IDLE_BYTES_ELSEWHERE", 4096)
-    monkeypatch.setattr("hf_paged.engine.storage.MIN_GROWTH", 1)
+    monkeypatch.setattr(kv_cache, "SLACK_BYTES", 0)
+    monkeypatch.setattr(kv_cache, "IDLE_BYTES_ELSEWHERE", 4096)
+    monkeypatch.setattr("hf_paged.engine.memory.layer_group.MIN_GROWTH", 1)
     stock, paged = pair(max_batch_tokens=16)
     arguments = on_gpu(9, 3, 14, 20, 5) | mode | {"eos_token_id": list(range(2, 9)), "max_new_tokens": 20}
     route = "lockstep" if mode is SCORED else "continuous"

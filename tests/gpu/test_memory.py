@@ -7,25 +7,25 @@ import pytest
 import torch
 
 import hf_paged
-from hf_paged.engine import storage
-from hf_paged.engine.arena import TensorArena
-from hf_paged.engine.runner import Context
-from hf_paged.engine.sampling import Picker
+from hf_paged.engine.decoding.sampler import Sampler
+from hf_paged.engine.forward_batch import BatchKey
+from hf_paged.engine.memory import layer_group
+from hf_paged.engine.memory.arena import TensorArena
 from tests.gpu.support import ENDLESS, SCORED, check, on_gpu, pair, samples
-from tests.models import tiny
+from tests.support.models import tiny
 
 
 def test_a_pool_under_demand_leaves_the_headroom(machine, monkeypatch):
-    monkeypatch.setattr(storage, "MIN_GROWTH", 1)
+    monkeypatch.setattr(layer_group, "MIN_GROWTH", 1)
     model = tiny(num_hidden_layers=8, num_key_value_heads=4, head_dim=64)
     stock, paged = pair(model, block_size=16, max_batch_tokens=16, max_running=16)
     arguments = on_gpu(*[30] * 12) | {"eos_token_id": 999, "max_new_tokens": 12}
     expected = stock.generate(**arguments).tolist()
     gc.collect()
     machine.memory = int((torch.cuda.memory_allocated() + (3 << 20)) / 0.9)
-    run, free = Context.run, []
-    monkeypatch.setattr(Context, "run", lambda *a: free.append(torch.cuda.mem_get_info()[0]) or run(*a))
-    monkeypatch.setattr("hf_paged.engine.graphs.MAX_FAILURES", 0)  # whose memory would come out of the headroom
+    run, free = BatchKey.run, []
+    monkeypatch.setattr(BatchKey, "run", lambda *a: free.append(torch.cuda.mem_get_info()[0]) or run(*a))
+    monkeypatch.setattr("hf_paged.engine.cuda.graphs.MAX_FAILURES", 0)  # whose memory would come out of the headroom
     assert paged.generate(**arguments).tolist() == expected
     stats = hf_paged.stats(paged)
     assert stats.preemptions
@@ -75,7 +75,7 @@ def test_work_that_does_not_fit_is_split_and_nothing_is_recomputed(where, monkey
     arguments = on_gpu(9, 3, 14, 5, 6) | ENDLESS | {"top_p": 0.9, "num_return_sequences": 2}
     _, roomy = pair()
     expected, (_, paged) = samples(roomy, **arguments), pair()
-    owner, name = (Context, "run") if where == "forward" else (Picker, "pick")
+    owner, name = (BatchKey, "run") if where == "forward" else (Sampler, "sample")
     real, failures = getattr(owner, name), []
 
     def limited(self, work, *rest):
@@ -85,14 +85,14 @@ def test_work_that_does_not_fit_is_split_and_nothing_is_recomputed(where, monkey
         return real(self, work, *rest)
 
     monkeypatch.setattr(owner, name, limited)
-    monkeypatch.setattr("hf_paged.engine.graphs.MAX_FAILURES", 0)
+    monkeypatch.setattr("hf_paged.engine.cuda.graphs.MAX_FAILURES", 0)
     assert samples(paged, **arguments) == expected
     assert 0 < len(failures) <= 6
     assert hf_paged.stats(paged).computed_tokens == hf_paged.stats(roomy).computed_tokens
 
 
 def test_a_pool_that_has_no_room_to_shrink_costs_no_result(monkeypatch):
-    monkeypatch.setattr("hf_paged.engine.store.SLACK_BYTES", 0)
+    monkeypatch.setattr("hf_paged.engine.memory.kv_cache.SLACK_BYTES", 0)
     resize = TensorArena.resize
 
     def only_growing(arena, count):
@@ -109,10 +109,10 @@ def test_a_pool_that_has_no_room_to_shrink_costs_no_result(monkeypatch):
 
 def test_an_outgrown_pool_goes_back_to_the_system(monkeypatch):
     emptied = []
-    monkeypatch.setattr(storage, "MIN_GROWTH", 1)
+    monkeypatch.setattr(layer_group, "MIN_GROWTH", 1)
     stock, paged = pair()
-    monkeypatch.setattr(storage, "MAX_CACHED", 4096)
-    monkeypatch.setattr(storage, "empty_cache", lambda: emptied.append(1))
+    monkeypatch.setattr(layer_group, "MAX_CACHED", 4096)
+    monkeypatch.setattr(layer_group, "empty_cache", lambda: emptied.append(1))
     check(stock, paged, **on_gpu(9, 9), **ENDLESS)
     assert emptied
 
@@ -120,7 +120,7 @@ def test_an_outgrown_pool_goes_back_to_the_system(monkeypatch):
 def test_top_p_after_top_k_sorts_nothing(machine):
     scores, operators = torch.randn(8, 5000, device="cuda"), []
     machine.before_operator = operators.append
-    Picker(True, 1.0, 50, 0.9).pick(scores, [1] * 8)
+    Sampler(1.0, 50, 0.9).sample(scores, [1] * 8)
     assert "topk" in operators
     assert "sort" not in operators
 

@@ -5,7 +5,7 @@ from transformers import pipeline
 
 import hf_paged
 from tests.gpu.support import check, on_gpu, pair, syncs_by_step
-from tests.models import assert_route, byte_tokenizer, text_model
+from tests.support.models import assert_route, byte_tokenizer, text_model
 
 BANS = {"no_repeat_ngram_size": 2, "bad_words_ids": [[5], [6, 7]], "min_new_tokens": 3, "suppress_tokens": [9]}
 MODES = {

@@ -32,8 +32,8 @@ class Maker:
         weight = self.normal(outputs, inputs, scale=inputs**-0.5)
         return Linear(weight.T.contiguous().T if transposed else weight, self.normal(outputs) if bias else None)
 
-    def norm(self, size: int, centred: bool = False) -> Norm:
-        return Norm(self.normal(size, scale=0.2) + (0 if centred else 1), 1e-5, centred)
+    def norm(self, size: int, weight_offset: bool = False) -> Norm:
+        return Norm(self.normal(size, scale=0.2) + (0 if weight_offset else 1), 1e-5, weight_offset)
 
     def mlp(self, size: int, hidden: int, activation: Activation = "silu", bias: bool = False) -> GatedMLP:
         gate, up = self.linear(size, hidden, bias), self.linear(size, hidden, bias)

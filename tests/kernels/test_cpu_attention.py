@@ -11,7 +11,7 @@ import torch
 
 from hf_paged.kernels.conformance import Problem, check_backend, make_problem
 from hf_paged.kernels.cpu import launch
-from hf_paged.kernels.cpu.backend import NO_WINDOW, CpuBackend, Schedule
+from hf_paged.kernels.cpu.backend import NO_WINDOW, AttentionTasks, CpuBackend
 from hf_paged.kernels.interface import LayerKV, LayerSpec, Scoring
 from hf_paged.kernels.reference import ReferenceBackend
 from tests.kernels.cpu_support import MIXED
@@ -86,8 +86,8 @@ def test_softcap_and_sinks_with_split_contexts(
 
 def test_a_long_context_is_split_over_threads() -> None:
     batch = make_problem(BACKEND, spec_for(1, 1, 4, 4), 16, [(1, 3000)]).batch
-    assert Schedule(batch, NO_WINDOW, 1, 1, threads=1).plan.num_tasks == 1
-    assert Schedule(batch, NO_WINDOW, 1, 1, threads=4).plan.num_tasks >= 4
+    assert AttentionTasks(batch, NO_WINDOW, 1, 1, threads=1).plan.num_tasks == 1
+    assert AttentionTasks(batch, NO_WINDOW, 1, 1, threads=4).plan.num_tasks >= 4
 
 
 @pytest.mark.parametrize("block_size", [4, 16, 64])
@@ -101,7 +101,7 @@ def test_shared_prefixes(threads: int, block_size: int, window: int | None) -> N
         tables[first:end, : 256 // block_size] = tables[first, : 256 // block_size].clone()
     scoring = Scoring(0.25, window, sinks=torch.linspace(-1, 4, 6))
     torch.testing.assert_close(attend(problem, scoring), reference(problem, scoring))
-    assert Schedule(problem.batch, window or NO_WINDOW, 3, 2, threads=1).plan.num_merges >= 15
+    assert AttentionTasks(problem.batch, window or NO_WINDOW, 3, 2, threads=1).plan.num_merges >= 15
 
 
 def test_large_scores() -> None:

@@ -24,11 +24,11 @@ def test_linear(dtype: torch.dtype, transposed: bool, threads: int, monkeypatch:
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("centred", [False, True])
-def test_rms_norm(dtype: torch.dtype, centred: bool) -> None:
+@pytest.mark.parametrize("weight_offset", [False, True])
+def test_rms_norm(dtype: torch.dtype, weight_offset: bool) -> None:
     make = Maker(dtype)
     for rows, size in [(1, 3), (5, 20), (70, 576)]:
-        x, norm = make.normal(rows, size, scale=30), make.norm(size, centred)
+        x, norm = make.normal(rows, size, scale=30), make.norm(size, weight_offset)
         assert_close(native().rms_norm(x, norm), PLAIN.rms_norm(exact(x), exact(norm)), dtype)
 
 

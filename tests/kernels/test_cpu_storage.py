@@ -22,7 +22,7 @@ from hf_paged.kernels.fused import Linear
 from hf_paged.kernels.interface import LayerKV, Scoring
 from tests.kernels.children import in_child
 from tests.kernels.cpu_support import Maker, native, spec_for
-from tests.models import assert_route, tiny
+from tests.support.models import assert_route, tiny
 
 ENTRY_POINTS = ["write", "attend", "linear", "transposed", "rms_norm", "gated_mlp", "decoder_block", "decoder_blocks"]
 SPEC = spec_for(2, 1, 8, torch.float32)

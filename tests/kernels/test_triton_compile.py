@@ -122,7 +122,7 @@ def run_decoder_blocks(case: Case) -> None:
     x, angles = empty(3, 4096, dtype=case.dtype), empty(3, dim, dtype=case.dtype)
     query, key, output = linear(width, 4096), linear(case.kv_heads * dim, 4096), linear(4096, width)
     for with_head_norms in (False, True):
-        norm = Norm(empty(4096, dtype=case.dtype), 1e-6, centred=with_head_norms)
+        norm = Norm(empty(4096, dtype=case.dtype), 1e-6, weight_offset=with_head_norms)
         head_norm = norm._replace(weight=norm.weight[:dim]) if with_head_norms else None
         activation = "gelu_tanh" if with_head_norms else "silu"
         mlp = GatedMLP(linear(14336, 4096), linear(14336, 4096), linear(4096, 14336), activation)

@@ -40,11 +40,11 @@ def assert_rounds_alike(actual: Tensor, expected: Tensor) -> None:
         assert (actual != expected)[~expected.isnan()].float().mean() < 0.02
 
 
-@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("weight_offset", [False, True])
 @pytest.mark.parametrize("shape", [(70, 24), (2, 2500)], ids=str)
-def test_rms_norm(dtype: torch.dtype, shape: tuple[int, int], centred: bool) -> None:
+def test_rms_norm(dtype: torch.dtype, shape: tuple[int, int], weight_offset: bool) -> None:
     x = normal(dtype, *shape) * 300  # the squares overflow float16
-    norm = Norm(torch.nn.Parameter(normal(dtype, shape[1])), 1e-5, centred)
+    norm = Norm(torch.nn.Parameter(normal(dtype, shape[1])), 1e-5, weight_offset)
     assert_rounds_alike(FUSED.rms_norm(x, norm), PLAIN.rms_norm(x, norm))
 
 
@@ -57,10 +57,10 @@ def test_gated_activation(dtype: torch.dtype, activation: Activation) -> None:
     assert_rounds_alike(FUSED.gated_mlp(x, mlp), PLAIN.gated_mlp(x, mlp))
 
 
-@pytest.mark.parametrize(("head_dim", "head_norms"), [(64, None), (12, "plain"), (80, "centred")])
+@pytest.mark.parametrize(("head_dim", "head_norms"), [(64, None), (12, "plain"), (80, "weight_offset")])
 def test_decoder_block(dtype: torch.dtype, head_dim: int, head_norms: str | None) -> None:
     def norm(size: int) -> Norm:
-        return Norm(normal(dtype, size) * 0.5, 1e-6, head_norms == "centred")
+        return Norm(normal(dtype, size) * 0.5, 1e-6, head_norms == "weight_offset")
 
     hidden, heads, kv_heads = 40, 4, 2
     block = DecoderBlock(

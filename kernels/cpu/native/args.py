@@ -62,7 +62,7 @@ class KVPool(ctypes.Structure):
 
 @struct
 class AttentionPlan(ctypes.Structure):
-    """The tasks of a batch's attention, and the merges of their parts. See `backend.Schedule`."""
+    """The tasks of a batch's attention, and the merges of their parts. See `backend.AttentionTasks`."""
 
     tables: IntPtr
     table_stride: int
@@ -119,7 +119,7 @@ class RmsNormWeights(ctypes.Structure):
     weight: ModelDtypePtr
     size: int
     eps: float
-    centred: int
+    weight_offset: int
 
 
 @struct

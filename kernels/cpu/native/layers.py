@@ -37,7 +37,7 @@ def normalise(out: FloatPtr, x: FloatPtr, norm: RmsNormWeights) -> None:
         value = load_some(x + i, size - i)
         squares += value * value
     factor = splat(1.0 / sqrt(lane_sum(squares) / size + norm.eps))
-    offset = splat(norm.centred)
+    offset = splat(norm.weight_offset)
     for i in range(0, size, LANES):
         weight = load_some(norm.weight + i, size - i) + offset
         store_some(out + i, load_some(x + i, size - i) * factor * weight, size - i)

@@ -1,0 +1,403 @@
+"""Blocks: the kinds of layer that fill them, the pools that count them, and the tables that map sequences to them."""
+
+import hashlib
+import heapq
+import sys
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from hf_paged.core.types import NO_BLOCK, Chunk, Move, MoveKind, Prune, Sequence, SequenceGroup
+
+Grow = Callable[[int], int]  # asked for room for n blocks, returns how many there is room for
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+@dataclass(frozen=True)
+class FullAttention:
+    """A layer whose tokens attend to all earlier ones."""
+
+    def first_visible(self, position: int) -> int:
+        """The earliest position that the token at `position` attends to."""
+        return 0
+
+    def max_blocks(self, chunk_tokens: int, block_size: int) -> int:
+        """The most blocks that a sequence holds while it computes a chunk of this many tokens."""
+        return sys.maxsize
+
+
+@dataclass(frozen=True)
+class SlidingWindow:
+    """A layer whose tokens attend to the last `size`, their own included. Older blocks are released."""
+
+    size: int
+
+    def first_visible(self, position: int) -> int:
+        return max(0, position - self.size + 1)
+
+    def max_blocks(self, chunk_tokens: int, block_size: int) -> int:
+        return ceil_div(self.size + chunk_tokens - 2, block_size) + 1
+
+
+LayerKind = FullAttention | SlidingWindow
+FULL = FullAttention()
+
+
+def attention_kind(window: int | None) -> LayerKind:
+    return SlidingWindow(window) if window else FULL
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """The layers of one kind form a layer group, which has its own pool and its own block table in every sequence."""
+
+    block_size: int
+    kinds: tuple[LayerKind, ...] = (FULL,)
+    max_blocks: int | None = None  # in use, over all layer groups
+    kv_budget: int | None = None  # tokens that a sequence keeps in full-attention layers
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return ceil_div(num_tokens, self.block_size)
+
+    def first_visible_block(self, layer_group: int, position: int) -> int:
+        """The earliest block that the token at `position` attends to."""
+        return self.kinds[layer_group].first_visible(position) // self.block_size
+
+    def min_blocks(self, num_tokens: int) -> list[int]:
+        """The fewest blocks of each layer group with which a sequence can reach this length."""
+        return [min(self.blocks_for(num_tokens), kind.max_blocks(1, self.block_size)) for kind in self.kinds]
+
+
+class BlockPool:
+    """Reference-counted block ids, and the prefix index: the blocks whose content is known by its hash.
+
+    A block is in use, cached (unused, but still in the index), or free. The pool grows on demand.
+    """
+
+    def __init__(self, grow: Grow, max_cached: int = 0) -> None:
+        self.grow = grow
+        self.max_cached = max_cached  # past this, cached blocks are reused rather than the pool grown
+        self.references: list[int] = []
+        self.free: list[int] = []  # a heap: low ids first keeps the pool's memory compact
+        self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self.block_of: dict[bytes, int] = {}
+        self.hash_of: dict[int, bytes] = {}
+
+    @property
+    def size(self) -> int:
+        return len(self.references)
+
+    @property
+    def num_in_use(self) -> int:
+        return self.size - len(self.free) - len(self.cached)
+
+    def reserve(self, count: int) -> bool:
+        """Grow if need be, and say whether `count` blocks can now be allocated."""
+        missing = count - len(self.free) - max(0, len(self.cached) - self.max_cached)
+        if missing > 0:
+            added = range(self.size, self.grow(self.size + missing))
+            self.free.extend(added)  # larger than all the others, so the heap stays one
+            self.references.extend(0 for _ in added)
+        return count <= len(self.free) + len(self.cached)
+
+    def allocate(self) -> int:
+        if not self.free:
+            self.forget(next(iter(self.cached)))
+        block = heapq.heappop(self.free)
+        self.references[block] = 1
+        return block
+
+    def share(self, block: int) -> int:
+        if not self.references[block]:
+            del self.cached[block]
+        self.references[block] += 1
+        return block
+
+    def release(self, block: int) -> None:
+        if self.references[block] <= 0:
+            raise AssertionError(f"block {block} was released twice")
+        self.references[block] -= 1
+        if self.references[block] == 0:
+            self.cached[block] = None
+            if not (self.max_cached and block in self.hash_of):
+                self.forget(block)
+
+    def publish(self, block: int, digest: bytes) -> None:
+        if digest not in self.block_of and block not in self.hash_of:
+            self.block_of[digest] = block
+            self.hash_of[block] = digest
+
+    def forget(self, block: int) -> None:
+        """Take a block out of the index, because its content is about to change or is no longer wanted."""
+        if block in self.hash_of:
+            del self.block_of[self.hash_of.pop(block)]
+        if block in self.cached:
+            del self.cached[block]
+            heapq.heappush(self.free, block)
+
+    def compact(self, keep_cached: int) -> dict[int, int]:
+        """Shrink to the blocks in use and the newest cached ones. Returns the new id of each block that must move."""
+        while len(self.cached) > keep_cached:
+            self.forget(next(iter(self.cached)))
+        size = self.size - len(self.free)
+        outside = [block for block in range(size, self.size) if self.references[block] or block in self.cached]
+        moved = dict(zip(outside, (block for block in self.free if block < size), strict=True))
+        for old, new in moved.items():
+            self.references[new] = self.references[old]
+            if old in self.hash_of:
+                self.hash_of[new] = self.hash_of.pop(old)
+                self.block_of[self.hash_of[new]] = new
+        self.cached = OrderedDict.fromkeys(moved.get(block, block) for block in self.cached)
+        self.free = []
+        del self.references[size:]
+        return moved
+
+
+class BlockTables:
+    """Edits the block tables of sequences, and lists in `moves` what the KV cache must do to match."""
+
+    def __init__(self, spec: CacheSpec, pools: list[BlockPool], swap_pools: list[BlockPool]) -> None:
+        self.spec = spec
+        self.pools = pools
+        self.swap_pools = swap_pools
+        self.moves: list[Move | Prune] = []
+        self.unwritten: set[bytes] = set()  # hashes that were indexed for the step being planned
+
+    @property
+    def num_in_use(self) -> int:
+        return sum(pool.num_in_use for pool in self.pools)
+
+    def reserve(self, counts: list[int]) -> bool:
+        """Say whether this many more blocks of each layer group can be allocated."""
+        if self.spec.max_blocks is not None and self.num_in_use + sum(counts) > self.spec.max_blocks:
+            return False
+        return all(pool.reserve(count) for pool, count in zip(self.pools, counts, strict=True))
+
+    def could_hold(self, num_tokens: int) -> bool:
+        """Say whether the pools have already grown large enough for one sequence of this length."""
+        counts = self.spec.min_blocks(num_tokens)
+        is_allowed = sum(counts) <= (self.spec.max_blocks or sys.maxsize)
+        return is_allowed and all(count <= pool.size for count, pool in zip(counts, self.pools, strict=True))
+
+    def place(self, sequence: Sequence, layer_group: int, position: int) -> int:
+        """Where in a layer group's table the token at `position` goes."""
+        return position
+
+    def fork(self, sequence: Sequence, swapped: bool = False) -> Sequence:
+        """Copy a sequence. The two share their blocks until one of them writes."""
+        for pool, table in zip(self.swap_pools if swapped else self.pools, sequence.tables, strict=False):
+            for block in _held(table):
+                pool.share(block)
+        return replace(
+            sequence,
+            tokens=sequence.tokens[:],
+            hashes=sequence.hashes[:],
+            tables=[table[:] for table in sequence.tables],
+            block_scores=sequence.block_scores[:],
+        )
+
+    def release(self, sequence: Sequence, swapped: bool = False) -> None:
+        for pool, table in zip(self.swap_pools if swapped else self.pools, sequence.tables, strict=False):
+            for block in _held(reversed(table)):  # a tail is of no use without its head, so it is reused first
+                pool.release(block)
+        forget_blocks(sequence)
+
+    def truncate(self, sequence: Sequence, length: int, swapped: bool = False) -> None:
+        """Drop the tokens from `length` on."""
+        del sequence.tokens[length:], sequence.hashes[length // self.spec.block_size :]
+        if sequence.num_computed <= length:
+            return
+        sequence.num_computed = length
+        sequence.num_hashed = min(sequence.num_hashed, len(sequence.hashes))
+        for layer_group, pool in enumerate(self.swap_pools if swapped else self.pools):
+            table = sequence.tables[layer_group]
+            for block in _held(table[self.spec.blocks_for(length) :]):
+                pool.release(block)
+            del table[self.spec.blocks_for(length) :]
+        if any(NO_BLOCK in t[self.spec.first_visible_block(g, length) :] for g, t in enumerate(sequence.tables)):
+            self.release(sequence, swapped)  # a window has moved back over expired blocks
+
+    def roll_back(self, chunks: tuple[Chunk, ...]) -> None:
+        """Undo the planning of chunks that were not computed. What earlier steps have computed stays."""
+        unwritten: list[set[int]] = [set() for _ in self.pools]
+        for chunk in chunks:  # in order, since a chunk shares only with those before it
+            sequence, shares_unwritten = chunk.sequence, False
+            for layer_group, (pool, table) in enumerate(zip(self.pools, sequence.tables, strict=True)):
+                place = self.place(sequence, layer_group, chunk.start)
+                first, end = place // self.spec.block_size, self.spec.blocks_for(place)
+                shares_unwritten |= not unwritten[layer_group].isdisjoint(table[:first])
+                unwritten[layer_group].update(table[first:])
+                for block in table[first:]:
+                    pool.forget(block)
+                while len(table) > end:
+                    pool.release(table.pop())
+            sequence.num_hashed = min(sequence.num_hashed, chunk.start // self.spec.block_size)
+            if shares_unwritten or not chunk.start:
+                self.release(sequence)
+
+    # The prefix index
+
+    def match_prefix(self, sequence: Sequence) -> None:
+        """Start a sequence that holds no blocks on the longest prefix that the index has."""
+        size = self.spec.block_size
+        hashes = self._hashes(sequence, self._max_hit(sequence) // size)
+        found = [[pool.block_of.get(digest, NO_BLOCK) for digest in hashes] for pool in self.pools]
+        count, last_miss = 0, [-1] * len(found)
+        for index in range(len(hashes)):
+            last_miss = [index if row[index] == NO_BLOCK else miss for row, miss in zip(found, last_miss, strict=True)]
+            if all(miss < self.spec.first_visible_block(g, (index + 1) * size) for g, miss in enumerate(last_miss)):
+                count = index + 1
+        sequence.num_hashed, sequence.num_computed, sequence.tables = count, count * size, []
+        for layer_group, pool in enumerate(self.pools):
+            first = self.spec.first_visible_block(layer_group, count * size)
+            sequence.tables.append(
+                [NO_BLOCK] * first + [pool.share(block) for block in found[layer_group][first:count]]
+            )
+
+    def _max_hit(self, sequence: Sequence) -> int:
+        """A token whose logits are wanted must be computed."""
+        return len(sequence.tokens) - sequence.num_wanted
+
+    def publish(self, sequence: Sequence, end: int) -> None:
+        """Index the blocks that are full once `end` tokens are computed.
+
+        This is done as the step is planned: a layer writes all its KV before it attends, so a later row of the same
+        step can already read them.
+        """
+        known = end - (sequence.tokens[end - 1] < 0)  # a negative token is a placeholder for one being sampled
+        count = known // self.spec.block_size
+        if count > sequence.num_hashed and sequence.publishes and not sequence.num_evicted:
+            for index, digest in enumerate(self._hashes(sequence, count)[sequence.num_hashed :], sequence.num_hashed):
+                for pool, table in zip(self.pools, sequence.tables, strict=True):
+                    pool.publish(table[index], digest)
+                self.unwritten.add(digest)
+            sequence.num_hashed = count
+
+    def _hashes(self, sequence: Sequence, count: int) -> list[bytes]:
+        """A SHA-256 chain over the first `count` blocks: nobody can find a collision, by accident or on purpose."""
+        if sequence.salt is None:
+            return []
+        size, hashes = self.spec.block_size, sequence.hashes
+        for index in range(len(hashes), count):
+            tokens = array("q", sequence.tokens[index * size : (index + 1) * size]).tobytes()
+            hashes.append(hashlib.sha256((hashes[-1] if hashes else sequence.salt) + tokens).digest())
+        return hashes[:count]
+
+    # Growth and expiry
+
+    def prepare_chunk(self, sequence: Sequence) -> int | None:
+        """Return the position that the next chunk must not run past, or None if blocks are lacking to start it."""
+        return len(sequence.tokens)
+
+    def blocks_to_finish(self, sequence: Sequence, chunk_tokens: int) -> list[int]:
+        """How many more blocks of each layer group a sequence needs to compute all its known tokens, in such chunks."""
+        needed = zip(self.blocks_needed(sequence, self._max_held(sequence)), self.spec.kinds, strict=True)
+        return [min(count, kind.max_blocks(chunk_tokens, self.spec.block_size)) for count, kind in needed]
+
+    def _max_held(self, sequence: Sequence) -> int:
+        return len(sequence.tokens)
+
+    def blocks_needed(self, sequence: Sequence, end: int) -> list[int]:
+        """How many blocks of each layer group `extend` allocates."""
+        counts = []
+        for layer_group, (pool, table) in enumerate(zip(self.pools, sequence.tables, strict=True)):
+            first = self.place(sequence, layer_group, sequence.num_computed) // self.spec.block_size
+            shared = first < len(table) and pool.references[table[first]] > 1
+            counts.append(self.spec.blocks_for(self.place(sequence, layer_group, end)) - len(table) + shared)
+        return counts
+
+    def extend(self, sequence: Sequence, end: int) -> bool:
+        """Give a sequence blocks of its own for its tokens up to `end`, or change nothing and return False."""
+        counts = self.blocks_needed(sequence, end)
+        if (any(counts) or self.spec.max_blocks) and not self.reserve(counts):
+            return False
+        for layer_group, (pool, table) in enumerate(zip(self.pools, sequence.tables, strict=True)):
+            first = self.place(sequence, layer_group, sequence.num_computed) // self.spec.block_size
+            if first < len(table):
+                last, table[first] = table[first], self._writable(pool, table[first])
+                if table[first] != last:
+                    self.moves.append(Move(MoveKind.COPY, layer_group, last, table[first]))
+            missing = self.spec.blocks_for(self.place(sequence, layer_group, end)) - len(table)
+            table.extend(pool.allocate() for _ in range(missing))
+        return True
+
+    def expire(self, sequence: Sequence) -> None:
+        """Release the blocks that have left a sliding window."""
+        for layer_group, (pool, table) in enumerate(zip(self.pools, sequence.tables, strict=True)):
+            index = self.spec.first_visible_block(layer_group, sequence.num_computed) - 1
+            while index >= 0 and table[index] != NO_BLOCK:
+                pool.release(table[index])
+                table[index] = NO_BLOCK
+                index -= 1
+
+    @staticmethod
+    def _writable(pool: BlockPool, block: int) -> int:
+        if pool.references[block] == 1:
+            pool.forget(block)
+            return block
+        pool.release(block)
+        return pool.allocate()
+
+    # Swapping
+
+    def swap(self, group: SequenceGroup) -> bool:
+        """Move a group into the swap space or back, or change nothing and return False. Shared blocks stay shared."""
+        sources, targets = (self.swap_pools, self.pools) if group.swapped else (self.pools, self.swap_pools)
+        held = [
+            dict.fromkeys(
+                block for sequence in group.sequences if sequence.tables for block in _held(sequence.tables[g])
+            )
+            for g in range(len(sources))
+        ]
+        # A block that is already there is pinned first, so that making room for the others cannot reuse it. One that
+        # this step has yet to write does not count: it might be copied or pruned, and moves come before the forward.
+        found: list[dict[int, int]] = []
+        for source, target, blocks in zip(sources, targets, held, strict=True):
+            hashes = ((block, source.hash_of.get(block, b"")) for block in blocks)
+            present = ((block, target.block_of.get(digest)) for block, digest in hashes if digest not in self.unwritten)
+            found.append({block: target.share(copy) for block, copy in present if copy is not None})
+        counts = [len(blocks) - len(copies) for blocks, copies in zip(held, found, strict=True)]
+        fits = self.reserve(counts) if group.swapped else self._reserve_swap(counts)
+        for layer_group, (source, target, copies) in enumerate(zip(sources, targets, found, strict=True)):
+            if fits:
+                for block in [block for block in held[layer_group] if block not in copies]:
+                    copies[block] = target.allocate()
+                    kind = MoveKind.SWAP_IN if group.swapped else MoveKind.SWAP_OUT
+                    self.moves.append(Move(kind, layer_group, block, copies[block]))
+                    if block in source.hash_of:
+                        target.publish(copies[block], source.hash_of[block])
+                for table in (sequence.tables[layer_group] for sequence in group.sequences if sequence.tables):
+                    for block in _held(reversed(table)):
+                        source.release(block)
+                    table[:] = [block if block == NO_BLOCK else target.share(copies[block]) for block in table]
+            for copy in copies.values():
+                target.release(copy)
+        if fits:
+            group.swapped = not group.swapped
+        return fits
+
+    def _reserve_swap(self, counts: list[int]) -> bool:
+        """The swap space never holds more than the pool does."""
+        if (
+            self.spec.max_blocks
+            and sum(pool.num_in_use for pool in self.swap_pools) + sum(counts) > self.spec.max_blocks
+        ):
+            return False
+        return all(
+            swap.num_in_use + count <= pool.size and swap.reserve(count)
+            for swap, pool, count in zip(self.swap_pools, self.pools, counts, strict=True)
+        )
+
+
+def forget_blocks(sequence: Sequence) -> None:
+    """Make a sequence start over, without telling the pools."""
+    sequence.tables, sequence.block_scores = [], []
+    sequence.num_computed = sequence.num_hashed = sequence.num_evicted = 0
+
+
+def _held(table: Iterable[int]) -> Iterable[int]:
+    return (block for block in table if block != NO_BLOCK)

@@ -1,0 +1,1 @@
+"""What only a GPU needs: graphs, streams and transfers."""

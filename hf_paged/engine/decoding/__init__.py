@@ -1,0 +1,1 @@
+"""Decoders, which turn logits into updates: greedy search and sampling, beams, and the rows of a cache."""

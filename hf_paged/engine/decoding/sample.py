@@ -1,0 +1,200 @@
+"""Greedy decoding and sampling. Identical rows compute their prompt once, and are then forked."""
+
+import functools
+import os
+from array import array
+from collections import abc, defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hf_paged.core.types import Sequence, SequenceGroup
+from hf_paged.engine.cuda.transfer import upload
+from hf_paged.engine.decoding.penalties import History, Row
+from hf_paged.engine.decoding.sampler import INVALID, SEGMENT, Sampler, invalid_scores, random_bits
+from hf_paged.engine.forward_batch import BatchKey
+from hf_paged.engine.request import (
+    Append,
+    Decision,
+    Decoder,
+    End,
+    Fail,
+    Finish,
+    Fork,
+    InParts,
+    LogitsSlice,
+    Request,
+    Update,
+)
+
+HOST = torch.device("cpu")
+
+
+@dataclass(frozen=True, eq=False)
+class SamplingParams:
+    """How one request decodes. Its processors and stopping criteria compare by value."""
+
+    max_new_tokens: int
+    prompts: np.ndarray  # [rows, width], padded
+    num_unpenalised: list[int]  # for each row
+    eos: frozenset[int] = frozenset()
+    sampler: Sampler | None = None  # None for greedy decoding
+    seed: int = 0
+    processors: tuple[Callable[[History, Tensor], Tensor], ...] = ()
+    stopping_criteria: tuple[Callable[[History], list[bool]], ...] = ()
+
+    @functools.cached_property
+    def kind(self) -> object:
+        """The same object for requests whose rows can be processed together. A pipeline makes one for each prompt."""
+        return _interned((self.sampler, self.processors, self.stopping_criteria))
+
+    def history(self, row: int, generated: abc.Sequence[int]) -> Row:
+        return Row(self.prompts[row], self.num_unpenalised[row], generated)
+
+    def process(self, rows: abc.Sequence[Row], scores: Tensor) -> Tensor:
+        if self.processors:
+            history, scores = History(rows, scores.device), scores.to(torch.float32, copy=True)
+            for processor in self.processors:
+                scores = processor(history, scores)
+        return scores
+
+    def should_stop(self, rows: abc.Sequence[Row]) -> list[bool]:
+        """Apply the stopping criteria. That is done on the host, which needs the tokens anyway, so it costs no sync."""
+        if not self.stopping_criteria:
+            return [False] * len(rows)
+        history = History(rows, HOST)
+        return list(map(any, zip(*(rule(history) for rule in self.stopping_criteria), strict=True)))
+
+
+@functools.lru_cache(16)
+def _interned(settings: Hashable) -> object:
+    return object()
+
+
+class SampleDecoder(Decoder):
+    """Chooses each row's next token, greedily or by sampling."""
+
+    def __init__(self, params: SamplingParams, repeats: int = 1, may_run_ahead: bool = True) -> None:
+        super().__init__(len(params.prompts))
+        self.params = params
+        self.repeats = repeats
+        self.may_run_ahead = may_run_ahead
+
+    def start(self, request: Request, max_rows: int) -> list[SequenceGroup]:
+        rows_of: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for index, prompt in enumerate(request.prompts):
+            rows_of[tuple(prompt)] += range(index * self.repeats, (index + 1) * self.repeats)
+        groups = []
+        for rows in rows_of.values():
+            prompt, salt = request.prompts[rows[0] // self.repeats], request.salt or os.urandom(32)
+            fresh = [row for row in rows if not self.outputs[row]]
+            for start in range(0, len(fresh), max_rows):
+                groups.append(request.new_group(prompt, salt, tuple(fresh[start : start + max_rows]), ()))
+            for row in rows:
+                output, end = self.outputs[row], self.ends.get(row)
+                if output and not (end and end.length == len(output)):
+                    groups.append(request.new_group(prompt, salt, (row,), output))
+        return sorted(groups, key=lambda group: group.rows[0])
+
+    @classmethod
+    def decide(cls, items: list[LogitsSlice], logits: Tensor, in_parts: InParts) -> Decision:
+        by_kind: dict[object, list[_Choice]] = defaultdict(list)
+        for request, chunk, logit_rows in items:
+            decoder = cast(SampleDecoder, request.decoder)
+            by_kind[decoder.params.kind] += [
+                _Choice(decoder, chunk.group, row, logit_rows[0]) for row in chunk.group.rows
+            ]
+        kinds = list(by_kind.values())
+        parts = [part for choices in kinds for part in in_parts(functools.partial(_choose, logits), choices)]
+
+        def finish(tensors: list[Tensor]) -> list[Update]:
+            tokens = iter(tensors[0].tolist())
+            return [update for choices in kinds for update in _record(choices, list(islice(tokens, len(choices))))]
+
+        def ahead() -> list[Sequence | None]:
+            return [c.group.sequences[0] if _can_run_ahead(c) else None for choices in kinds for c in choices]
+
+        return Decision([parts[0] if len(parts) == 1 else torch.cat(parts)], finish, ahead)
+
+
+class _Choice(NamedTuple):
+    """A token to choose."""
+
+    decoder: SampleDecoder
+    group: SequenceGroup
+    row: int
+    logit_row: int
+
+
+def _choose(logits: Tensor, choices: abc.Sequence[_Choice]) -> Tensor:
+    """Choose tokens for rows whose parameters are of one kind."""
+    params, scores = choices[0].decoder.params, take_rows(logits, [choice.logit_row for choice in choices])
+    if params.processors:
+        histories = [decoder.params.history(row, decoder.outputs[row]) for decoder, _, row, _ in choices]
+        scores = params.process(histories, scores)
+    if params.sampler is None:
+        return argmax(scores)
+    bits = [random_bits(decoder.params.seed, row, len(decoder.outputs[row])) for decoder, _, row, _ in choices]
+    return params.sampler.sample(scores, bits).to(logits.device)
+
+
+def _can_run_ahead(choice: _Choice) -> bool:
+    """Say whether a row's next step is allowed, in case this token does not end it."""
+    decoder, group, row, _ = choice
+    limit = cast(BatchKey, group.batch_key).model.max_positions
+    is_last = len(decoder.outputs[row]) + 1 >= decoder.params.max_new_tokens
+    has_position = limit is None or len(group.sequences[0].tokens) < limit
+    return decoder.may_run_ahead and len(group.rows) == 1 and has_position and not is_last
+
+
+def _record(choices: list[_Choice], tokens: list[int]) -> list[Update]:
+    """Add the tokens of rows of one kind to their outputs, and return what becomes of their groups."""
+    stops = [False] * len(choices)
+    if (params := choices[0].decoder.params).stopping_criteria:
+        pairs = zip(choices, tokens, strict=True)
+        stops = params.should_stop(
+            [d.params.history(row, d.outputs[row] + array("i", [t])) for (d, _, row, _), t in pairs]
+        )
+    updates: list[Update] = []
+    forks: dict[SequenceGroup, dict[int, int]] = {}
+    for (decoder, group, row, _), token, stop in zip(choices, tokens, stops, strict=True):
+        if token == INVALID:
+            updates.append(Fail(group, invalid_scores(row // decoder.repeats)))
+            continue
+        length = len(decoder.outputs[row]) + 1
+        stop = stop or token in decoder.params.eos
+        has_ended = stop or length >= decoder.params.max_new_tokens
+        if has_ended:
+            decoder.ends[row] = End(length, "stop" if stop else "length")
+        decoder.outputs[row].append(token)
+        if len(group.rows) == 1:
+            updates.append(Finish(group) if has_ended else Append(group, token))
+        else:
+            forks.setdefault(group, {}).update({} if has_ended else {row: token})
+    return [*updates, *(Fork(group, going_on) for group, going_on in forks.items())]
+
+
+def take_rows(logits: Tensor, rows: list[int]) -> Tensor:
+    first = rows[0]
+    if rows == list(range(first, first + len(rows))):
+        return logits if len(rows) == len(logits) else logits[first : first + len(rows)]
+    return logits.index_select(0, upload(rows, logits.device))
+
+
+def argmax(scores: Tensor) -> Tensor:
+    """As `scores.argmax(-1)`. On a CPU that is a scalar loop, while `amax` uses the vector unit."""
+    if not scores.is_cpu or scores.shape[1] < 8 * SEGMENT:
+        return scores.argmax(-1)
+    if len(scores) == 1:  # for a lone row, the number of calls is what costs
+        return torch.from_numpy(scores.float().numpy().argmax(-1))
+    if missing := -scores.shape[1] % SEGMENT:
+        scores = functional.pad(scores, (0, missing), value=-torch.inf)
+    segments = scores.unflatten(1, (-1, SEGMENT))
+    best = segments.amax(-1).argmax(-1)
+    return best * SEGMENT + segments[torch.arange(len(scores), device="cpu"), best].argmax(-1)

@@ -1,0 +1,214 @@
+"""Packs the chunks of a step into the tensors that a model and its kernels read."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_paged.core.blocks import BlockTables, ceil_div
+from hf_paged.core.types import NO_BLOCK, Chunk
+from hf_paged.engine.memory.kv_cache import KVCache
+from hf_paged.kernels.interface import Batch, LayerKV, Scoring
+
+AutocastState = tuple[tuple[str, torch.dtype], ...]  # the device types that autocast, each with its dtype
+
+
+@dataclass(frozen=True)
+class ForwardBatch:
+    """One packed forward: the new tokens of all sequences, end to end, with no padding."""
+
+    input_ids: Tensor  # [1, T]
+    position_ids: Tensor  # [1, T]
+    logit_indices: Tensor  # the packed tokens whose logits are wanted
+    host_logit_indices: list[int]
+    batches: dict[tuple[int, torch.device], Batch]  # by layer group and device
+    kv_cache: KVCache
+    scratch: dict[Any, Any]  # for the model's use; emptied whenever the engine idles
+
+    def layer(self, index: int) -> tuple[LayerKV, Batch]:
+        layer_group, _ = self.kv_cache.places[index]
+        return self.kv_cache.kv(index), self.batches[layer_group, self.kv_cache.layers[index].spec.device]
+
+    def attend(self, index: int, query: Tensor, new: tuple[Tensor, Tensor] | None, scoring: Scoring) -> Tensor:
+        """Store the `new` keys and values in a layer, and attend over it. All are `[T, heads, dim]`."""
+        backend = self.kv_cache.layers[index].backend
+        kv, batch = self.layer(index)
+        if new is not None:
+            backend.write(kv, *new, batch)
+        return backend.attend(query, kv, batch, scoring)
+
+
+class Model(Protocol):
+    """All that the engine knows of a model."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def max_positions(self) -> int | None:
+        """The size of a learned position table."""
+
+    def addresses(self) -> list[int]:
+        """Where its parameters lie now. It is the same list for as long as none has moved."""
+
+    def __call__(self, batch: ForwardBatch) -> Tensor:
+        """Return `[len(batch.logit_indices), vocabulary]`."""
+
+
+@dataclass(frozen=True)
+class BatchKey:
+    """What requests must have in common to share a forward: the model, and the autocast state of their threads."""
+
+    model: Model
+    autocast: AutocastState = ()
+
+    def run(self, batch: ForwardBatch) -> Tensor:
+        with autocast_as(self.autocast, {device.type for _, device in batch.batches}):
+            return self.model(batch)
+
+
+def autocast_state(kinds: Iterable[str]) -> AutocastState:
+    """Read this thread's autocast state on these device types."""
+    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind))
+
+
+def autocast_as(state: AutocastState, kinds: Iterable[str]) -> ExitStack:
+    """Enter another thread's autocast state on these device types."""
+    stack, dtypes = ExitStack(), dict(state)
+    for kind in kinds:
+        if kind in dtypes or torch.is_autocast_enabled(kind):
+            stack.enter_context(torch.autocast(kind, dtypes.get(kind), enabled=kind in dtypes))
+    return stack
+
+
+@dataclass(frozen=True)
+class Packing:
+    # Token ids, positions, logit indices and query starts; then each group's context lengths, tables and slots.
+    arrays: list[np.ndarray]
+    max_query_len: int
+    groups: list[tuple[int, int]]  # the longest context of each, and the prefix that all rows share
+
+    @property
+    def offsets(self) -> list[int]:
+        """Each array starts on a 16-byte boundary, as kernels like it."""
+        return [0, *accumulate(ceil_div(array.size, 4) * 4 for array in self.arrays)]
+
+    def upload(self, device: torch.device, into: Tensor | None = None, pending: Tensor | None = None) -> Tensor:
+        """Copy the arrays to a device in one transfer.
+
+        A token id of `-1 - i` stands for `pending[i]`, which is on the device and not yet known to the host.
+        """
+        on_gpu, offsets = device.type == "cuda", self.offsets
+        staged = torch.zeros(offsets[-1], dtype=torch.int32, device="cpu", pin_memory=on_gpu)
+        memory = staged.numpy()
+        for array, offset in zip(self.arrays, offsets, strict=False):
+            memory[offset : offset + array.size] = array.ravel()
+        buffer = staged.to(device, non_blocking=on_gpu) if into is None else into.copy_(staged, non_blocking=on_gpu)
+        if pending is not None:
+            ids = buffer[: self.arrays[0].size]
+            # A row that is about to fail has no valid token, and any will do for it.
+            ids.copy_(torch.where(ids < 0, pending.clamp_min(0)[(-1 - ids).clamp_min(0)], ids))
+        return buffer
+
+    def split(self, buffer: Tensor) -> "PackedTensors":
+        pairs = zip(self.arrays, self.offsets, strict=False)
+        return PackedTensors.of([buffer[start : start + array.size].view(array.shape) for array, start in pairs])
+
+
+class PackedTensors(NamedTuple):
+    input_ids: Tensor
+    position_ids: Tensor
+    logit_indices: Tensor
+    query_starts: Tensor
+    layer_groups: list[tuple[Tensor, ...]]  # the context lengths, block tables and slots of each
+
+    @classmethod
+    def of(cls, tensors: list[Tensor]) -> Self:
+        input_ids, position_ids, logit_indices, query_starts, *rest = tensors
+        layer_groups = [tuple(rest[start : start + 3]) for start in range(0, len(rest), 3)]
+        return cls(input_ids, position_ids, logit_indices, query_starts, layer_groups)
+
+
+def pack(chunks: tuple[Chunk, ...], tables: BlockTables, shape: tuple[int, int] | None = None) -> Packing:
+    """Lay chunks end to end, as integer arrays that go to a device in one transfer.
+
+    With a `shape`, pad to that many rows and blocks a row. A padding row has one token, and writes and sees nothing.
+    """
+    padding = shape[0] - len(chunks) if shape else 0
+    sizes = [chunk.end - chunk.start for chunk in chunks] + [1] * padding
+    wanted = [chunk.num_logits for chunk in chunks] + [1] * padding
+    starts = [0, *accumulate(sizes)]
+    arrays: list[list[int] | np.ndarray] = [
+        [token for _, sequence, start, end, _ in chunks for token in sequence.tokens[start:end]] + [0] * padding,
+        [position for _, _, start, end, _ in chunks for position in range(start, end)] + [0] * padding,
+        [index for count, end in zip(wanted, starts[1:], strict=True) for index in range(end - count, end)],
+        starts,
+    ]
+    groups, size = [], tables.spec.block_size
+    for group in range(len(tables.pools)):
+        width = shape[1] if shape else max(len(chunk.sequence.tables[group]) for chunk in chunks)
+        blocks = np.full((len(sizes), width), NO_BLOCK, np.int32)
+        pasts, slots = [], []
+        for row, (_, sequence, start, end, _) in enumerate(chunks):
+            table, first = sequence.tables[group], tables.place(sequence, group, start)
+            blocks[row, : len(table)] = table
+            pasts.append(first)
+            slots += [table[place // size] * size + place % size for place in range(first, first + end - start)]
+        lengths = [past + new for past, new in zip(pasts, sizes, strict=False)]
+        arrays += [lengths + [0] * padding, blocks, slots + [-1] * padding]
+        groups.append(
+            (width * size, 0) if shape else (max(lengths), _shared_blocks(blocks[:, : min(pasts) // size]) * size)
+        )
+    return Packing([np.asarray(array, dtype=np.int32) for array in arrays], max(sizes), groups)
+
+
+def _shared_blocks(blocks: np.ndarray) -> int:
+    """How many leading blocks all rows have in common."""
+    if len(blocks) < 2 or not blocks.size or blocks[0, 0] == NO_BLOCK or blocks[0, 0] != blocks[-1, 0]:
+        return 0
+    return int((blocks == blocks[0]).all(axis=0).cumprod().sum())
+
+
+def build_batch(
+    chunks: tuple[Chunk, ...], kv_cache: KVCache, scratch: dict[Any, Any], pending: Tensor | None = None
+) -> ForwardBatch:
+    """Pack chunks, and upload them as a batch."""
+    packing = pack(chunks, kv_cache.tables)
+    devices = dict.fromkeys(layer.spec.device for layer in kv_cache.layers)
+    return make_batch(
+        packing, {device: packing.upload(device, pending=pending) for device in devices}, kv_cache, scratch
+    )
+
+
+def make_batch(
+    packing: Packing,
+    buffers: dict[torch.device, Tensor],
+    kv_cache: KVCache,
+    scratch: dict[Any, Any],
+    static: bool = False,
+) -> ForwardBatch:
+    """Build a batch from the packing as uploaded to each device. The model's input goes to the first.
+
+    `static` buffers will hold other steps' numbers later, so their batches get no copy on the host.
+    """
+
+    def batch(tensors: PackedTensors, layer_group: int, host: Batch | None = None) -> Batch:
+        context_lens, block_tables, slots = tensors.layer_groups[layer_group]
+        sizes = kv_cache.tables.spec.block_size, packing.max_query_len, *packing.groups[layer_group]
+        return Batch(tensors.query_starts, context_lens, block_tables, slots, *sizes, host)
+
+    on_devices = {device: packing.split(buffer) for device, buffer in buffers.items()}
+    first = next(iter(on_devices.values()))
+    on_host = first if first.input_ids.is_cpu else PackedTensors.of(list(map(torch.from_numpy, packing.arrays)))
+    batches = {}
+    for device, tensors in on_devices.items():
+        for layer_group in range(len(packing.groups)):
+            host = None if static or device.type == "cpu" else batch(on_host, layer_group)
+            batches[layer_group, device] = batch(tensors, layer_group, host)
+    inputs = first.input_ids.long()[None], first.position_ids.long()[None], first.logit_indices.long()
+    return ForwardBatch(*inputs, on_host.logit_indices.tolist(), batches, kv_cache, scratch)

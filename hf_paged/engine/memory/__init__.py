@@ -1,0 +1,1 @@
+"""The tensors behind the blocks, and the budget that all models share."""

@@ -1,0 +1,87 @@
+"""An engine's KV: the pool and the swap space of each layer group, and the tensors behind them."""
+
+import time
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from hf_paged.core.blocks import BlockPool, BlockTables, CacheSpec
+from hf_paged.core.eviction import EvictingTables
+from hf_paged.core.scheduler import Scheduler
+from hf_paged.core.types import Chunk, Move, MoveKind, Prune
+from hf_paged.engine.memory.budget import Account
+from hf_paged.engine.memory.eviction import evict_if_due, prune
+from hf_paged.engine.memory.layer_group import GroupMemory, Layer
+from hf_paged.engine.ranks import World
+from hf_paged.kernels.interface import LayerKV
+
+IDLE_BYTES = {"cpu": 256 << 20}  # cached prefixes that a model keeps while nothing refers to them
+IDLE_BYTES_ELSEWHERE = 1 << 30
+SLACK_BYTES = 16 << 20  # free blocks that are not worth giving back
+
+
+class KVCache:
+    group_type = GroupMemory
+
+    def __init__(
+        self, layers: Sequence[Layer], spec: CacheSpec, account: Account, world: World, keep_prefixes: bool
+    ) -> None:
+        self.layers = layers
+        groups = [[index for index, layer in enumerate(layers) if layer.kind == kind] for kind in spec.kinds]
+        self.places = {
+            index: (g, index_in_group) for g, group in enumerate(groups) for index_in_group, index in enumerate(group)
+        }
+        members = [[layers[index] for index in group] for group in groups]
+        new = self.group_type
+        self.groups = [new(group, spec.block_size, account, world, spec.max_blocks) for group in members]
+        self.swaps = [new(group, spec.block_size, Account(), world, spec.max_blocks, True) for group in members]
+        idle_bytes = IDLE_BYTES.get(layers[0].spec.device.type, IDLE_BYTES_ELSEWHERE)
+        max_cached = world.least(idle_bytes // self.block_bytes) if keep_prefixes else 0
+        self.tables = self._new_tables(spec, max_cached)
+        self.swapped_bytes, self.swap_seconds = 0, 0.0
+
+    def _new_tables(self, spec: CacheSpec, max_cached: int) -> BlockTables:
+        pools = [BlockPool(memory.grow, max_cached) for memory in self.groups]
+        kind = EvictingTables if spec.kv_budget else BlockTables
+        return kind(spec, pools, [BlockPool(memory.grow) for memory in self.swaps])
+
+    @property
+    def block_bytes(self) -> int:
+        """Of one block of every group."""
+        return sum(memory.block_bytes for memory in self.groups)
+
+    def kv(self, layer: int) -> LayerKV:
+        group, index_in_group = self.places[layer]
+        return self.groups[group].kv[index_in_group]
+
+    def apply(self, moves: Iterable[Move | Prune]) -> None:
+        for kind, run in groupby(moves, key=lambda move: move.kind if isinstance(move, Move) else None):
+            same_kind = list(run)
+            for move in same_kind:
+                if isinstance(move, Prune):
+                    prune(self.groups[move.layer_group], move, self.tables.spec.block_size)
+            for group, (memory, swap) in enumerate(zip(self.groups, self.swaps, strict=True)):
+                pairs = [(m.source, m.target) for m in same_kind if isinstance(m, Move) and m.layer_group == group]
+                if pairs:
+                    source = swap if kind is MoveKind.SWAP_IN else memory
+                    target = swap if kind is MoveKind.SWAP_OUT else memory
+                    start = time.perf_counter()
+                    source.copy_to(target, *zip(*pairs, strict=True))
+                    if source is not target:
+                        self.swap_seconds += time.perf_counter() - start
+                        self.swapped_bytes += len(pairs) * memory.block_bytes
+
+    def evict(self, chunks: Iterable[Chunk]) -> None:
+        """Under a KV budget, drop a block of each sequence that these chunks have brought past it."""
+        if isinstance(self.tables, EvictingTables):
+            for chunk in chunks:
+                evict_if_due(self.groups[self.tables.full_group], self.tables, chunk.sequence)
+
+    def shrink(self, scheduler: Scheduler, keep_prefixes: bool) -> None:
+        """Give back free blocks and the cached ones past the idle cap. Without `keep_prefixes`, all that is idle."""
+        for pool, memory in zip(self.tables.pools + self.tables.swap_pools, self.groups + self.swaps, strict=True):
+            keep = pool.max_cached if keep_prefixes else 0
+            spare = len(pool.free) + max(0, len(pool.cached) - keep)
+            if spare and (not keep_prefixes or memory.world.first(spare * memory.block_bytes > SLACK_BYTES)):
+                if moved := scheduler.compact(pool, keep):
+                    memory.copy_to(memory, list(moved), list(moved.values()))
+                memory.resize(pool.size)

@@ -1,0 +1,227 @@
+"""Runs the steps that the scheduler plans: it owns the KV cache, and retries in halves when memory runs out."""
+
+from collections import abc
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from hf_paged.core.blocks import FULL, CacheSpec, ceil_div
+from hf_paged.core.scheduler import Scheduler
+from hf_paged.core.types import Chunk, SequenceGroup
+from hf_paged.engine.cuda.graphs import DecodeGraphs
+from hf_paged.engine.forward_batch import BatchKey, build_batch
+from hf_paged.engine.memory.budget import Account
+from hf_paged.engine.memory.capacity import Capacity
+from hf_paged.engine.memory.kv_cache import KVCache
+from hf_paged.engine.memory.layer_group import Layer
+from hf_paged.engine.memory.virtual import VirtualKVCache
+from hf_paged.engine.ranks import World
+from hf_paged.errors import is_out_of_memory
+from hf_paged.options import Options
+
+T = TypeVar("T")
+R = TypeVar("R")
+Chunks = tuple[Chunk, ...]
+
+MAX_BATCH_TOKENS = {"cpu": 512}
+MAX_BATCH_TOKENS_ELSEWHERE = 4096
+OVERLAPPED_DEVICES = {"cuda"}  # where the host plans the next step while this one still runs
+PATIENCE = 32  # runs without a failure, after which the limit doubles at each run
+CAPPED_STEPS = 256  # after which the pool may grow again, as what took the memory may be gone
+MAX_RESTARTS = 3  # with no logits in between
+
+
+class ModelRunner:
+    def __init__(
+        self, layers: abc.Sequence[Layer], options: Options, account: Account, world: World, use_graphs: bool = True
+    ) -> None:
+        self.layers, self.options, self.account, self.world = layers, options, account, world
+        kinds = tuple(dict.fromkeys(layer.kind for layer in layers))
+        kv_budget = options.kv_budget if FULL in kinds else None  # a window keeps within the budget by itself
+        self.spec = CacheSpec(options.tokens_per_block, kinds, options.num_blocks, kv_budget)
+        self.kv_cache = self._new_kv_cache()
+        self.devices = list(dict.fromkeys(layer.spec.device for layer in layers))
+        device, is_alone = self.devices[0], len(self.devices) == world.size == 1
+        self.max_batch_tokens = options.max_batch_tokens or MAX_BATCH_TOKENS.get(
+            device.type, MAX_BATCH_TOKENS_ELSEWHERE
+        )
+        self.pressure = MemoryPressure(account, self.max_batch_tokens, options.running_limit)
+        self.overlaps = is_alone and device.type in OVERLAPPED_DEVICES
+        can_capture = is_alone and device.type == "cuda" and all(layer.backend.capturable for layer in layers)
+        self.graphs = DecodeGraphs(device) if use_graphs and can_capture else None
+        self._scratch: dict[object, Any] = {}
+        # Sums for a least-squares fit of the seconds per token. Large steps count most, and a recomputation is one.
+        self._token_seconds, self._squared_tokens = 0.0, 0
+
+    @property
+    def capacity(self) -> Capacity:
+        return Capacity(self.spec, self.options, [memory.allocation.unit for memory in self.kv_cache.groups])
+
+    def run(self, chunks: Chunks, pending: Tensor | None = None, num_queued: int = 0) -> Tensor:
+        """Compute the chunks, and return the wanted logits. `pending` has the tokens that placeholders stand for."""
+        batch_key = cast(BatchKey, chunks[0].group.batch_key)
+
+        def forward(part: Chunks) -> Tensor:
+            self.world.agree(
+                "the tokens of a step", lambda: [(c.sequence.tokens[c.start : c.end], c.start) for c in part]
+            )
+            with self.world.bounded():
+                if self.graphs is not None:
+                    logits = self.graphs.replay(batch_key, part, self.kv_cache, pending, num_queued)
+                    if logits is not None:
+                        return logits
+                return batch_key.run(build_batch(part, self.kv_cache, self._scratch, pending))
+
+        # A chunk reads only what earlier ones have written, and writing it again does no harm.
+        parts = self.pressure.forwards.run(forward, chunks, self._note_out_of_memory, _num_tokens, _split_chunks)
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def in_parts(self, choose: Callable[[abc.Sequence[T]], R], rows: abc.Sequence[T]) -> list[R]:
+        """Work on the logits of some rows, a part of them at a time if memory is short."""
+        return self.pressure.choices.run(choose, rows, lambda _: self.pressure.cap_pool(), len, halves)
+
+    def record_time(self, chunks: Chunks, seconds: float) -> None:
+        tokens = _num_tokens(chunks)
+        self._token_seconds += tokens * seconds
+        self._squared_tokens += tokens * tokens
+
+    def should_swap(self, group: SequenceGroup) -> bool:
+        """Say whether a preempted group is swapped out rather than recomputed. "auto" measures both costs."""
+        if self.options.preemption != "auto":
+            return self.options.preemption == "swap"
+        kv_cache, lengths = self.kv_cache, [sequence.num_computed for sequence in group.sequences]
+        moved_bytes = 2 * sum(map(self.spec.blocks_for, lengths)) * kv_cache.block_bytes
+        swapping = moved_bytes * kv_cache.swap_seconds / max(1, kv_cache.swapped_bytes)
+        recomputing = sum(lengths) * self._token_seconds / max(1, self._squared_tokens)
+        return self.world.first(not kv_cache.swapped_bytes or swapping < recomputing)  # the first swap measures
+
+    def trim(self, scheduler: Scheduler) -> None:
+        """Give back the memory that an idle engine has no use for, and forget that memory ran out."""
+        self._scratch.clear()
+        self.pressure.reset()
+        if self.graphs is not None:
+            self.graphs.retry_deferred()
+        self.kv_cache.shrink(scheduler, keep_prefixes=True)
+        for memory in self.kv_cache.groups:
+            memory.grows_exactly = False
+
+    def release(self, scheduler: Scheduler) -> None:
+        """Give back all memory that no sequence holds."""
+        self._clear()
+        self.kv_cache.shrink(scheduler, keep_prefixes=False)
+
+    def restart(self) -> None:
+        """Go on with an empty KV cache."""
+        self._clear()
+        for memory in self.kv_cache.groups + self.kv_cache.swaps:
+            memory.resize(0)
+        self.kv_cache = self._new_kv_cache()
+
+    def _clear(self) -> None:
+        self._scratch.clear()
+        if self.graphs is not None:
+            self.graphs.clear()
+
+    def _new_kv_cache(self) -> KVCache:
+        kind = VirtualKVCache if self.layers[0].backend.contiguous_sequences else KVCache
+        return kind(self.layers, self.spec, self.account, self.world, self.options.prefix_cache)
+
+    def _note_out_of_memory(self, error: Exception) -> None:
+        self.world.report(error)
+        self.pressure.cap_pool()
+
+
+def _num_tokens(chunks: Chunks) -> int:
+    return sum(chunk.end - chunk.start for chunk in chunks)
+
+
+def _split_chunks(chunks: Chunks) -> tuple[Chunks, Chunks]:
+    """Split a step at its middle token."""
+    first, second, room = [], [], ceil_div(_num_tokens(chunks), 2)
+    for chunk in chunks:
+        middle = min(chunk.end, chunk.start + room)
+        room -= middle - chunk.start
+        if middle > chunk.start:
+            first.append(chunk._replace(end=middle, num_logits=max(0, chunk.num_logits - (chunk.end - middle))))
+        if middle < chunk.end:
+            second.append(chunk._replace(start=middle, num_logits=min(chunk.num_logits, chunk.end - middle)))
+    return tuple(first), tuple(second)
+
+
+def halves(items: abc.Sequence[T]) -> tuple[abc.Sequence[T], abc.Sequence[T]]:
+    middle = (len(items) + 1) // 2
+    return items[:middle], items[middle:]
+
+
+class Backoff:
+    """Retries work that runs out of memory in halves, and remembers for a while what size fits."""
+
+    def __init__(self, full: int) -> None:
+        self.full = full
+        self.reset()
+
+    def reset(self) -> None:
+        self.limit, self._good_runs = self.full, 0
+
+    def run(
+        self,
+        work: Callable[[T], R],
+        whole: T,
+        on_failure: Callable[[Exception], None],
+        size: Callable[[T], int],
+        split: Callable[[T], tuple[T, T]],
+    ) -> list[R]:
+        """Return the results of `work` on consecutive parts of `whole`. It must bear being repeated."""
+        results, parts = [], [whole]
+        while parts:
+            part = parts.pop()
+            if size(part) <= self.limit:
+                try:
+                    results.append(work(part))
+                    continue
+                except Exception as error:
+                    if size(part) == 1 or not is_out_of_memory(error):
+                        raise
+                    on_failure(error)
+                self.limit, self._good_runs = (size(part) + 1) // 2, 0
+            parts += reversed(split(part))
+        self._good_runs += 1
+        if self._good_runs > PATIENCE:
+            self.limit = min(self.full, 2 * self.limit)
+        return results
+
+
+class MemoryPressure:
+    """The limits that running out of memory has set. They lift again as steps succeed."""
+
+    def __init__(self, account: Account, max_tokens: int, max_rows: int) -> None:
+        self.account = account
+        self.forwards = Backoff(max_tokens)
+        self.choices = Backoff(max_rows)  # of rows whose next tokens are chosen together
+        self._capped_steps = self._restarts = 0
+
+    def cap_pool(self, share: float = 1.0) -> None:
+        self.account.stop_growing(share)
+        self._capped_steps = CAPPED_STEPS
+
+    def uncap_pool(self) -> None:
+        self.account.ceilings, self._capped_steps = {}, 0
+
+    def may_restart(self) -> bool:
+        """For work that cannot be split further: whether to try it again from an empty pool."""
+        self._restarts = (self._restarts + 1) % (MAX_RESTARTS + 1)
+        return bool(self._restarts)
+
+    def note_progress(self) -> None:
+        self._restarts = 0
+        if self.account.ceilings:
+            self._capped_steps = (self._capped_steps or CAPPED_STEPS) - 1  # a failed growth caps the pool by itself
+            if not self._capped_steps:
+                self.uncap_pool()
+
+    def reset(self) -> None:
+        self.forwards.reset()
+        self.choices.reset()
+        self.uncap_pool()

@@ -1,0 +1,105 @@
+"""Prompts to tokens, and tokens to text."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+Chat = list[dict[str, Any]]
+Prompt = str | Chat
+MEDIA = re.compile("(input_)?(image|audio|video)(s|_url)?")
+
+
+def as_list(values: Any) -> Any:
+    """NumPy, Arrow and pandas columns become lists; anything else stays as it is."""
+    if hasattr(values, "to_pylist"):
+        return values.to_pylist()
+    if hasattr(values, "tolist") and not isinstance(values, str):
+        return values.tolist()
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping) else values
+
+
+def is_single(value: Any) -> bool:
+    """Whether this is one prompt, good or bad, rather than a list of them."""
+    return not isinstance(value, list) or (bool(value) and all(isinstance(item, Mapping) for item in value))
+
+
+def checked(prompt: Any, where: str) -> Prompt:
+    prompt = as_list(prompt)
+    if isinstance(prompt, str):
+        return str(prompt)
+    if isinstance(prompt, list) and prompt and all(isinstance(m, Mapping) and m.get("role") for m in prompt):
+        # Arrow gives every message the keys of all the others, as None.
+        chat = [{key: as_list(value) for key, value in message.items() if value is not None} for message in prompt]
+        if kind := next(filter(None, map(_other_media, chat)), None):
+            raise ValueError(
+                f"{where} has a message with {kind!r} in it, but a TextGenerator takes text alone. Use the model's "
+                "processor with generate, or an image-text-to-text pipeline"
+            )
+        if all(len(message) > 1 for message in chat):
+            return chat
+    found = "None" if prompt is None else f"{type(prompt).__name__} {prompt!r:.80}"
+    raise TypeError(
+        f"{where} is {found}, but a prompt is a string or a list of messages with a 'role' and a 'content'. Filter "
+        "such rows out, or convert them"
+    )
+
+
+def _other_media(message: dict[str, Any]) -> str | None:
+    """Name an image, audio or video in a message. A chat template would drop it, or leave only its placeholder."""
+    content = message.get("content")
+    for part in [message, *(content if isinstance(content, list) else [content])]:
+        if isinstance(part, Mapping):
+            given = [key for key, value in part.items() if value is not None and (type(value) is not list or value)]
+            if name := next((name for name in (part.get("type"), *given) if MEDIA.fullmatch(str(name))), None):
+                return str(name)
+        elif not isinstance(part, str | int | float | None):
+            return type(part).__name__
+    return None
+
+
+def encode(
+    tokenizer: PreTrainedTokenizerBase, prompt: Prompt, where: str, chat_template_kwargs: Mapping[str, Any]
+) -> list[int]:
+    try:
+        if isinstance(prompt, str):
+            prompt.encode()  # a lone surrogate gets a clearer error here than from the tokenizer
+            tokens = tokenizer(prompt)["input_ids"]
+        else:
+            prefilled = chat_template_kwargs.get("continue_final_message", prompt[-1]["role"] == "assistant")
+            settings = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+            settings |= {**chat_template_kwargs, "tokenize": True, "return_dict": True}
+            tokens = tokenizer.apply_chat_template(prompt, **settings)["input_ids"]
+    except Exception as error:
+        raise ValueError(f"{where} cannot be tokenized: {error}") from error
+    if not tokens and tokenizer.bos_token_id is None:
+        raise ValueError(f"{where} is empty, and the tokenizer has no BOS token to start from: filter such rows out")
+    return list(tokens) or [tokenizer.bos_token_id]
+
+
+def decode(tokenizer: PreTrainedTokenizerBase, tokens: list[int]) -> str:
+    return str(tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+
+class PieceDecoder:
+    """Gives text as it becomes final: a character that spans several tokens is held back until it is whole."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        self._window: list[int] = []  # the last piece's tokens, which decide the spacing of the next, and the new ones
+        self._num_sent = 0
+
+    def push(self, token: int) -> str:
+        self._window.append(token)
+        piece = self.rest()
+        if not piece or piece.endswith("\ufffd"):
+            return ""
+        del self._window[: self._num_sent]
+        self._num_sent = len(self._window)
+        return piece
+
+    def rest(self) -> str:
+        """Return the text that is being held back."""
+        sent = decode(self._tokenizer, self._window[: self._num_sent])
+        return decode(self._tokenizer, self._window)[len(sent) :]

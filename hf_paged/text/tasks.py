@@ -1,0 +1,160 @@
+"""Runs the work of the text API: on the caller's thread, or for asyncio on one thread that all its calls share.
+
+A *task* is a generator. It yields a `Handle` when it needs a step of the engine, and an `Output` for its caller. It
+yields `WILL_BLOCK` before it calls Transformers' own loop, which no other task can share a thread with.
+"""
+
+import asyncio
+import threading
+from collections.abc import AsyncGenerator, Callable, Generator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from hf_paged.engine.engine import Engine, Handle
+from hf_paged.engine.turns import call_after_fork
+from hf_paged.patches.generate.progress import cancellable
+from hf_paged.patches.runtime import RouteTaken, Runtime
+
+T = TypeVar("T")
+
+# Python waits for an executor's threads before it runs `atexit` functions. This hook comes before that wait.
+_exiting = threading.Event()
+threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
+
+
+class Signal(Enum):
+    WILL_BLOCK = auto()
+    PAUSE = auto()  # nothing to tell yet, but the task may be cancelled here
+    END = auto()
+
+
+class Output(NamedTuple, Generic[T]):
+    value: T
+    runtime: Runtime | None = None
+    taken: RouteTaken = RouteTaken()
+
+    def receive(self) -> T:
+        """Return the value, and let `stats` on this thread show the route that made it."""
+        if self.runtime is not None:
+            self.runtime.last_call.taken = self.taken
+        return self.value
+
+
+Task = Generator[Handle | Signal | Output[T], None, None]
+
+
+def run(task: Task[T]) -> Generator[T, None, None]:
+    """Yield a task's outputs. The reader's thread runs the steps."""
+    with closing(task):
+        while isinstance(output := _next_output(task), Output):
+            yield output.receive()
+
+
+def _next_output(task: Task[T], check: Callable[[], None] = lambda: None) -> Output[T] | Signal:
+    for item in task:
+        check()
+        if isinstance(item, Output):
+            return item
+        if isinstance(item, Handle):
+            item.step()
+    return Signal.END
+
+
+@dataclass(eq=False)
+class _AsyncCall:
+    task: Task[Any]
+    is_cancelled: bool = False
+
+    def check(self, *_: object) -> None:
+        if self.is_cancelled or _exiting.is_set():
+            raise CancelledError
+
+    def run_blocking(self) -> Output[Any] | Signal:
+        return cancellable(lambda: _next_output(self.task, self.check), self.check)
+
+
+class AsyncDriver:
+    """Runs one `TextGenerator`'s async calls on a worker thread, with one engine step for all of them."""
+
+    def __init__(self) -> None:
+        self._renew()
+        call_after_fork(self._renew)
+
+    def _renew(self) -> None:
+        self._executor = ThreadPoolExecutor(1, "hf_paged")
+        self._lock = threading.Lock()
+        self._awaited: dict[
+            _AsyncCall, Future[Output[Any] | Signal]
+        ] = {}  # the calls whose next output somebody awaits
+        self._is_driving = False
+
+    async def run(self, task: Task[T]) -> AsyncGenerator[T, None]:
+        """Yield a task's outputs. Once this is closed or cancelled, the task has let go of its blocks."""
+        call, own_thread = _AsyncCall(task), None
+        output: Output[T] | Signal = Signal.PAUSE
+        try:
+            while output is not Signal.END:
+                output = await asyncio.wrap_future(
+                    own_thread.submit(call.run_blocking) if own_thread else self._request_output(call)
+                )
+                if isinstance(output, Output):
+                    yield output.receive()
+                elif output is Signal.WILL_BLOCK:
+                    own_thread = ThreadPoolExecutor(1, "hf_paged.blocking")
+        finally:
+            call.is_cancelled = True
+            if output is not Signal.END and not _exiting.is_set():
+                closed: Future[Any] = own_thread.submit(task.close) if own_thread else self._request_output(call)
+                await asyncio.shield(asyncio.wrap_future(closed))
+            if own_thread:
+                own_thread.shutdown(wait=False)
+
+    def _request_output(self, call: _AsyncCall) -> Future[Output[Any] | Signal]:
+        future: Future[Output[Any] | Signal] = Future()
+        future.set_running_or_notify_cancel()  # so that only `is_cancelled` ends a call
+        with self._lock:
+            self._awaited[call] = future
+            if not self._is_driving:
+                self._executor.submit(self._drive)
+                self._is_driving = True
+        return future
+
+    def _drive(self) -> None:
+        while not _exiting.is_set():
+            with self._lock:
+                awaited = list(self._awaited.items())
+                self._is_driving = bool(awaited)
+            if not awaited:
+                return
+            waiting: dict[Engine, tuple[Handle, _AsyncCall, Future[Any]]] = {}
+            for call, future in awaited:
+                if handle := self._resume(call, future):
+                    waiting.setdefault(handle.engine, (handle, call, future))
+            for handle, call, future in waiting.values():
+                try:
+                    handle.step()
+                except BaseException as error:
+                    self._answer(call, future).set_exception(error)
+
+    def _resume(self, call: _AsyncCall, future: Future[Output[Any] | Signal]) -> Handle | None:
+        """Run a task until it needs a step, or has something for its caller."""
+        try:
+            if call.is_cancelled:
+                call.task.close()
+            item = next(call.task, Signal.END)
+        except BaseException as error:
+            self._answer(call, future).set_exception(error)
+            return None
+        if isinstance(item, Handle):
+            return item
+        self._answer(call, future).set_result(item)
+        return None
+
+    def _answer(self, call: _AsyncCall, future: Future[T]) -> Future[T]:
+        with self._lock:
+            if self._awaited.get(call) is future:  # or else it has been cancelled, and waits to be closed
+                del self._awaited[call]
+        return future

@@ -1,0 +1,1 @@
+"""`PagedCache`. No code outside this package touches its state."""

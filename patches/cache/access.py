@@ -1,0 +1,101 @@
+"""All that the rest of hf_paged does with a `PagedCache`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeGuard, TypeVar
+
+import torch
+from torch import Tensor
+
+from hf_paged.engine.engine import Engine
+from hf_paged.engine.rows import ForcedRows
+from hf_paged.errors import PagedError
+from hf_paged.patches.cache.layer import PagedLayer
+from hf_paged.patches.cache.paged_cache import STALE, PagedCache
+from hf_paged.patches.compat import CACHE
+from hf_paged.patches.model.packed import token_mask, unpad
+from hf_paged.patches.runtime import PreparedModel, Runtime
+
+T = TypeVar("T")
+
+USED = "the cache has been used by the model's own attention. Start a new cache to use the kernels again"
+
+
+class CacheFacts(NamedTuple):
+    """What the choice of a route needs to know."""
+
+    runtime: Runtime
+    why_gathered: str | None  # set if only the model's own attention can read it
+    mask: Tensor  # the columns that are tokens, while it is in place
+    engine: Engine | None  # that holds its rows
+    in_generate: PreparedModel | None  # on route `lockstep`: the model as the call found it
+
+
+def is_cache_of(cache: object, model: object) -> TypeGuard[PagedCache]:
+    return isinstance(cache, PagedCache) and cache._runtime.model is model
+
+
+def facts_of(cache: PagedCache) -> CacheFacts:
+    rows = cache._rows
+    is_used = rows is None and any(isinstance(layer, PagedLayer) and layer.is_initialized for layer in cache.layers)
+    why_gathered = cache._gathers_for or (USED if is_used else None)
+    return CacheFacts(cache._runtime, why_gathered, cache._mask, rows.engine if rows else None, cache._in_generate)
+
+
+def cache_of_output(runtime: Runtime, prepared: PreparedModel, sequences: Tensor, prompt_mask: Tensor) -> PagedCache:
+    """Build the cache that `generate` returns. As stock's, it lacks the last column, and has the padding after EOS."""
+    num_new = sequences.shape[1] - 1 - prompt_mask.shape[1]
+    mask = torch.cat([prompt_mask, prompt_mask.new_ones(len(prompt_mask), num_new)], dim=1)
+    cache = PagedCache(runtime)
+    rows = cache._adopt(prepared, unpad(sequences[:, :-1], mask), mask)
+    for sequence, length in zip(rows.sequences, prompt_mask.sum(1).tolist(), strict=True):
+        sequence.num_prompt_tokens = min(length, len(sequence.tokens))  # a KV budget replays evictions from here
+    return cache
+
+
+def run_in_generate(cache: PagedCache, prepared: PreparedModel | None, reason: str | None, loop: Callable[[], T]) -> T:
+    """Run a decoding loop that reads the cache in place or, with no `prepared` model, gathered for `reason`."""
+    try:
+        cache._in_generate = prepared
+        cache._gathers_for = None if prepared else reason
+        return loop()
+    finally:
+        cache._in_generate = None
+
+
+def start_gathering(cache: PagedCache, reason: str | None) -> None:
+    cache._gathers_for = reason
+    cache._start_gathering()
+
+
+def forward_in_place(cache: PagedCache, prepared: PreparedModel, arguments: dict[str, Any]) -> Any:
+    """Do a forward of the model on the engine, and return what the model would."""
+    input_ids = arguments["input_ids"]
+    count, new = input_ids.shape
+    mask = token_mask(arguments.get("attention_mask"), count, cache._mask.shape[1] + new)
+    logits = _extend(cache, prepared, input_ids, mask, min(arguments.get("logits_to_keep") or new, new))
+    output = prepared.packed.output_type(logits=logits, **{CACHE: cache})
+    return output.to_tuple() if arguments.get("return_dict") is False else output
+
+
+def _extend(cache: PagedCache, prepared: PreparedModel, input_ids: Tensor, mask: Tensor, num_kept: int) -> Tensor:
+    """Add columns, and return the logits of the last `num_kept`. Those of padding are zero."""
+    tokens = unpad(input_ids, mask[:, cache._mask.shape[1] :])
+    if cache._rows is None:
+        rows = ForcedRows.of(prepared.engine, prepared.salt, [[] for _ in tokens])
+    else:
+        rows, lengths = cache._rows, cache._mask.sum(1).tolist()
+        if [len(sequence.tokens) for sequence in rows.sequences] != lengths:  # a forward was interrupted
+            rows.truncate(lengths)
+        if cache._state != prepared.state:
+            cache._state = STALE
+            rows.forbid_recomputing(PagedError(STALE))
+    kept = mask[:, -num_kept:]
+    # Within `generate` the model is checked once, and after the prompt the user's callbacks run, and may edit it.
+    is_checked = prepared.may_share_prefixes if cache._in_generate is None else input_ids.shape[1] > 1
+    extended = rows.extend(prepared.batch_key, tokens, kept.sum(1).tolist(), publishes=is_checked)
+    cache._rows, cache._state = rows, cache._state or prepared.state
+    cache._set_mask(mask)
+    logits = torch.cat([logits for logits in extended if logits is not None])
+    if kept.all():
+        return logits.view(*kept.shape, -1)
+    return logits.new_zeros(*kept.shape, logits.shape[1]).index_put_((kept.to(logits.device),), logits)

@@ -1,0 +1,146 @@
+"""`PagedCache`: a Transformers cache whose KV lives in the pool.
+
+It is in one of two states. *In place*, each row is a sequence of the engine, and the paged kernel reads it. *Gathered*,
+each layer hands padded tensors to the model's own attention. The first forward that needs the second switches it over,
+by running its tokens through the model once more.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from hf_paged.engine.memory.gathered import GatheredRows
+from hf_paged.engine.rows import ForcedRows
+from hf_paged.errors import PagedError, Refusal, UnsupportedError
+from hf_paged.patches.cache.layer import PagedLayer, cropped_length, row_numbers
+from hf_paged.patches.compat import CACHE
+from hf_paged.patches.model.packed import padded_positions, unpad
+from hf_paged.patches.model.view import without_hooks
+from hf_paged.patches.runtime import PreparedModel, Runtime, require_runtime
+
+STALE = (
+    "this cache has to recompute its KV, but the model's weights, adapters, hooks or autocast state have changed since "
+    "it was filled. Start a new cache, or use a DynamicCache to carry KV across such a change"
+)
+
+
+class PagedCache(DynamicCache):
+    """A cache for `generate` and for hand-written loops on an enabled model. Its blocks are freed with it."""
+
+    def __init__(self, model: Any) -> None:
+        self._runtime = model if isinstance(model, Runtime) else require_runtime(model)
+        super().__init__(config=self._runtime.model.config.get_text_config(decoder=True))
+        owner = object()
+        for index, layer in enumerate(self.layers):
+            if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
+                rows = GatheredRows(self._runtime.gathered, owner, index, getattr(layer, "sliding_window", None))
+                self.layers[index] = PagedLayer(self, rows)
+        self._rows: ForcedRows | None = None
+        self._mask = torch.empty(0, 0, dtype=torch.bool, device="cpu")  # the columns that are tokens, while in place
+        self._state: Any = None  # of the model that filled it; STALE once that was more than one
+        self._in_generate: PreparedModel | None = None  # on route `lockstep`: the model as the call found it
+        self._gathers_for: str | None = None  # why it takes route `cache`, once it does
+
+    # What DynamicCache does
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if self._rows is None:
+            return super().crop(tokens_to_remove)
+        self._set_mask(self._mask[:, : cropped_length(self._mask.shape[1], tokens_to_remove)])
+        self._rows.truncate(self._mask.sum(1).tolist())
+        if not self._mask.shape[1]:
+            self.reset()
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        if self._rows is None:
+            return super().reorder_cache(beam_idx)
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self._rows is None:
+            return super().batch_repeat_interleave(repeats)
+        self.batch_select_indices(torch.arange(len(self._mask)).repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: Any) -> None:
+        if self._rows is None:
+            return super().batch_select_indices(indices)
+        rows = row_numbers(len(self._mask), indices)
+        self._rows.select(rows)
+        self._set_mask(self._mask[rows])
+
+    def reset(self) -> None:
+        if self._rows is not None:
+            self._rows.close()
+        self._rows = self._state = self._gathers_for = None
+        self._set_mask(self._mask[:0, :0])
+        super().reset()
+        self._runtime.gathered.shrink()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
+        clone, owner = object.__new__(type(self)), object()
+        clone.__dict__.update(vars(self), _in_generate=None)
+        clone.layers = [
+            layer.fork(clone, owner) if isinstance(layer, PagedLayer) else copy.deepcopy(layer, memo)
+            for layer in self.layers
+        ]
+        clone._rows = self._rows and self._rows.copy()
+        return clone
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """It pickles as the `DynamicCache` with the same content."""
+        source = copy.deepcopy(self)
+        plain = DynamicCache(config=self._runtime.model.config.get_text_config(decoder=True))
+        for index, layer in enumerate(source.layers):
+            if not isinstance(layer, PagedLayer):
+                plain.layers[index] = layer
+            elif layer.get_seq_length():
+                plain.layers[index].update(layer.keys, layer.values)
+                if layer.is_sliding:
+                    plain.layers[index].cumulative_length = layer.get_seq_length()
+        return DynamicCache, (), vars(plain)
+
+    # In place
+
+    def _adopt(self, prepared: PreparedModel, tokens: list[list[int]], mask: Tensor) -> ForcedRows:
+        """Hold these tokens without their KV. It is computed, mostly from the prefix cache, if the cache is used."""
+        self._rows, self._state = ForcedRows.of(prepared.engine, prepared.salt, tokens), prepared.state
+        self._set_mask(mask)
+        return self._rows
+
+    def _set_mask(self, mask: Tensor) -> None:
+        self._mask = mask
+        for layer in self.layers:
+            if isinstance(layer, PagedLayer):
+                layer.length_in_place, layer.is_initialized = mask.shape[1], bool(mask.shape[1])
+
+    def _start_gathering(self) -> None:
+        rows, mask, model = self._rows, self._mask, self._runtime.model
+        if rows is None:
+            return
+        if self._runtime.options.kv_budget:
+            raise UnsupportedError("under kv_budget, a cache has no padded keys and values to give. Drop kv_budget")
+        prepared = self._runtime.prepare(despite_hooks=True)
+        if isinstance(prepared, Refusal) or prepared.state != self._state:
+            raise PagedError(STALE)
+        input_ids = torch.zeros(mask.shape, dtype=torch.long, device="cpu")
+        input_ids[mask] = torch.tensor(
+            [token for sequence in rows.sequences for token in sequence.tokens], device="cpu"
+        )
+        inputs = {"input_ids": input_ids, "attention_mask": mask.long(), "position_ids": padded_positions(mask)}
+        last_only = {"logits_to_keep": 1} if prepared.packed.selects_logits else {}
+        reason = self._gathers_for or "the cache's tensors were read. Start a new cache to use the kernels again"
+        self.reset()
+        self._gathers_for = reason
+        try:
+            with torch.no_grad():
+                device = prepared.packed.layers[0].spec.device
+                inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
+                without_hooks(model)(**inputs, **last_only, **{CACHE: self}, use_cache=True)
+        except BaseException:
+            self.reset()
+            self._adopt(prepared, unpad(input_ids, mask), mask)
+            raise

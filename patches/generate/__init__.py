@@ -1,0 +1,1 @@
+"""The patched `generate`, from its arguments to its result."""

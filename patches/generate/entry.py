@@ -1,0 +1,86 @@
+"""The patched `generate`. Transformers prepares the call; we take over where its decoding loop would start."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
+
+from hf_paged.patches import compat
+from hf_paged.patches.compat import CACHE, LOOPS, shallow_copy
+from hf_paged.patches.generate.continuous import ContinuousCall
+from hf_paged.patches.generate.stock_loop import run_stock_generate, run_stock_loop
+from hf_paged.patches.route import (
+    LOOP_ARGUMENTS,
+    PARAMETERS,
+    GenerateCall,
+    Route,
+    announce,
+    choose_route,
+    prepare_model,
+    refuse_early,
+)
+from hf_paged.patches.runtime import Runtime
+from hf_paged.patches.sharding import run_together
+
+
+def generate(
+    runtime: Runtime, stock: Callable[..., Any], is_custom: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Run one `generate` call on the fastest exact route. `stock` is the `generate` that ours has replaced."""
+    arguments = dict(zip(PARAMETERS, args, strict=False)) | kwargs
+
+    def run() -> Any:
+        refusal = refuse_early(runtime, arguments, is_custom or len(args) >= len(PARAMETERS))
+        if refusal is None:
+            return _run_call(runtime, prepare_call(runtime, args, kwargs))
+        announce(runtime, Route("stock", refusal.reason))
+        return run_stock_generate(runtime, functools.partial(stock, *args), kwargs, arguments)
+
+    return run() if runtime.world.size == 1 else run_together(runtime.world, runtime.model, arguments, run)
+
+
+@torch.no_grad()
+def _run_call(runtime: Runtime, call: GenerateCall) -> Any:
+    route = choose_route(runtime, call, prepare_model(runtime, after_refuse_early=True))
+    announce(runtime, route)
+    if route.name == "continuous" and route.prepared is not None:
+        return ContinuousCall(runtime, route.prepared, call).run()
+    return run_stock_loop(runtime, call, route)
+
+
+def prepare_call(
+    runtime: Runtime, args: tuple[Any, ...], kwargs: dict[str, Any], on_host: bool = False
+) -> GenerateCall:
+    """Let Transformers build the config, the processors and the inputs, and return what it would hand to its loop.
+
+    Preparing a call on a GPU takes a dozen host syncs. `on_host` avoids them, for inputs that are on the host.
+    """
+    model = runtime.model
+
+    def capture(
+        _: Any,
+        input_ids: Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
+        inputs_tensor: Tensor | None = None,
+        **rest: Any,
+    ) -> GenerateCall:
+        loop = LOOPS[generation_config.get_generation_mode(rest.get("assistant_model")).value]
+        for_loop = {name: rest.pop(name) for name in LOOP_ARGUMENTS & set(rest)}
+        if "inputs_tensor" in inspect.signature(getattr(model, loop)).parameters:
+            for_loop["inputs_tensor"] = inputs_tensor
+        cache = rest.pop(CACHE, None)
+        owns_cache = cache is None or all(cache is not value for value in kwargs.values())
+        callbacks = logits_processor, stopping_criteria
+        return GenerateCall(input_ids, *callbacks, generation_config, loop, for_loop, rest, cache, owns_cache)
+
+    stand_in = shallow_copy(model)
+    compat.keep_loop_arguments(stand_in, model)
+    if on_host:  # the device of a model is that of its first parameter
+        stand_in._parameters = {"first": torch.empty(0, dtype=model.dtype, device="cpu"), **model._parameters}
+    return GenerationMixin.generate(stand_in, *args, **kwargs | {"custom_generate": capture})

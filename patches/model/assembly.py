@@ -1,0 +1,138 @@
+"""Builds the model as the engine runs it: a view, surveyed in one short forward, with its backends and fusions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from hf_paged.core.blocks import attention_kind
+from hf_paged.engine.memory.layer_group import Layer
+from hf_paged.kernels.selection import select_backend, select_fusions
+from hf_paged.options import Options
+from hf_paged.patches import compat
+from hf_paged.patches.compat import CACHE
+from hf_paged.patches.model import limits
+from hf_paged.patches.model.audit import Audit
+from hf_paged.patches.model.fingerprint import Placement
+from hf_paged.patches.model.fusion import candidates, fuse
+from hf_paged.patches.model.packed import ATTENTION_NAME, PackedModel, run_view
+from hf_paged.patches.model.shortcut import find_shortcut, with_own_leaves
+from hf_paged.patches.model.survey import NotPageable, Survey
+from hf_paged.patches.model.tracing import tracing
+from hf_paged.patches.model.view import make_view, walk
+from hf_paged.patches.sharding import is_sharded
+
+
+def stock_layers(model: Any) -> list[Any]:
+    return DynamicCache(config=model.config.get_text_config(decoder=True)).layers
+
+
+def assemble(model: Any, options: Options, audit: Audit) -> PackedModel:
+    view = make_view(model, ATTENTION_NAME)
+    applies_softcap = compat.attention_name(model.config.get_text_config(decoder=True)) != "sdpa"
+    input_ids = ordinary_tokens(model, 3)[None].to(input_device(model))
+    positions = torch.arange(3, device=input_ids.device)[None]
+
+    selects = compat.selects_logits(model)
+    is_spread = len({parameter.device for parameter in model.parameters() if not parameter.is_meta}) > 1
+    last = {"logits_to_keep": [1] if is_spread else positions[0, 1:2]} if selects else {}
+    survey, before = Survey(applies_softcap), _random_state(model)
+    swappable = candidates(view)
+    with with_own_leaves(view, swappable) as leaves, tracing([*swappable, *leaves]) as recording:
+        output = audit.run(lambda: run_view(view, survey, input_ids, positions, use_cache=False, **last))
+    if not survey.calls:
+        raise NotPageable("it does not use Transformers' attention interface")
+    # Only in train mode, since another thread's draws would look the same. The audit sees those of foreign code.
+    if is_training(model) and not all(map(torch.equal, before, _random_state(model))):
+        raise NotPageable(
+            "its forward draws random numbers, as dropout does in train mode", "Call model.eval() to generate"
+        )
+
+    def logits_at(cache_length: int) -> Tensor:
+        arguments = {CACHE: _EmptyCache(cache_length), "use_cache": True, **last}
+        return run_view(view, survey.fresh(), input_ids[:, :2], positions[:, :2], **arguments).logits
+
+    max_positions = limits.learned_positions(model)
+    near, far = logits_at(0), logits_at(1 << 20 if max_positions is None else 1)
+    reads_length = not torch.equal(near.nan_to_num(), far.nan_to_num())
+    lengths = survey.limits | limits.exact_lengths(model, survey, stock_layers(model), reads_length)
+
+    size = options.tokens_per_block
+    layers = tuple(_layer(survey, index, options) for index in range(len(survey.layers)))
+    # Fusions are chosen by timing, so ranks might round differently.
+    uniform = len({(layer.backend, layer.spec.device) for layer in layers}) == 1 and not is_sharded(model)
+    shortcut = None
+    if uniform and (fusions := select_fusions(layers[0].backend, layers[0].spec, size)):
+        fused = fuse(view, recording, leaves, survey, fusions)
+        if selects and not reads_length and not is_spread:
+            inputs = input_ids, positions, positions[0, 1:2]
+            shortcut = find_shortcut(view, recording, leaves, fused, inputs, output.logits)
+    vocab_size = _embeddings(model).shape[0]
+    return PackedModel(
+        view,
+        tuple(survey.calls),
+        layers,
+        lengths,
+        vocab_size,
+        max_positions,
+        selects,
+        is_spread,
+        type(output),
+        shortcut,
+        Placement(walk(model)),
+        compat.configs_that_switch_experts(model, view),
+    )
+
+
+def _layer(survey: Survey, index: int, options: Options) -> Layer:
+    spec, window = survey.layers[index]
+    scorings = [call.scoring for call in survey.calls if call.layer == index]
+    softcap, sinks = any(s.softcap for s in scorings), any(s.sinks is not None for s in scorings)
+    backend = select_backend(options.backend, spec, options.tokens_per_block, window, softcap=softcap, sinks=sinks)
+    return Layer(spec, backend, attention_kind(window))
+
+
+class _EmptyCache(DynamicCache):
+    """Holds nothing, but claims a length."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self.length = length
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return keys, values
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.length
+
+
+def ordinary_tokens(model: Any, count: int) -> Tensor:
+    """Ordinary token ids, the same on every run."""
+    configs = (model.config, model.config.get_text_config(decoder=True))
+    special = {v for c in configs for name, v in vars(c).items() if "token_i" in name and isinstance(v, int)}
+    ordinary = [token for token in range(min(_embeddings(model).shape[0], 2000)) if token not in special]
+    picks = torch.randint(len(ordinary), (count,), generator=torch.Generator().manual_seed(0), device="cpu")
+    return torch.tensor(ordinary, device="cpu")[picks]
+
+
+def _embeddings(model: Any) -> Tensor:
+    """The table of token embeddings, also within a user's wrapper."""
+    return next(module.weight for module in model.get_input_embeddings().modules() if hasattr(module, "weight"))
+
+
+def input_device(model: Any) -> torch.device:
+    device = _embeddings(model).device
+    return torch.device("cpu") if device.type == "meta" else device
+
+
+def is_training(model: nn.Module) -> bool:
+    return any(module.training for module in model.modules())
+
+
+def gpus(model: nn.Module) -> list[torch.device]:
+    return list({parameter.device for parameter in model.parameters() if parameter.is_cuda})
+
+
+def _random_state(model: nn.Module) -> list[Tensor]:
+    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus(model))]

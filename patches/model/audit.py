@@ -1,0 +1,229 @@
+"""Watches a model run: which code it enters, and whether the foreign part of it has side effects."""
+
+import dis
+import logging
+import random
+from collections import deque
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import chain
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from hf_paged.engine.call_watcher import watch_calls
+from hf_paged.patches.model import foreign
+from hf_paged.patches.model.inventory import PLAIN, Code, Inventory
+from hf_paged.patches.model.operators import draws_random_numbers
+from hf_paged.patches.model.survey import NotPageable
+from hf_paged.patches.model.tracing import note_foreign_code
+
+T = TypeVar("T")
+
+# By these, foreign code reports to the world outside.
+OUTPUT_FUNCTIONS = {"print", "write", "writelines", "open", "put", "put_nowait", "send"}
+OUTPUT_MODULES = ("queue", "pickle", "pathlib", "multiprocessing", "asyncio", "socket", "tqdm", "torch.serialization")
+MAX_SAVED_ELEMENTS = 1 << 22  # of a tensor that foreign code might write to
+
+
+class Audit:
+    def __init__(self, model: Inventory) -> None:
+        self.model = model
+        self.code: Code = {}
+        self.classes: dict[type, None] = {}  # whose methods ran
+        self.foreign: dict[CodeType, None] = {}  # of the last run
+        self._given_tensors: set[CodeType] = set()
+        self._noted: dict[int, CodeType] = {}  # the libraries' code that needs no second look
+        self._saved: list[tuple[Any, Any]] = []
+        self._saved_ids: set[int] = set()
+        self._opaque: FrameType | None = None
+        self.culprit: CodeType | None = None
+        self._refusal: NotPageable | None = None
+
+    @property
+    def has_foreign_code(self) -> bool:
+        return self.culprit is not None
+
+    def takes_tensors(self, code: CodeType) -> bool:
+        return code in self._given_tensors
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Run a forward. If foreign code leaves a trace, that is undone, and the model is refused."""
+        self.foreign, self._saved, self._saved_ids, self._opaque = {}, [], set(), None
+        generators = [(read, write, read()) for read, write in _generators(self.model)]
+        try:
+            return watch_calls(work, self._on_event)
+        finally:
+            if any([_restore(*saved) for saved in self._saved]):
+                self._refusal = self._refusal or _side_effects(self.culprit)
+            self._saved = []
+            for read, write, state in generators if self.foreign else ():
+                if _listed(read()) != _listed(state):
+                    write(state)
+                    self._refusal = self._refusal or draws_random_numbers(list(self.foreign)[-1])
+            if self._refusal is not None:
+                raise self._refusal
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self._opaque is not None:
+            if event == "return" and frame is self._opaque:
+                self._opaque = None
+            elif event == "call" and frame.f_code is logging.Logger._log.__code__:
+                self._refuse_if_called_by_foreign_code(self._opaque)
+        elif event == "call":
+            if id(frame.f_code) not in self._noted:
+                self._enter(frame)
+        elif event == "c_call" and argument.__name__ in OUTPUT_FUNCTIONS and frame.f_code in self.foreign:
+            self._refuse(_side_effects(frame.f_code))
+
+    def _enter(self, frame: FrameType) -> None:
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        if module == "unittest.mock":
+            self._refuse(
+                NotPageable("a part of it is a mock, which records its calls", "Patch it with a plain function")
+            )
+        if module.startswith(OUTPUT_MODULES):
+            self._refuse_if_called_by_foreign_code(frame)
+        if foreign.is_utility(module):
+            self._opaque = frame
+        elif code.co_name == "compile_wrapper" and module.startswith("torch."):
+            if not str(getattr(frame.f_locals.get("fn"), "__module__", None)).startswith("torch.nn.attention"):
+                self._refuse(NotPageable("a function in its forward is compiled", "Leave out torch.compile there"))
+            self._opaque = frame  # Transformers compiles FlexAttention
+        elif foreign.is_foreign_code(code, frame.f_globals):
+            self._enter_foreign(frame)
+        elif module.startswith("hf_paged."):
+            self._noted[id(code)] = code
+        else:
+            self._noted[id(code)], self.code[code] = code, frame.f_globals
+            if code.co_argcount and code.co_varnames[0] == "self":
+                self.classes[type(frame.f_locals["self"])] = None
+
+    def _enter_foreign(self, frame: FrameType) -> None:
+        code, variables = frame.f_code, dict(frame.f_locals)
+        if code.co_name == "__del__" or any(map(_is_aside, variables.values())):
+            self._opaque = frame
+            return
+        self.code[code], self.culprit = frame.f_globals, code
+        note_foreign_code()
+        if code not in self.foreign:
+            if _assigns_outer_variables(code):
+                self._refuse(_side_effects(code))
+            self._save(lambda state: state.add_globals(code, frame.f_globals))
+        arguments = [value for name, value in variables.items() if name not in code.co_freevars]
+        self.foreign[code] = None
+        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(arguments)):
+            self._given_tensors.add(code)
+        # An argument may be changed at will, unless it outlives the forward.
+        lasting = [value for value in arguments if isinstance(value, nn.Module) or id(value) in self.model.seen]
+        for value in (*lasting, *(variables[name] for name in code.co_freevars if name in variables)):
+            if id(value) not in self._saved_ids:
+                self._saved_ids.add(id(value))
+                self._save(lambda state: state.add(value))  # noqa: B023
+
+    def _save(self, reach: Callable[[Inventory], None]) -> None:
+        state = Inventory(self.code, enters_children=False)
+        reach(state)
+        if state.has_thread_state and self.culprit is not None:
+            cause = f"{self.culprit.co_qualname} reads a thread's own state, and one thread runs the rows of all"
+            self._refuse(NotPageable(cause, "Keep that state in an ordinary attribute"))
+        # Library modules that it merely calls may update themselves, as rotary embeddings do.
+        library = [module for module in state.modules[1:] if not foreign.is_foreign_class(type(module))]
+        exempt = {id(table) for module in library for table in (vars(module), module._buffers)}
+        buffers = [
+            tensor for module in state.modules if id(module._buffers) not in exempt for tensor in module.buffers(False)
+        ]
+        for target in (*state.containers, *state.tensors, *buffers, *state.arrays):
+            if id(target) not in exempt and ~id(target) not in self._saved_ids:
+                self._saved_ids.add(~id(target))
+                self._saved.append((target, _copy(target)))
+
+    def _refuse_if_called_by_foreign_code(self, frame: FrameType) -> None:
+        if frame.f_back is not None and frame.f_back.f_code in self.foreign:
+            self._refuse(_side_effects(frame.f_back.f_code))
+
+    def _refuse(self, refusal: NotPageable) -> None:
+        """Raised from the profile function, this stops the code before it has done anything."""
+        self._refusal = self._refusal or refusal
+        raise refusal
+
+
+def _generators(model: Inventory) -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """How to read and write the state of each global random generator."""
+    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    return [
+        (random.getstate, random.setstate),
+        (np.random.get_state, np.random.set_state),
+        (torch.get_rng_state, torch.set_rng_state),
+        *((partial(torch.cuda.get_rng_state, gpu), partial(torch.cuda.set_rng_state, device=gpu)) for gpu in gpus),
+    ]
+
+
+def _listed(state: Any) -> list[Any]:
+    return [part.tolist() if hasattr(part, "tolist") else part for part in (state if type(state) is tuple else [state])]
+
+
+def _is_aside(argument: Any) -> bool:
+    """A signal handler is given a frame, and a device's own implementation of an operator is given that operator."""
+    kind = type(argument)
+    return kind is FrameType or (issubclass(kind, torch._ops.OpOverload) and argument.namespace == "aten")
+
+
+def _side_effects(code: CodeType | None) -> NotPageable:
+    return NotPageable(
+        f"{code.co_qualname if code else 'its code'} keeps or reports something as it runs, and must see the batch "
+        "as you gave it",
+        "Take that code out while you generate",
+    )
+
+
+@cache
+def _assigns_outer_variables(code: CodeType) -> bool:
+    return any(
+        each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL")
+        or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
+        for each in dis.get_instructions(code)
+    )
+
+
+def _copy(target: Any) -> Any:
+    if isinstance(target, Tensor):
+        is_small = type(target) is Tensor and target.numel() <= MAX_SAVED_ELEMENTS
+        return 0 if target.is_inference() else target._version, target.detach().clone() if is_small else None
+    if isinstance(target, dict | type):
+        return dict(vars(target) if isinstance(target, type) else target)
+    return list(target) if isinstance(target, list | set | deque) else target.copy()
+
+
+def _restore(target: Any, saved: Any) -> bool:
+    """Put a container or a tensor back as it was, and say whether it had changed."""
+    if isinstance(target, Tensor):
+        version, values = saved
+        if target.is_inference() or target._version == version:
+            return False
+        if values is not None:
+            target.data.copy_(values)
+        return True
+    now = _copy(target)
+    if not isinstance(saved, dict | list):  # an array
+        if has_changed := bool(now.tobytes() != saved.tobytes()):
+            target[...] = saved
+        return has_changed
+    old, new = (list(chain.from_iterable(x.items())) if isinstance(x, dict) else x for x in (saved, now))
+    if len(old) == len(new) and all(
+        a is b or (type(a) in PLAIN and type(a) is type(b) and a == b) for a, b in zip(old, new, strict=True)
+    ):
+        return False
+    if isinstance(target, type) and isinstance(saved, dict):
+        for name in now.keys() - saved.keys():
+            delattr(target, name)
+        for name in [name for name, value in saved.items() if now.get(name) is not value]:
+            setattr(target, name, saved[name])
+    else:
+        target.clear()
+        (dict.update if isinstance(target, dict) else getattr(type(target), "extend", set.update))(target, saved)
+    return True

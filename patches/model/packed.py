@@ -1,0 +1,233 @@
+"""A Transformers model as the engine runs it: a view whose attention hands over to the kernels."""
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from hf_paged.core.blocks import SlidingWindow
+from hf_paged.engine.forward_batch import ForwardBatch
+from hf_paged.engine.memory.layer_group import Layer
+from hf_paged.errors import PagedError
+from hf_paged.kernels.interface import Scoring
+from hf_paged.patches.compat import switch_experts
+from hf_paged.patches.model.fingerprint import Placement
+
+T = TypeVar("T")
+
+ATTENTION_NAME = "hf_paged"
+FEW_TOKENS = 8  # for which it pays to copy the weights of each token's experts
+CHANGED = "the model now calls its attention differently than when it was probed: leave it as it is during a call"
+
+
+@dataclass(frozen=True)
+class AttentionCall:
+    module: nn.Module
+    layer: int  # which stored layer it reads
+    writes: bool  # False if it reads the KV of an earlier call
+    scoring: Scoring
+
+
+class FastForward(Protocol):
+    """Stands in for the whole forward of a view, outside autocast."""
+
+    def __call__(self, input_ids: Tensor, position_ids: Tensor, logit_indices: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True, eq=False)
+class PackedModel:
+    """A view of a model, and all that the probe has learned of it. It runs one forward on packed tokens."""
+
+    view: nn.Module
+    calls: tuple[AttentionCall, ...]
+    layers: tuple[Layer, ...]
+    limits: dict[int, str]  # padded lengths past which this is not exact, and why
+    vocab_size: int
+    max_positions: int | None
+    selects_logits: bool  # whether `logits_to_keep` takes indices
+    is_spread: bool  # over several devices
+    output_type: type
+    shortcut: FastForward | None
+    placement: Placement
+    expert_configs: list[Any]  # of the view, where its experts have a better form for a few tokens
+
+    @property
+    def backend(self) -> str:
+        return "+".join(dict.fromkeys(layer.backend.name for layer in self.layers))
+
+    @property
+    def widest_window(self) -> int:
+        """0 if no layer has a sliding window."""
+        return max((layer.kind.size for layer in self.layers if isinstance(layer.kind, SlidingWindow)), default=0)
+
+    def addresses(self) -> list[int]:
+        return self.placement.read()
+
+    def note_moved_weights(self) -> None:
+        """Call this after a user's code has run between two steps: it may have replaced weights or added hooks."""
+        self.placement.read()
+
+    def working_bytes(self, num_tokens: int, num_rows: int) -> int:
+        """Guess, generously, what a step holds at once: four of its widest activations, and four copies of scores."""
+        sizes = [size for weight in self.view.parameters() if weight.ndim > 1 for size in weight.shape]
+        widest = max((size for size in sizes if size < self.vocab_size), default=self.vocab_size)
+        return 4 * (num_tokens * widest * self.layers[0].spec.dtype.itemsize + num_rows * self.vocab_size * 4)
+
+    def __call__(self, batch: ForwardBatch) -> Tensor:
+        handler = PagedHandler(self.calls, batch, self.placement.at_step())
+        if self.expert_configs:
+            switch_experts(self.expert_configs, batch.input_ids.shape[1] <= FEW_TOKENS)
+        wanted = batch.logit_indices
+        # Not every model can compute no logits at all.
+        kept = wanted if len(wanted) else wanted.new_zeros(1)
+        inputs = batch.input_ids, batch.position_ids
+        if self.shortcut and not torch.is_autocast_enabled(wanted.device.type):
+            logits = run_with(handler, functools.partial(self.shortcut, *inputs, kept))
+        else:
+            # Accelerate would put a tensor on the first device, but the states that it indexes are on the last.
+            indices = (batch.host_logit_indices or [0]) if self.is_spread else kept
+            arguments: dict[str, Any] = {"logits_to_keep": indices} if self.selects_logits else {}
+            logits = run_view(self.view, handler, *inputs, use_cache=False, **arguments).logits[0]
+        if handler.count != len(self.calls):
+            raise PagedError(CHANGED)
+        return logits[: len(wanted)] if self.selects_logits else logits[wanted.to(logits.device)]
+
+
+class PagedHandler:
+    """Does the attention of one step on the paged kernels."""
+
+    def __init__(self, calls: tuple[AttentionCall, ...], batch: ForwardBatch, addresses: list[int]) -> None:
+        self.calls = calls
+        self.batch = batch
+        self.addresses = addresses  # of the weights, as the step began
+        self.count = 0
+
+    def next_call(self, module: nn.Module) -> AttentionCall:
+        if self.count >= len(self.calls) or self.calls[self.count].module is not module:
+            raise PagedError(CHANGED)
+        self.count += 1
+        return self.calls[self.count - 1]
+
+    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
+        call = self.next_call(module)
+        dtype = self.batch.kv_cache.layers[call.layer].spec.dtype
+
+        def by_token(states: Tensor) -> Tensor:
+            states = states[0].transpose(0, 1).to(dtype)
+            return states if states.stride(-1) == 1 else states.contiguous()
+
+        scoring = call.scoring
+        if scoring.sinks is not None:  # a parameter, which may have been replaced
+            scoring = type(scoring)(scoring.scale, scoring.window, scoring.softcap, arguments["s_aux"].detach())
+        new = (by_token(key), by_token(value)) if call.writes else None
+        return self.batch.attend(call.layer, by_token(query), new, scoring).to(attention_dtype(value))
+
+
+# From a padded batch to rows
+
+
+def token_mask(attention_mask: Tensor | None, rows: int, width: int) -> Tensor:
+    if attention_mask is None:
+        return torch.ones(rows, width, dtype=torch.bool, device="cpu")
+    return attention_mask.cpu() != 0
+
+
+def padded_positions(mask: Tensor) -> Tensor:
+    return (mask.cumsum(1) - 1).masked_fill(~mask, 0)
+
+
+def unpad(input_ids: Tensor, mask: Tensor) -> list[list[int]]:
+    ids, keep = input_ids.cpu().numpy(), mask.numpy()
+    return [row[columns].tolist() for row, columns in zip(ids, keep, strict=True)]
+
+
+# The attention and mask functions that a view runs
+
+
+class MaskUsedError(AttributeError):
+    """A model has treated a `MaskRule` as a tensor."""
+
+
+@dataclass(frozen=True)
+class MaskRule:
+    """Travels through the model in place of a mask. A model that computes with it fails, and so is found out."""
+
+    allows: Callable[..., Tensor]  # of batch, head, query and key indices
+    local_size: int | None  # of a window or a chunk
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise MaskUsedError(name)
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise MaskUsedError
+
+    def _compute(self, *_: Any) -> NoReturn:
+        raise MaskUsedError
+
+    __getitem__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __invert__ = __lt__ = __gt__ = _compute
+
+
+class AttentionHandler(Protocol):
+    """Does the attention of one forward of a view."""
+
+    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
+        """Take `[1, heads, T, dim]`, and return `[T, heads, dim]`."""
+
+
+# Not an argument of the forward, because some models drop those on the way to their attention.
+current_handler: ContextVar[AttentionHandler] = ContextVar("hf_paged_handler")
+current_view: ContextVar[nn.Module | None] = ContextVar("hf_paged_view", default=None)
+
+
+def paged_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: MaskRule | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **arguments: Any,
+) -> tuple[Tensor, None]:
+    arguments.update(attention_mask=attention_mask, dropout=dropout, scaling=scaling)
+    return current_handler.get().attend(module, query, key, value, arguments)[None], None
+
+
+def mask_rule(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> MaskRule:
+    return MaskRule(mask_function, local_size)
+
+
+def run_view(
+    view: nn.Module, handler: AttentionHandler, input_ids: Tensor, position_ids: Tensor, **arguments: Any
+) -> Any:
+    """Run one forward. `logits_to_keep` should be indices: given a count, some models slice queries and masks."""
+    # With no mask, Transformers would search the positions for sequence boundaries, at the cost of a host sync.
+    inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": torch.ones_like(input_ids)}
+    return run_with(handler, lambda: view(**inputs, return_dict=True, **arguments), view)
+
+
+def run_with(handler: AttentionHandler, forward: Callable[[], T], view: nn.Module | None = None) -> T:
+    """Run in a context of its own, so that not even an interrupt leaves the handler set for the user's forwards."""
+
+    def handled() -> T:
+        current_handler.set(handler)
+        current_view.set(view)
+        return forward()
+
+    return copy_context().run(handled)
+
+
+def attention_dtype(value: Tensor) -> torch.dtype:
+    """The dtype in which torch's own attention would return its result."""
+    kind = value.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+
+
+AttentionInterface.register(ATTENTION_NAME, paged_attention)
+AttentionMaskInterface.register(ATTENTION_NAME, mask_rule)

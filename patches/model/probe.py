@@ -1,0 +1,256 @@
+"""Decides whether a model runs on the paged kernels: by its structure, its code and its numbers. Never by its name."""
+
+import hashlib
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, GenerationMixin
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from hf_paged.core.types import Counters
+from hf_paged.engine.engine import Engine
+from hf_paged.engine.forward_batch import BatchKey
+from hf_paged.engine.memory.budget import Account
+from hf_paged.engine.model_runner import ModelRunner
+from hf_paged.engine.ranks import World
+from hf_paged.engine.rows import ForcedRows
+from hf_paged.errors import CapacityError, UnsupportedError, is_out_of_memory
+from hf_paged.kernels.conformance import product_error
+from hf_paged.options import Options
+from hf_paged.patches import compat
+from hf_paged.patches.compat import shallow_copy
+from hf_paged.patches.model.assembly import assemble, gpus, input_device, is_training, ordinary_tokens, stock_layers
+from hf_paged.patches.model.audit import Audit
+from hf_paged.patches.model.inventory import Inventory
+from hf_paged.patches.model.operators import Lengths, Operators
+from hf_paged.patches.model.packed import ATTENTION_NAME, MaskUsedError, PackedModel, run_view
+from hf_paged.patches.model.survey import NO_REMEDY, NotPageable
+from hf_paged.patches.model.view import make_view, walk, without_hooks
+from hf_paged.patches.sharding import other_sharding
+
+LENGTHS = (7, 4)  # of the two prompts
+NUM_STEPS = 3
+AUDITED_LENGTH = 13  # which is hardly ever the size of another dimension
+# Of the logits' error against their spread. In half precision the median counts, as rounding can flip a router.
+TOLERANCE = {torch.float16: 0.04, torch.bfloat16: 0.15}
+TOLERANCE_FP32 = 2e-3
+CHECK_WEIGHTS = "Check that its weights are loaded and finite, and try it unquantized or in a wider dtype"
+PER_TOKEN = "To use the kernels, make it compute each token from that token alone"
+
+
+def probe(model: Any, options: Options, world: World, audit: Audit) -> PackedModel:
+    """Return the model as the engine runs it, or raise `NotPageable`."""
+    try:
+        return _probe(model, options, world, audit)
+    except NotPageable as refusal:
+        if audit.culprit is not None and refusal.remedy in (NO_REMEDY, CHECK_WEIGHTS):
+            refusal.remedy = f"If {audit.culprit.co_qualname} is the cause, take it out while you generate"
+        raise
+
+
+def _probe(model: Any, options: Options, world: World, audit: Audit) -> PackedModel:
+    try:
+        with _leaving_no_trace(model):
+            _check_structure(model)
+            packed = assemble(model, options, audit)
+            in_view = set(audit.foreign)
+            prompts, inputs = _padded_batch(model, packed)
+            stock = audit.run(lambda: _generate(_eager(model, audit.model), inputs))
+            for code in audit.foreign:
+                if code not in in_view and audit.takes_tensors(code):
+                    raise _bypassed(code)
+            if world.any(audit.has_foreign_code):
+                _check_foreign_code(model, audit, inputs, packed)
+            _compare(prompts, stock, packed, options, world)
+    except NotPageable:
+        raise
+    except MaskUsedError:
+        raise NotPageable("it computes with its attention mask itself") from None
+    except Exception as error:
+        if isinstance(error, UnsupportedError | CapacityError) or is_out_of_memory(error):
+            raise  # neither is a fact about the model
+        detail = str(error).partition("\n")[0].rstrip(".")
+        raise NotPageable(f"a forward on packed tokens fails with {type(error).__name__}: {detail}") from None
+    return packed
+
+
+def behaviour(model: Any, inventory: Inventory) -> bytes:
+    """A digest of the model's own logits for a few fixed tokens."""
+    with _leaving_no_trace(model):
+        ids = ordinary_tokens(model, min(LENGTHS))[None].to(input_device(model))
+        try:
+            logits = _eager(model, inventory)(input_ids=ids, use_cache=False, return_dict=True).logits
+        except Exception as error:  # the probe that follows will say more
+            return repr(error).encode()
+        return hashlib.sha256(logits.contiguous().view(torch.uint8).cpu().numpy().data).digest()
+
+
+def ignores_padding(model: Any) -> bool:
+    """Say whether left padding leaves a row's logits as they are in the model's own `generate`."""
+    with _leaving_no_trace(model):
+        ids = ordinary_tokens(model, max(LENGTHS))[None].to(input_device(model))
+        mask = torch.ones_like(ids)
+        num_padding = max(LENGTHS) - min(LENGTHS)
+        mask[:, :num_padding] = 0
+        try:
+            padded, alone = (
+                _generate(without_hooks(model), {"input_ids": ids[:, start:], "attention_mask": mask[:, start:]})
+                for start in (0, num_padding)
+            )
+        except Exception:
+            return False
+    # A near tie may have made them choose different tokens, so a step counts only up to there.
+    agree = (padded.sequences[0, -NUM_STEPS:] == alone.sequences[0, -NUM_STEPS:]).cumprod(0)
+    actual, expected = (torch.cat(output.logits[: 1 + int(agree.sum())]) for output in (padded, alone))
+    tolerance = TOLERANCE.get(model.dtype, TOLERANCE_FP32)
+    return float(_relative_error(actual, expected, model.dtype in TOLERANCE).max()) <= tolerance
+
+
+def _check_structure(model: Any) -> None:
+    if model.config.is_encoder_decoder:
+        raise NotPageable("it is an encoder-decoder model")
+    if sharding := other_sharding(model):
+        raise NotPageable(f"it is sharded by {sharding}", "Use tensor parallelism or a device_map to generate")
+    if not compat.uses_dynamic_cache(model):
+        raise NotPageable("it keeps its state in a cache of its own")
+    kinds = {type(layer) for layer in stock_layers(model)} - {DynamicLayer, DynamicSlidingWindowLayer}
+    if others := sorted(kind.__name__ for kind in kinds if kind.__name__ != "DummyLayer"):
+        raise NotPageable(f"some layers keep state other than keys and values ({', '.join(others)})")
+    if not {"position_ids", "attention_mask"} <= set(inspect.signature(type(model).forward).parameters):
+        raise NotPageable("it takes no position_ids")
+    if torch.nn.functional.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
+        raise NotPageable("torch's scaled_dot_product_attention has been replaced", "Undo that to use the kernels")
+
+
+def _bypassed(code: CodeType) -> NotPageable:
+    return NotPageable(
+        f"it runs {code.co_qualname} within attention, a mask or the loop of generate, which the kernels would replace",
+        "To use them, take that code out, or select attn_implementation='sdpa'",
+    )
+
+
+def _eager(model: Any, inventory: Inventory) -> Any:
+    return make_view(model, None) if inventory.has_compiled_parts else model
+
+
+def _padded_batch(model: Any, packed: PackedModel) -> tuple[list[list[int]], dict[str, Tensor]]:
+    width = min(max(LENGTHS), min(packed.limits, default=99) - NUM_STEPS)
+    if width < 2:
+        raise NotPageable(packed.limits[min(packed.limits)])
+    prompts = [tokens[:width].tolist() for tokens in ordinary_tokens(model, sum(LENGTHS)).split(LENGTHS)]
+    mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=input_device(model))
+    input_ids = torch.tensor([p[:1] * (width - len(p)) + p for p in prompts], device=mask.device)
+    return prompts, {"input_ids": input_ids, "attention_mask": mask}
+
+
+def _generate(model: Any, inputs: dict[str, Tensor]) -> Any:
+    plain, pad = shallow_copy(model), int(inputs["input_ids"][0, 0])
+    plain.generation_config = GenerationConfig(
+        max_new_tokens=NUM_STEPS, pad_token_id=pad, return_dict_in_generate=True, output_logits=True
+    )
+    return GenerationMixin.generate(plain, **inputs)
+
+
+def _check_foreign_code(model: Any, audit: Audit, inputs: dict[str, Tensor], packed: PackedModel) -> None:
+    """Foreign code must do the same to each token, wherever it lies in a batch and whatever lies beside it."""
+    view = make_view(model, ATTENTION_NAME)
+
+    def run(length: int, poisoned: int | None = None) -> tuple[Operators, Tensor]:
+        ids = ordinary_tokens(model, length)[None].to(input_device(model))
+        positions = torch.arange(length, device=ids.device)[None]
+        everything = list(range(length)) if packed.is_spread else positions[0].clone()
+        arguments = {"use_cache": False} | ({"logits_to_keep": everything} if packed.selects_logits else {})
+        with Operators((ids, positions), poisoned) as operators, Lengths(operators):
+            logits = run_view(view, _EachTokenAlone(), ids, positions, **arguments).logits[0]
+        return operators, logits
+
+    (many, _), (one, _) = run(AUDITED_LENGTH), run(1)
+    if many.by_place is not None:
+        raise NotPageable(f"{many.by_place.co_qualname} depends on the place or the number of the tokens", PER_TOKEN)
+    with suppress(
+        AssertionError, ValueError, FloatingPointError, RuntimeError
+    ):  # from the model's own guard against NaN
+        _, logits = run(AUDITED_LENGTH, poisoned=AUDITED_LENGTH // 2)
+        if int(logits.isnan().any(-1).sum()) > 1:
+            raise NotPageable("it mixes tokens outside its attention, or gives NaN", PER_TOKEN, rests_on_weights=True)
+    for code, _ in many.sites ^ one.sites:
+        raise NotPageable(f"{code.co_qualname} treats a prompt and a single token differently", PER_TOKEN)
+    with Operators() as stock:
+        _generate(_eager(model, audit.model), inputs)
+    for code, _ in stock.sites - many.sites:
+        if audit.takes_tensors(code):
+            raise _bypassed(code)
+
+
+class _EachTokenAlone:
+    """An attention that lets no token see another, and passes a token's NaN on."""
+
+    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
+        own = (value + 0 * key[..., :1]).repeat_interleave(query.shape[1] // value.shape[1], dim=1) + 0 * query[..., :1]
+        return own[0].transpose(0, 1).contiguous()
+
+
+def _compare(prompts: list[list[int]], stock: Any, packed: PackedModel, options: Options, world: World) -> None:
+    """Feed the tokens of stock's `generate` through a small engine of our own."""
+    width = max(map(len, prompts))
+    private = Options(block_size=options.block_size, prefix_cache=False)
+    engine = Engine(ModelRunner(packed.layers, private, Account(exempt=True), world, use_graphs=False), Counters())
+    # The third row starts as the second does. Wherever they lie in the pack, their logits must be as good as equal.
+    rows, batch_key = ForcedRows.of(engine, None, [[], [], []]), BatchKey(packed)
+    try:
+        *first, echo = rows.extend(batch_key, [*prompts, prompts[1] + prompts[1][:1]], [1, 1, 2])
+        ours = [first]
+        for tokens in stock.sequences[:, width:-1].T.tolist():
+            ours.append(rows.extend(batch_key, [[token] for token in tokens] + [[]], [1, 1, 0])[:2])
+    finally:
+        rows.close()
+
+    actual = torch.cat([logits for step in ours for logits in step if logits is not None])
+    tolerance = max(TOLERANCE.get(dtype, 0.0) for dtype in (actual.dtype, *(la.spec.dtype for la in packed.layers)))
+    errors = _relative_error(actual, torch.cat(stock.logits), half_precision=bool(tolerance))
+    error = float(errors.median() if tolerance else errors.max())
+    tolerance = tolerance or TOLERANCE_FP32 * (1 if product_error(actual.device) < 1e-5 else 10)  # as under TF32
+    assert echo is not None
+    if not float(_relative_error(echo[:1], actual[1:2])) <= tolerance / 3:
+        raise NotPageable(
+            "its logits depend on where a sequence lies in a packed batch", CHECK_WEIGHTS, rests_on_weights=True
+        )
+    if not error <= tolerance:
+        cause = f"its packed logits differ from its own by {error:.2g} of their spread"
+        raise NotPageable(cause, CHECK_WEIGHTS, rests_on_weights=True)
+
+
+def _relative_error(actual: Tensor, expected: Tensor, half_precision: bool = False) -> Tensor:
+    actual, expected = actual.cpu().double(), expected.cpu().double()
+    banned = (expected < -1e4) & (actual < -1e4)  # some models rule tokens out with a huge negative logit
+    actual, expected = actual.masked_fill(banned, 0.0), expected.masked_fill(banned, 0.0)
+    error, spread = actual - expected, (expected - expected.mean(-1, keepdim=True)).norm(dim=-1, keepdim=True)
+    if half_precision:
+        # Logits may all lie far from zero, as GPT-2's do at 50 spreads. Rounding then shifts them together by a share
+        # of that distance, so the shift is measured against their size.
+        shift = error.mean(-1, keepdim=True)
+        error = error - shift + shift * spread / expected.norm(dim=-1, keepdim=True).clamp_min(1e-30)
+    return error.norm(dim=-1) / spread[:, 0].clamp_min(1e-30)
+
+
+@contextmanager
+def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.random.fork_rng(devices=gpus(model), enabled=is_training(model)))
+        # A rotary embedding may grow its table for a long text, and shrink it for a short one such as ours.
+        for module in walk(model):
+            if module._buffers and not (module._modules or module._parameters):
+                for table in (vars(module), module._buffers):
+                    stack.callback(table.update, dict(table))
+        for kind in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield

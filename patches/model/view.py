@@ -1,0 +1,126 @@
+"""A second set of module objects over a model's own weights.
+
+The engine's attention and fused modules are put into this view. The model itself, its config, and any other model
+that shares that config are never switched, so another thread can run them at any time.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import CellType, FunctionType, MethodType
+from typing import Any, TypeVar
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+from hf_paged.patches import compat
+from hf_paged.patches.compat import shallow_copy
+from hf_paged.patches.model import foreign
+from hf_paged.patches.model.inventory import MAX_ITEMS, cell_content
+
+M = TypeVar("M", bound=nn.Module)
+
+MODULE_TABLES = set(vars(nn.Module()))
+
+
+def walk(model: nn.Module) -> list[nn.Module]:
+    """As `model.modules()`, without building names."""
+    modules = [model]
+    seen = {id(model)}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
+
+
+def make_view(model: M, attention: str | None, keeps_compile: bool = False) -> M:
+    """Modules with no children are shared rather than copied: some, like rotary embeddings, keep state."""
+    return _Copier(attention, keeps_compile).copy(model, lambda module: not keeps_compile and _is_compiled(module))
+
+
+def without_hooks(model: M) -> M:
+    """A view with the model's own attention, for a forward that neither the user's hooks nor ours should see."""
+
+    def has_foreign_hook(module: nn.Module) -> bool:
+        return any(foreign.is_foreign_hook(hook) for table in foreign.hook_tables(module) for hook in table.values())
+
+    view = _Copier(None, keeps_compile=False).copy(model, has_foreign_hook)
+    for clone in filter(has_foreign_hook, walk(view)):
+        for name in ("_forward_hooks", "_forward_pre_hooks"):
+            hooks = vars(clone)[name].items()
+            vars(clone)[name] = {key: hook for key, hook in hooks if not foreign.is_foreign_hook(hook)}
+    return view
+
+
+def uncompiled(function: Any) -> Any:
+    """What `torch.compile` was given."""
+    while foreign.is_compiled(function) or getattr(function, "__globals__", {}).get("__name__") == INLINER:
+        function = function.__wrapped__
+    return function
+
+
+INLINER = "torch._dynamo.external_utils"  # wraps once more what it would otherwise skip
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or foreign.is_compiled(vars(module).get("forward"))
+
+
+@dataclass
+class _Copier:
+    attention: str | None
+    keeps_compile: bool
+
+    def copy(self, model: M, needs_copy: Callable[[nn.Module], bool]) -> M:
+        self.clones: dict[int, Any] = {id(m): shallow_copy(m) for m in walk(model) if m._modules or needs_copy(m)}
+        for clone in list(self.clones.values()):
+            clone._modules.update({name: self._redirect(child) for name, child in clone._modules.items()})
+            state = vars(clone)
+            state.update({name: self._redirect(value) for name, value in state.items() if name not in MODULE_TABLES})
+        return self.clones[id(model)]
+
+    def _redirect(self, value: Any, depth: int = 3) -> Any:
+        if not self.keeps_compile and foreign.is_compiled(value):
+            return self._redirect(value._orig_mod if isinstance(value, nn.Module) else uncompiled(value))
+        if id(value) in self.clones:
+            return self.clones[id(value)]
+        # Accelerate and others replace `forward` with a function that is bound to the module.
+        if isinstance(value, MethodType) and id(value.__self__) in self.clones:
+            return MethodType(value.__func__, self.clones[id(value.__self__)])
+        if isinstance(value, functools.partial) and value.args and id(value.args[0]) in self.clones:
+            return functools.partial(value.func, self.clones[id(value.args[0])], *value.args[1:], **value.keywords)
+        if self.attention is None:
+            return value
+        if type(value) is FunctionType and depth and foreign.is_foreign_code(value.__code__, value.__globals__):
+            return self._rebound(value, depth)
+        if isinstance(value, PreTrainedConfig):
+            config = self.clones[id(value)] = copy.copy(value)
+            vars(config).update({name: self._redirect(item) for name, item in vars(value).items()})
+            compat.set_attention_name(config, self.attention)
+            return config
+        # The view is used again whenever the model's settings are equal again, perhaps in other containers.
+        if depth and type(value) in (list, set, dict) and len(value) <= MAX_ITEMS:
+            if isinstance(value, dict):
+                return {key: self._redirect(item, depth - 1) for key, item in value.items()}
+            return type(value)(self._redirect(item, depth - 1) for item in value)
+        return value
+
+    def _rebound(self, function: FunctionType, depth: int) -> FunctionType:
+        """Make a wrapper that closes over a module's old `forward` call the clone's. Other variables stay shared."""
+
+        def redirect(value: Any) -> Any:
+            return self._redirect(value, depth - 1) if callable(value) else value
+
+        def cell(old: CellType) -> CellType:
+            new = redirect(cell_content(old))
+            return old if new is cell_content(old) else CellType(new)
+
+        closure = tuple(map(cell, function.__closure__ or ()))
+        defaults = tuple(map(redirect, function.__defaults__ or ()))
+        clone = FunctionType(function.__code__, function.__globals__, function.__name__, defaults, closure)
+        clone.__kwdefaults__ = {name: redirect(value) for name, value in (function.__kwdefaults__ or {}).items()}
+        clone.__dict__ = function.__dict__
+        return clone

@@ -1,0 +1,180 @@
+"""Below `continuous`, a `TextGenerator` still batches its rows, and its counts and progress stay true."""
+
+import asyncio
+import copy
+import threading
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import pipeline
+
+import hf_paged
+from hf_paged import TextGenerator
+from hf_paged.patches.generate.progress import Progress
+from tests.support.models import assert_route, batch, byte_tokenizer, pair, text_model, tiny
+
+TEXTS = ["one", "a much longer prompt than the others", "two", "a fourth"]
+ROUTES = {
+    "continuous": {},
+    "lockstep": {"max_time": 1e6},
+    "cache": {"output_hidden_states": True},
+    "stock": {"cache_implementation": "static"},
+}
+
+
+def alone(model, text, **settings):
+    tokenizer = byte_tokenizer()
+    inputs = tokenizer(text, return_tensors="pt")
+    output = model.generate(**inputs, tokenizer=tokenizer, **settings)
+    return tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+
+
+def count_batches(model):
+    sizes, generate = [], model.generate
+    model.generate = lambda **arguments: sizes.append(len(arguments["input_ids"])) or generate(**arguments)
+    return sizes
+
+
+@pytest.mark.parametrize("route", ["lockstep", "cache", "stock"])
+@pytest.mark.parametrize(
+    ("settings", "batches"),
+    [
+        ({}, [4]),
+        ({"repetition_penalty": 1.7}, [4]),
+        ({"num_beams": 2}, [4]),
+        ({"stop_strings": list("abcdefghijklmnopqrstuvwxyz")}, [4]),
+        ({"no_repeat_ngram_size": 1}, [2, 1, 1]),
+        ({"max_new_tokens": None, "max_length": 40}, [2, 1, 1]),
+    ],
+    ids=str,
+)
+def test_rows_are_batched_and_get_their_own_answers(settings, batches, route):
+    stock, paged = pair(text_model())
+    settings, sizes = {"max_new_tokens": 8} | settings | ROUTES[route], count_batches(paged)
+    assert TextGenerator(paged, byte_tokenizer()).generate(TEXTS, **settings) == [
+        alone(stock, t, **settings) for t in TEXTS
+    ]
+    assert_route(paged, route)
+    assert sizes == batches
+
+
+def test_a_model_that_sees_its_padding_gets_none():
+    def hook(module, arguments, output):
+        return output + output.roll(1, 1) * (torch.arange(output.shape[1]) > 0)[:, None]
+
+    stock, paged = pair(text_model())
+    for model in (stock, paged):
+        model.model.embed_tokens.forward = lambda ids, m=model.model.embed_tokens: hook(m, (), m.weight[ids])
+    generator = TextGenerator(paged, byte_tokenizer(), max_new_tokens=8)
+    assert generator.generate(TEXTS) == [alone(stock, text, max_new_tokens=8) for text in TEXTS]
+    assert_route(paged, "cache")
+    assert hf_paged.stats(paged).peak_running == 2
+
+
+def test_a_stateful_processor_sees_one_whole_batch():
+    def force_by_row(input_ids, scores):
+        shapes.append(tuple(input_ids.shape))
+        wanted = torch.tensor(tokenizer("wxyz").input_ids)
+        return scores.index_put((torch.arange(4), wanted), torch.tensor(1e9))
+
+    shapes, tokenizer = [], byte_tokenizer()
+    generator = TextGenerator(text_model(), tokenizer, paged_options={"max_running": 2}, max_new_tokens=3)
+    assert generator.generate(TEXTS, logits_processor=[force_by_row]) == ["www", "xxx", "yyy", "zzz"]
+    assert shapes == [(4, 36), (4, 37), (4, 38)]
+    assert_route(generator._source, "lockstep")
+
+
+def test_a_batch_that_does_not_fit_is_split_and_an_error_names_its_row():
+    stock, paged = pair(text_model(), route="cache", num_blocks=12)
+    generator = TextGenerator(paged, byte_tokenizer(), max_new_tokens=8)
+    assert generator.generate(TEXTS) == [alone(stock, text, max_new_tokens=8) for text in TEXTS]
+    _, paged = pair(tiny("gpt2", vocab_size=259, max_position_embeddings=40))
+    for route in ("continuous", "lockstep"):
+        with pytest.raises(ValueError, match=r"row 1 of column 'prompt' has .* 40 positions"):
+            generator = TextGenerator(paged, byte_tokenizer(), max_new_tokens=8, eos_token_id=999, **ROUTES[route])
+            generator({"prompt": TEXTS})
+
+
+def test_a_wrapper_on_generate_runs_once_for_each_call():
+    stock, paged = pair(text_model())
+    sizes, settings = count_batches(paged), {"max_new_tokens": 8, "do_sample": False}
+    pipes = [pipeline("text-generation", model=m, tokenizer=byte_tokenizer(), device="cpu") for m in (stock, paged)]
+    assert pipes[1](TEXTS, **settings) == pipes[0](TEXTS, **settings)
+    assert TextGenerator(paged, byte_tokenizer()).generate(TEXTS, **settings) == [
+        alone(stock, t, **settings) for t in TEXTS
+    ]
+    assert sizes == [1, 1, 1, 1, 4]
+    assert_route(paged, "continuous")
+
+
+def test_a_pipeline_over_lora_batches_continuously():
+    stock = get_peft_model(text_model(), LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).eval()
+    paged = hf_paged.enable(copy.deepcopy(stock))
+    pipes = [pipeline("text-generation", model=m, tokenizer=byte_tokenizer(), device="cpu") for m in (stock, paged)]
+    assert pipes[1](TEXTS, max_new_tokens=8, do_sample=False) == pipes[0](TEXTS, max_new_tokens=8, do_sample=False)
+    assert_route(paged, "continuous")
+    assert hf_paged.stats(paged).peak_running == len(TEXTS)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_counts_leave_out_padding_and_ended_rows(route):
+    stock, paged = pair()
+    arguments = batch(5, 9) | {"max_new_tokens": 6}
+    first, second = stock.generate(**arguments, eos_token_id=999)[:, 9:].tolist()
+    eos = next(token for token in first if token not in second)
+    paged.generate(**arguments, eos_token_id=eos, tokenizer=byte_tokenizer(), **ROUTES[route])
+    assert_route(paged, route)
+    stats = hf_paged.stats(paged)
+    assert (stats.prompt_tokens, stats.generated_tokens) == (14, first.index(eos) + 1 + 6)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_there_is_one_progress_bar_and_it_ends_at_the_totals(route, monkeypatch):
+    shown, update = [], Progress.update
+
+    def recording(bar, finished, count_tokens):
+        update(bar, finished, count_tokens)
+        if bar._bar is not None:
+            shown.append((bar._bar.total, finished, count_tokens()))
+
+    monkeypatch.setattr(Progress, "update", recording)
+    generator = TextGenerator(text_model(), byte_tokenizer(), paged_options={"progress": True}, **ROUTES[route])
+    generator.generate(TEXTS, max_new_tokens=5, eos_token_id=999)
+    assert {total for total, _, _ in shown} == {4}
+    assert shown == sorted(shown) and len(set(shown)) >= 5
+    assert shown[-1] == (4, 4, 20)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("method", ["agenerate", "astream"])
+def test_stats_shows_the_route_after_an_async_call(method, route):
+    stock, paged = pair(text_model())
+    generator = TextGenerator(paged, byte_tokenizer(), max_new_tokens=8, **ROUTES[route])
+
+    async def main():
+        if method == "agenerate":
+            return await generator.agenerate("one")
+        return "".join([piece async for piece in generator.astream("one")])
+
+    assert asyncio.run(main()) == alone(stock, "one", max_new_tokens=8)
+    assert_route(paged, route)
+
+
+def test_async_calls_share_one_thread_and_one_batch():
+    stock, paged = pair(text_model())
+    generator, texts = TextGenerator(paged, byte_tokenizer(), max_new_tokens=8), [str(n) for n in range(60)]
+    before, counts = threading.active_count(), []
+
+    async def stream(text):
+        return "".join([counts.append(threading.active_count()) or piece async for piece in generator.astream(text)])
+
+    async def main():
+        calls = [*map(generator.agenerate, texts[:30]), *map(stream, texts[30:]), generator.agenerate([None])]
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    *results, error = asyncio.run(main())
+    assert results == [alone(stock, text, max_new_tokens=8) for text in texts]
+    assert isinstance(error, TypeError)
+    assert max(counts) <= before + 1
+    assert hf_paged.stats(paged).peak_running > 30
