@@ -60,7 +60,7 @@ def generate_each(model: Any, workload: Workload, output_lengths: list[int]) -> 
     settings, num_tokens = workload.settings | {"pad_token_id": 0}, 0
     requests = zip(workload.prompts, output_lengths, strict=True)
     calls = ((len(prompt), one_row(prompt) | settings | {"max_new_tokens": length}) for prompt, length in requests)
-    for item in in_order(Client(model), calls):
+    for item in filter(None, in_order(Client(model), calls)):
         if isinstance(item, Handle):
             item.step()
         elif item.call is None:

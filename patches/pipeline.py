@@ -78,7 +78,7 @@ class _Forwards:
             Progress(client.runtime, total, unit) as progress,
             closing(in_order(client, calls, total is None)) as items,
         ):
-            for item in items:
+            for item in filter(None, items):
                 if isinstance(item, Handle):
                     item.step()
                     client.show(progress)

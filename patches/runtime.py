@@ -26,7 +26,9 @@ from hf_paged.options import Options
 from hf_paged.patches import compat
 from hf_paged.patches.model import foreign
 from hf_paged.patches.model.fingerprint import Fingerprint
+from hf_paged.patches.model.inventory import Inventory
 from hf_paged.patches.model.packed import PackedModel
+from hf_paged.patches.model.probe import Batching, try_batching
 from hf_paged.patches.model.watch import Verdicts
 from hf_paged.patches.sharding import world_of
 from hf_paged.statistics import Stats
@@ -80,6 +82,7 @@ class Runtime:
         self._missing: str | None = None  # a private name of Transformers; empty if none is, None until checked
         self._state: tuple[PackedModel, Fingerprint, int] | None = None
         self._epoch = 0
+        self._batchings: weakref.WeakKeyDictionary[Inventory, Batching] = weakref.WeakKeyDictionary()
         self._renew_lock()
         call_after_fork(self._renew_lock)
         self.last_call = _LastCall()  # of each thread
@@ -162,6 +165,15 @@ class Runtime:
     def has_compiled_parts(self) -> bool:
         with self._lock:
             return self._verdicts.inventory().has_compiled_parts
+
+    def batching(self) -> Batching:
+        """Find out, once for each state of the model, how its own `generate` bears a batch."""
+        with self._lock:
+            if self._verdicts.inventory() not in self._batchings:
+                batching = try_batching(self.model)
+                self._batchings[self._verdicts.inventory()] = batching  # a first forward may leave attributes behind
+                return batching
+            return self._batchings[self._verdicts.inventory()]
 
     def _forget_prefixes_if_changed(self, engine: Engine, packed: PackedModel, weights: Fingerprint) -> None:
         """Start a new epoch of prefixes if the model has changed, even if only for a while."""

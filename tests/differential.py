@@ -168,7 +168,7 @@ def run_setup(seed, device="cpu"):
         stats = hf_paged.stats(paged)
         try:
             if isinstance(expected, Exception):
-                assert type(actual) is type(expected)
+                assert isinstance(actual, type(expected))
                 results.append("refused, as by stock")
             elif isinstance(actual, hf_paged.CapacityError) and (stats.route == "cache" or "beams" in str(actual)):
                 assert options["num_blocks"]

@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from weakref import WeakSet
 
 from hf_paged.core import policy
@@ -49,7 +49,8 @@ class Scheduler:
     @property
     def num_queued(self) -> int:
         """About the most sequences that a step of the present groups will hold."""
-        seats = sum(len(group.rows) for group in self.running) + sum(map(len, self.waiting.values()))
+        queues = islice(self.waiting.values(), self.max_running)
+        seats = sum(len(group.rows) for group in self.running) + sum(map(len, queues))
         return min(self.max_running, seats)
 
     def groups(self) -> Iterator[SequenceGroup]:
@@ -98,7 +99,7 @@ class Scheduler:
     def schedule(self) -> StepPlan:
         """Plan a step: the running groups first, and then as many waiting ones as fit."""
         self._chunks, self._budget = [], self.max_batch_tokens
-        self._is_shared = len(self.waiting.keys() | {group.owner for group in self.running}) > 1
+        self._is_shared = len({*islice(self.waiting, 2), *(group.owner for group in self.running)}) > 1
         if self._is_shared:
             self._share_seats()
         batch_key, preemptions = self._next_batch_key(), self.counters.preemptions

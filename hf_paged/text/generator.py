@@ -25,7 +25,7 @@ from hf_paged.text.completion import complete_rows
 from hf_paged.text.pickling import State, portable
 from hf_paged.text.prompts import Prompt, as_list, checked, decode, encode, is_single
 from hf_paged.text.streaming import stream_text, stream_tokens
-from hf_paged.text.tasks import AsyncDriver, Output, Task
+from hf_paged.text.tasks import AsyncDriver, Output, Signal, Task
 
 HUB_SETTINGS = ("revision", "token", "cache_dir", "trust_remote_code", "local_files_only", "subfolder")
 
@@ -180,7 +180,10 @@ class TextGenerator:
             return
         model, tokenizer = self._load(rank)
         settings = self._settings(model, tokenizer, overrides)
-        rows = [encode(tokenizer, p, f"row {row}{column}", self._chat_template_kwargs) for row, p in enumerate(prompts)]
+        rows = []
+        for row, prompt in enumerate(prompts):
+            rows.append(encode(tokenizer, prompt, f"row {row}{column}", self._chat_template_kwargs))
+            yield Signal.PAUSE
         client = Client(model)
         try:
             outputs = yield from complete_rows(client, rows, settings)

@@ -16,7 +16,8 @@ from hf_paged.errors import UnsupportedError
 from hf_paged.patches.generate.batching import Client
 from hf_paged.patches.model.foreign import active_mode
 from hf_paged.patches.runtime import Runtime
-from hf_paged.text.completion import input_device_of, one_row
+from hf_paged.text.completion import one_row
+from hf_paged.text.padded import input_device_of
 from hf_paged.text.prompts import PieceDecoder
 from hf_paged.text.tasks import Output, Signal, Task
 

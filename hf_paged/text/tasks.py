@@ -6,6 +6,7 @@ yields `WILL_BLOCK` before it calls Transformers' own loop, which no other task 
 
 import asyncio
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import closing
@@ -20,6 +21,8 @@ from hf_paged.patches.runtime import RouteTaken, Runtime
 
 T = TypeVar("T")
 
+SLICE_SECONDS = 0.02  # for which one async call may prepare its prompts between two steps
+
 # Python waits for an executor's threads before it runs `atexit` functions. This hook comes before that wait.
 _exiting = threading.Event()
 threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
@@ -27,7 +30,7 @@ threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
 
 class Signal(Enum):
     WILL_BLOCK = auto()
-    PAUSE = auto()  # nothing to tell yet, but the task may be cancelled here
+    PAUSE = auto()  # nothing to tell yet, but the task may be cancelled here, or give way to others
     END = auto()
 
 
@@ -67,6 +70,14 @@ def _next_output(task: Task[T], check: Callable[[], None] = lambda: None) -> Out
 class _AsyncCall:
     task: Task[Any]
     is_cancelled: bool = False
+    handle: Handle | None = None  # that it waits for
+    num_generated: int = 0  # of that handle, when it began to wait
+
+    @property
+    def can_go_on(self) -> bool:
+        if self.handle is None or self.is_cancelled:
+            return True
+        return self.handle.done or self.handle.request.num_generated != self.num_generated
 
     def check(self, *_: object) -> None:
         if self.is_cancelled or _exiting.is_set():
@@ -123,7 +134,7 @@ class AsyncDriver:
         return future
 
     def _drive(self) -> None:
-        while not _exiting.is_set():
+        while True:
             with self._lock:
                 awaited = list(self._awaited.items())
                 self._is_driving = bool(awaited)
@@ -131,27 +142,35 @@ class AsyncDriver:
                 return
             waiting: dict[Engine, tuple[Handle, _AsyncCall, Future[Any]]] = {}
             for call, future in awaited:
-                if handle := self._resume(call, future):
-                    waiting.setdefault(handle.engine, (handle, call, future))
+                if _exiting.is_set():
+                    self._answer(call, future).set_exception(RuntimeError("the interpreter is exiting"))
+                    continue
+                if call.can_go_on:
+                    self._resume(call, future)
+                if call.handle is not None:
+                    waiting.setdefault(call.handle.engine, (call.handle, call, future))
             for handle, call, future in waiting.values():
                 try:
                     handle.step()
                 except BaseException as error:
                     self._answer(call, future).set_exception(error)
 
-    def _resume(self, call: _AsyncCall, future: Future[Output[Any] | Signal]) -> Handle | None:
-        """Run a task until it needs a step, or has something for its caller."""
+    def _resume(self, call: _AsyncCall, future: Future[Output[Any] | Signal]) -> None:
+        """Run a task until it needs a step, has something for its caller, or has had its share of time."""
+        call.handle, deadline = None, time.monotonic() + SLICE_SECONDS
         try:
             if call.is_cancelled:
                 call.task.close()
-            item = next(call.task, Signal.END)
+            while (item := next(call.task, Signal.END)) is Signal.PAUSE:
+                if time.monotonic() > deadline:
+                    return
         except BaseException as error:
             self._answer(call, future).set_exception(error)
-            return None
+            return
         if isinstance(item, Handle):
-            return item
-        self._answer(call, future).set_result(item)
-        return None
+            call.handle, call.num_generated = item, item.request.num_generated
+        else:
+            self._answer(call, future).set_result(item)
 
     def _answer(self, call: _AsyncCall, future: Future[T]) -> Future[T]:
         with self._lock:

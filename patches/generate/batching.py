@@ -31,6 +31,7 @@ class Client:
         self.model = model
         self.runtime = require_runtime(model)
         self._prepared: PreparedModel | Refusal | None = None
+        self.has_refused = False  # a call of `in_order`
         self._owner = object()
         self._running: list[Request] = []
         self._num_finished = self._finished_tokens = 0
@@ -95,15 +96,17 @@ class Client:
         if model.generate is patch:
             return True
         adapter = getattr(model, "active_peft_config", None)
-        is_plain_lora = (
-            not is_foreign(model.generate)
-            and getattr(adapter, "peft_type", None) == "LORA"
+        is_plain_peft = (
+            adapter is not None
+            and not is_foreign(model.generate)
+            and not adapter.is_prompt_learning
+            and not hasattr(type(model.base_model), "generate")  # as the tuners of X-LoRA and Poly have
             and not getattr(adapter, "alora_invocation_tokens", None)
             and "adapter_names" not in arguments
         )
-        if is_plain_lora:
-            base.generation_config = model.generation_config  # which is all that PEFT's `generate` does for LoRA
-        return is_plain_lora
+        if is_plain_peft:
+            base.generation_config = model.generation_config  # which is all that PEFT's `generate` then does
+        return is_plain_peft
 
 
 class Outcome(NamedTuple, Generic[K]):
@@ -114,11 +117,12 @@ class Outcome(NamedTuple, Generic[K]):
 
 def in_order(
     client: Client, calls: Iterable[tuple[K, dict[str, Any]]], reads_lazily: bool = False
-) -> Generator[Outcome[K] | Handle, None, None]:
+) -> Generator[Outcome[K] | Handle | None, None, None]:
     """Keep the engine filled with calls, each a key and its arguments, and yield their outcomes in order.
 
-    In between it yields the handle that it is waiting for. Its caller then runs a step. With `reads_lazily`, no call is
-    read past one that could not be submitted, until that one's outcome has been taken.
+    In between it yields the handle that it is waiting for, and its caller then runs a step. After each submission it
+    yields None, so that other work can have a turn. With `reads_lazily`, no call is read past one that could not be
+    submitted, until that one's outcome has been taken.
     """
     width = client.runtime.options.running_limit
     source: Iterator[tuple[K, dict[str, Any]]] | None = iter(calls)
@@ -141,6 +145,7 @@ def in_order(
                     source, source_error = None, error
                 if queue and queue[-1].error is not None:
                     source = None
+                yield None
             if queue and (head := queue[0].call) is not None:
                 engine = head.prepared.engine
                 head.prepared.packed.note_moved_weights()
@@ -163,9 +168,11 @@ def in_order(
 
 def _submit(client: Client, key: K, arguments: dict[str, Any]) -> Outcome[K]:
     try:
-        return Outcome(key, client.submit(arguments))
+        call = client.submit(arguments)
     except Exception as error:
         return Outcome(key, error=error)
+    client.has_refused |= call is None
+    return Outcome(key, call)
 
 
 def _is_done(outcome: Outcome[K]) -> bool:

@@ -76,6 +76,14 @@ class ContinuousCall:
             return sequences
         return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE: self._cache(sequences)})
 
+    def new_tokens(self) -> list[list[int]]:
+        """Return the generated tokens of each sequence of `output`, with no padding."""
+        self.output()
+        if isinstance(self._decoder, BeamDecoder):
+            count = self.call.config.num_return_sequences
+            return [list(hypothesis.tokens) for each in self._decoder.searches for hypothesis in each.best[:count]]
+        return [output.tolist() for output in self._decoder.outputs]
+
     def _wait(self) -> None:
         handle, started_at = self.handle, time.monotonic()
         is_watched = self.runtime.options.progress is True or progress.observer.get() is not None

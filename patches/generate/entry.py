@@ -38,7 +38,7 @@ def generate(
         if refusal is None:
             return _run_call(runtime, prepare_call(runtime, args, kwargs))
         announce(runtime, Route("stock", refusal.reason))
-        return run_stock_generate(runtime, functools.partial(stock, *args), kwargs, arguments)
+        return run_stock_generate(runtime, functools.partial(stock, *args), kwargs, arguments, is_custom)
 
     return run() if runtime.world.size == 1 else run_together(runtime.world, runtime.model, arguments, run)
 

@@ -10,7 +10,7 @@ from transformers import Cache, StoppingCriteriaList
 from hf_paged.patches.cache.access import run_in_generate
 from hf_paged.patches.cache.paged_cache import PagedCache
 from hf_paged.patches.compat import CACHE, LOOPS, shallow_copy
-from hf_paged.patches.generate.progress import Progress, observer
+from hf_paged.patches.generate.progress import Progress, cancel_check, observer
 from hf_paged.patches.model.view import uncompiled
 from hf_paged.patches.route import GenerateCall, Route
 from hf_paged.patches.runtime import Runtime
@@ -32,10 +32,12 @@ def run_stock_loop(runtime: Runtime, call: GenerateCall, route: Route) -> Any:
 
 
 def run_stock_generate(
-    runtime: Runtime, generate: Callable[..., Any], kwargs: dict[str, Any], arguments: dict[str, Any]
+    runtime: Runtime, generate: Callable[..., Any], kwargs: dict[str, Any], arguments: dict[str, Any], is_custom: bool
 ) -> Any:
     """Run a call that Transformers keeps from start to end. `arguments` also has those that came by position."""
-    if (on_step := observer.get()) is not None:
+    # A user's own `generate` may take no stopping criteria, so it gets one only to be cancelled.
+    on_step = observer.get()
+    if on_step is not None and (not is_custom or cancel_check.get() is not None):
         num_tokens = 0
 
         def tell_observer(input_ids: Tensor, *_: Any, **__: Any) -> bool:
@@ -119,9 +121,14 @@ def _count_from_output(runtime: Runtime, arguments: dict[str, Any], sequences: A
         isinstance(ids, Tensor) and ids.ndim == 2 and not ids.is_floating_point() for ids in (input_ids, sequences)
     ):
         return
+    if generation_setting(model, arguments, "is_assistant"):  # a draft, within a call that is counted
+        return
     mask = arguments.get("attention_mask")
     runtime.counters.prompt_tokens += int(mask.count_nonzero() if isinstance(mask, Tensor) else input_ids.numel())
     new = sequences[:, 1 if model.config.is_encoder_decoder else input_ids.shape[1] :].cpu()
+    if (num_beams := generation_setting(model, arguments, "num_beams", 1)) > 1:
+        runtime.counters.generated_tokens += len(input_ids) * num_beams * new.shape[1]
+        return
     eos = generation_setting(model, arguments, "eos_token_id", [])
     ends = torch.isin(new, torch.as_tensor(eos, dtype=torch.long, device="cpu")).long()
     runtime.counters.generated_tokens += int((ends.cumsum(1) == ends).sum())

@@ -68,13 +68,12 @@ def assemble(model: Any, options: Options, audit: Audit) -> PackedModel:
         if selects and not reads_length and not is_spread:
             inputs = input_ids, positions, positions[0, 1:2]
             shortcut = find_shortcut(view, recording, leaves, fused, inputs, output.logits)
-    vocab_size = _embeddings(model).shape[0]
     return PackedModel(
         view,
         tuple(survey.calls),
         layers,
         lengths,
-        vocab_size,
+        vocabulary_size(model),
         max_positions,
         selects,
         is_spread,
@@ -111,7 +110,7 @@ def ordinary_tokens(model: Any, count: int) -> Tensor:
     """Ordinary token ids, the same on every run."""
     configs = (model.config, model.config.get_text_config(decoder=True))
     special = {v for c in configs for name, v in vars(c).items() if "token_i" in name and isinstance(v, int)}
-    ordinary = [token for token in range(min(_embeddings(model).shape[0], 2000)) if token not in special]
+    ordinary = [token for token in range(min(vocabulary_size(model), 2000)) if token not in special]
     picks = torch.randint(len(ordinary), (count,), generator=torch.Generator().manual_seed(0), device="cpu")
     return torch.tensor(ordinary, device="cpu")[picks]
 
@@ -119,6 +118,10 @@ def ordinary_tokens(model: Any, count: int) -> Tensor:
 def _embeddings(model: Any) -> Tensor:
     """The table of token embeddings, also within a user's wrapper."""
     return next(module.weight for module in model.get_input_embeddings().modules() if hasattr(module, "weight"))
+
+
+def vocabulary_size(model: Any) -> int:
+    return _embeddings(model).shape[0]
 
 
 def input_device(model: Any) -> torch.device:

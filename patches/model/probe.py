@@ -4,6 +4,7 @@ import hashlib
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from enum import IntEnum, auto
 from types import CodeType
 from typing import Any
 
@@ -90,25 +91,36 @@ def behaviour(model: Any, inventory: Inventory) -> bytes:
         return hashlib.sha256(logits.contiguous().view(torch.uint8).cpu().numpy().data).digest()
 
 
-def ignores_padding(model: Any) -> bool:
-    """Say whether left padding leaves a row's logits as they are in the model's own `generate`."""
+class Batching(IntEnum):
+    """Which rows can share a batch of the model's own `generate`, and get the logits that each gets alone."""
+
+    ONE_ROW = auto()
+    EQUAL_LENGTHS = auto()
+    PADDED = auto()
+
+
+def try_batching(model: Any) -> Batching:
+    """Compare a row alone with the same row beside another, and then with padding."""
     with _leaving_no_trace(model):
-        ids = ordinary_tokens(model, max(LENGTHS))[None].to(input_device(model))
-        mask = torch.ones_like(ids)
-        num_padding = max(LENGTHS) - min(LENGTHS)
-        mask[:, :num_padding] = 0
-        try:
-            padded, alone = (
-                _generate(without_hooks(model), {"input_ids": ids[:, start:], "attention_mask": mask[:, start:]})
-                for start in (0, num_padding)
-            )
-        except Exception:
-            return False
+        ids = ordinary_tokens(model, 2 * max(LENGTHS)).view(2, -1).to(input_device(model))
+        view, mask, start = without_hooks(model), torch.ones_like(ids), max(LENGTHS) - min(LENGTHS)
+        mask[1, :start] = 0
+        best = Batching.ONE_ROW
+        with suppress(Exception):  # a batch that fails is one that the model cannot take
+            alone = _generate(view, {"input_ids": ids[1:, start:], "attention_mask": mask[1:, start:]})
+            for batching, first in ((Batching.EQUAL_LENGTHS, start), (Batching.PADDED, 0)):
+                together = _generate(view, {"input_ids": ids[:, first:], "attention_mask": mask[:, first:]})
+                if not _last_rows_agree(together, alone, model.dtype):
+                    break
+                best = batching
+    return best
+
+
+def _last_rows_agree(first: Any, second: Any, dtype: torch.dtype) -> bool:
     # A near tie may have made them choose different tokens, so a step counts only up to there.
-    agree = (padded.sequences[0, -NUM_STEPS:] == alone.sequences[0, -NUM_STEPS:]).cumprod(0)
-    actual, expected = (torch.cat(output.logits[: 1 + int(agree.sum())]) for output in (padded, alone))
-    tolerance = TOLERANCE.get(model.dtype, TOLERANCE_FP32)
-    return float(_relative_error(actual, expected, model.dtype in TOLERANCE).max()) <= tolerance
+    same = (first.sequences[-1, -NUM_STEPS:] == second.sequences[-1, -NUM_STEPS:]).cumprod(0)
+    actual, expected = (torch.stack(output.logits[: 1 + int(same.sum())])[:, -1] for output in (first, second))
+    return float(_relative_error(actual, expected, dtype in TOLERANCE).max()) <= TOLERANCE.get(dtype, TOLERANCE_FP32)
 
 
 def _check_structure(model: Any) -> None:

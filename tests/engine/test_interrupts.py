@@ -131,12 +131,16 @@ def run_script(script):
 
 def test_the_interpreter_exits_with_endless_work_left():
     script = f"""
-import asyncio, hf_paged
+import asyncio, contextlib, threading, hf_paged
 from tests.support.models import byte_tokenizer, text_model
 generator = hf_paged.TextGenerator(text_model(), byte_tokenizer(), max_new_tokens=10**6, eos_token_id=999)
 routes = [{{}}, {ROUTES["lockstep"]}, {ROUTES["cache"]}, {{"use_cache": False, "max_time": 1e6}}]
 streams = [generator.stream("a", **route) for route in routes]
 print([bool(next(stream)) for stream in streams])
+async def endless():
+    with contextlib.suppress(RuntimeError):
+        await generator.agenerate("c")
+threading.Thread(target=asyncio.run, args=[endless()]).start()
 loop = asyncio.new_event_loop()
 tasks = [loop.create_task(generator.agenerate("b", **route)) for route in routes]
 loop.run_until_complete(asyncio.sleep(0.5))

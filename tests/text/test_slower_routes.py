@@ -2,16 +2,18 @@
 
 import asyncio
 import copy
+import functools
 import threading
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import IA3Config, LoraConfig, get_peft_model
 from transformers import pipeline
 
 import hf_paged
 from hf_paged import TextGenerator
 from hf_paged.patches.generate.progress import Progress
+from hf_paged.text import tasks
 from tests.support.models import assert_route, batch, byte_tokenizer, pair, text_model, tiny
 
 TEXTS = ["one", "a much longer prompt than the others", "two", "a fourth"]
@@ -72,6 +74,82 @@ def test_a_model_that_sees_its_padding_gets_none():
     assert hf_paged.stats(paged).peak_running == 2
 
 
+def identity(input_ids, scores):
+    return scores
+
+
+def ends_in(token):
+    return lambda input_ids, scores, **_: input_ids[:, -1] == token
+
+
+def second_token(model, text):
+    return int(model.generate(**byte_tokenizer()(text, return_tensors="pt"), max_new_tokens=2)[0, -1])
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("samples", [1, 2])
+def test_an_eos_that_is_ordinary_text_is_kept(samples, route):
+    stock, paged = pair(text_model())
+    settings = {"max_new_tokens": 8, "eos_token_id": second_token(stock, "one")}
+    expected = [alone(stock, text, **settings) for text in TEXTS]
+    settings |= ROUTES[route] | {"do_sample": True, "top_k": 1, "num_return_sequences": samples}
+    texts = TextGenerator(paged, byte_tokenizer()).generate(TEXTS, **settings)
+    assert texts == [text if samples == 1 else [text] * 2 for text in expected]
+    assert_route(paged, route)
+
+
+@pytest.mark.parametrize("num_beams", [1, 2])
+@pytest.mark.parametrize("eos", [2, None])
+@pytest.mark.parametrize("for_each_row", [True, False])
+def test_a_criterion_ends_only_its_own_row(for_each_row, eos, num_beams):
+    stock, paged = pair(text_model(eos_token_id=eos))
+    each = ends_in(second_token(stock, "one"))
+    criterion = each if for_each_row else lambda *arguments, **_: bool(each(*arguments)[0])
+    settings = {"max_new_tokens": 8, "stopping_criteria": [criterion], "num_beams": num_beams}
+    texts = TextGenerator(paged, byte_tokenizer()).generate(TEXTS, **settings)
+    assert texts == [alone(stock, text, **settings) for text in TEXTS]
+    assert_route(paged, "lockstep")
+
+
+def test_a_whole_batch_that_can_change_the_texts_is_warned_of():
+    generator = TextGenerator(text_model(), byte_tokenizer(), logits_processor=[identity])
+    with pytest.warns(UserWarning, match="one padded batch"):
+        generator.generate(TEXTS, max_length=40)
+
+
+def test_a_model_that_mixes_its_rows_gets_them_one_by_one():
+    def mix(ids, module):
+        return module.weight[ids] + module.weight[ids].mean(0)
+
+    stock, paged = pair(text_model())
+    for model in (stock, paged):
+        model.model.embed_tokens.forward = functools.partial(mix, module=model.model.embed_tokens)
+    generator = TextGenerator(paged, byte_tokenizer(), max_new_tokens=4, eos_token_id=999)
+    assert generator.generate(TEXTS) == [alone(stock, text, max_new_tokens=4, eos_token_id=999) for text in TEXTS]
+    assert_route(paged, "cache")
+    assert hf_paged.stats(paged).peak_running == 1
+
+
+@pytest.mark.parametrize("route", ["lockstep", "cache"])
+def test_a_long_row_that_ends_early_does_not_pass_the_positions(route):
+    stock, paged = pair(tiny("gpt2", vocab_size=259, max_position_embeddings=40), route=route)
+    settings = {"max_new_tokens": 12, "eos_token_id": second_token(stock, TEXTS[1])}
+    assert TextGenerator(paged, byte_tokenizer()).generate(TEXTS, **settings) == [
+        alone(stock, t, **settings) for t in TEXTS
+    ]
+
+
+def test_a_generate_of_the_users_own_gets_no_further_argument():
+    def generate(input_ids, attention_mask, max_new_tokens, tokenizer, return_dict_in_generate, pad_token_id=None):
+        return type(model).generate(model, input_ids, attention_mask=attention_mask, max_new_tokens=max_new_tokens)
+
+    model = text_model()
+    model.generate = generate
+    texts = TextGenerator(model, byte_tokenizer(), max_new_tokens=4).generate(TEXTS)
+    assert texts == [alone(text_model(), text, max_new_tokens=4) for text in TEXTS]
+    assert_route(model, "stock")
+
+
 def test_a_stateful_processor_sees_one_whole_batch():
     def force_by_row(input_ids, scores):
         shapes.append(tuple(input_ids.shape))
@@ -108,8 +186,11 @@ def test_a_wrapper_on_generate_runs_once_for_each_call():
     assert_route(paged, "continuous")
 
 
-def test_a_pipeline_over_lora_batches_continuously():
-    stock = get_peft_model(text_model(), LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).eval()
+@pytest.mark.parametrize(
+    "kind", [functools.partial(LoraConfig, init_lora_weights=False), IA3Config], ids=["lora", "ia3"]
+)
+def test_a_pipeline_over_an_adapter_batches_continuously(kind):
+    stock = get_peft_model(text_model(), kind(task_type="CAUSAL_LM")).eval()
     paged = hf_paged.enable(copy.deepcopy(stock))
     pipes = [pipeline("text-generation", model=m, tokenizer=byte_tokenizer(), device="cpu") for m in (stock, paged)]
     assert pipes[1](TEXTS, max_new_tokens=8, do_sample=False) == pipes[0](TEXTS, max_new_tokens=8, do_sample=False)
@@ -178,3 +259,19 @@ def test_async_calls_share_one_thread_and_one_batch():
     assert isinstance(error, TypeError)
     assert max(counts) <= before + 1
     assert hf_paged.stats(paged).peak_running > 30
+
+
+def test_a_short_async_call_goes_on_while_a_large_one_is_prepared(monkeypatch):
+    monkeypatch.setattr(tasks, "SLICE_SECONDS", 0.0)
+    generator = TextGenerator(text_model(), byte_tokenizer(), max_new_tokens=4)
+
+    async def main():
+        large = asyncio.ensure_future(generator.agenerate(["a prompt"] * 5000))
+        await asyncio.sleep(0)
+        await generator.agenerate("one")
+        stats = hf_paged.stats(generator._source)
+        large.cancel()
+        await asyncio.gather(large, return_exceptions=True)
+        return stats
+
+    assert asyncio.run(main()).prompt_tokens == len("one")
