@@ -126,7 +126,9 @@ class PaddedBatches:
         return min(of_model, Batching.EQUAL_LENGTHS) if counts_padding else of_model
 
     def _batch_settings(self, num_rows: int) -> dict[str, Any]:
-        settings = self.settings | {"pad_token_id": self.pad}
+        settings = dict(self.settings)
+        if self.pad != self._setting("pad_token_id") and self.has_criteria:
+            settings["pad_token_id"] = self.pad  # a row that ends at an EOS token is cut there, whatever follows
         if self.has_criteria and not self.eos:  # Transformers ends single rows only if there is an EOS token
             settings |= {"eos_token_id": NO_TOKEN, "min_length": 0, "min_new_tokens": 0}
         given = self.settings.get("stopping_criteria")

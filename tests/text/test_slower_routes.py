@@ -140,7 +140,7 @@ def test_a_long_row_that_ends_early_does_not_pass_the_positions(route):
 
 
 def test_a_generate_of_the_users_own_gets_no_further_argument():
-    def generate(input_ids, attention_mask, max_new_tokens, tokenizer, return_dict_in_generate, pad_token_id=None):
+    def generate(input_ids, attention_mask, max_new_tokens, tokenizer, return_dict_in_generate):
         return type(model).generate(model, input_ids, attention_mask=attention_mask, max_new_tokens=max_new_tokens)
 
     model = text_model()
