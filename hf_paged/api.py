@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeVar
 
-from hf_paged.options import Options
+from hf_paged.options import BackendName, Options, Preemption, RouteName
 from hf_paged.patches.install import install, uninstall
 from hf_paged.patches.runtime import installed, require_runtime, unwrap
 from hf_paged.statistics import Stats
@@ -19,9 +19,9 @@ def enable(
     max_batch_tokens: int | None = None,
     max_running: int | None = None,
     prefix_cache: bool = True,
-    preemption: Literal["auto", "recompute", "swap"] = "auto",
-    backend: Literal["auto", "triton", "cpu", "flex", "virtual", "reference"] = "auto",
-    route: Literal["auto", "lockstep", "cache"] = "auto",
+    preemption: Preemption = "auto",
+    backend: BackendName = "auto",
+    route: RouteName = "auto",
     kv_budget: int | None = None,
     strict: bool = False,
     progress: bool | Literal["auto"] = "auto",

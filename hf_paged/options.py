@@ -3,13 +3,13 @@
 import re
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Literal, get_args
 
 BLOCK_SIZES = tuple(2**power for power in range(9))
-CHOICES = {
-    "preemption": ("auto", "recompute", "swap"),
-    "backend": ("auto", "triton", "cpu", "flex", "virtual", "reference"),
-    "route": ("auto", "lockstep", "cache"),
-}
+Preemption = Literal["auto", "recompute", "swap"]
+BackendName = Literal["auto", "triton", "cpu", "flex", "virtual", "reference"]
+RouteName = Literal["auto", "lockstep", "cache"]
+CHOICES = {"preemption": get_args(Preemption), "backend": get_args(BackendName), "route": get_args(RouteName)}
 UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)

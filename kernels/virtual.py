@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from hf_paged.core.blocks import ceil_div
 from hf_paged.kernels.interface import Batch, LayerKV, Scoring, TokenMajorBackend
 from hf_paged.kernels.reference import dense_attention
 
@@ -45,7 +46,7 @@ def _plan(batch: Batch, window: int | None) -> list[Span]:
         if not (length and new):  # a padding row
             continue
         first = max(0, length - new - window + 1) if window else 0
-        table, seen = tables[row][first // size : -(-length // size)], length - first
+        table, seen = tables[row][first // size : ceil_div(length, size)], length - first
         consecutive = table == list(range(table[0], table[0] + len(table)))
         blocks = slice(table[0], table[-1] + 1) if consecutive else torch.tensor(table, device=device)
         mask = None

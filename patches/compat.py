@@ -57,45 +57,45 @@ def shallow_copy(module: M) -> M:
     return clone
 
 
-def resolve_config(model: Any, config: Any, fields: dict[str, Any]) -> Any:
+def resolve_config(model: PreTrainedModel, config: GenerationConfig, fields: dict[str, Any]) -> GenerationConfig:
     return model._prepare_generation_config(config, **fields)[0]
 
 
-def keep_loop_arguments(stand_in: Any, model: Any) -> None:
+def keep_loop_arguments(stand_in: Any, model: PreTrainedModel) -> None:
     """Transformers withholds the streamer and the tokenizer from a custom loop. This makes it hand them over."""
     stand_in._extract_generation_mode_kwargs = lambda _, *rest: model._extract_generation_mode_kwargs(None, *rest)
 
 
-def pad_token(config: Any) -> Tensor | None:
+def pad_token(config: GenerationConfig) -> Tensor | None:
     return config._pad_token_tensor
 
 
-def eos_tokens(config: Any) -> Tensor | None:
+def eos_tokens(config: GenerationConfig) -> Tensor | None:
     return config._eos_token_tensor
 
 
-def attention_name(config: Any) -> str | None:
+def attention_name(config: PreTrainedConfig) -> str | None:
     return config._attn_implementation
 
 
-def set_attention_name(config: Any, name: str) -> None:
+def set_attention_name(config: PreTrainedConfig, name: str) -> None:
     """For this config alone: the setter would also switch those within it, which the model itself still uses."""
     config._attn_implementation_internal = name
 
 
-def selects_logits(model: Any) -> bool:
+def selects_logits(model: PreTrainedModel) -> bool:
     return bool(model._supports_logits_to_keep())
 
 
-def uses_dynamic_cache(model: Any) -> bool:
+def uses_dynamic_cache(model: PreTrainedModel) -> bool:
     return bool(model._supports_default_dynamic_cache())
 
 
-def reorders_its_cache(model: Any) -> bool:
+def reorders_its_cache(model: PreTrainedModel) -> bool:
     return hasattr(model, "_reorder_cache")
 
 
-def sharding(model: Any) -> tuple[int, Any]:
+def sharding(model: PreTrainedModel) -> tuple[int, Any]:
     """The number of tensor-parallel ranks, and the device mesh if there is one."""
     return model._tp_size or 1, model._device_mesh
 
@@ -105,11 +105,11 @@ def has_pipeline_forward(kind: type, stock: type) -> bool:
     return hasattr(stock, "_forward") and kind._forward is stock._forward  # type: ignore[attr-defined]
 
 
-def missing_names(model: Any) -> str | None:
+def missing_names(model: PreTrainedModel) -> str | None:
     return next((name for name in MODEL_NAMES if not hasattr(type(model), name)), None)
 
 
-def missing_internals(model: Any) -> str | None:
+def missing_internals(model: PreTrainedModel) -> str | None:
     """Name a private part of Transformers that we rely on, and that has gone or now works in another way."""
     if name := missing_names(model):
         return name
@@ -130,7 +130,7 @@ def missing_internals(model: Any) -> str | None:
     return None if "streamer" in arguments else "_extract_generation_mode_kwargs"
 
 
-def _prepare_dummy_call(config: Any) -> dict[str, Any]:
+def _prepare_dummy_call(config: PreTrainedConfig) -> dict[str, Any]:
     """What Transformers hands to a custom loop, for a call with a streamer."""
     model, ids = _Dummy(config), torch.ones(1, 1, dtype=torch.long, device="cpu")
     model.generation_config = GenerationConfig(max_new_tokens=1, pad_token_id=0, eos_token_id=0, use_cache=False)
@@ -141,7 +141,7 @@ def _prepare_dummy_call(config: Any) -> dict[str, Any]:
 
 
 class _Dummy(PreTrainedModel, GenerationMixin):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
         self.weight = nn.Parameter(torch.zeros(1, device="cpu"))
 
@@ -182,7 +182,7 @@ def bias_matches_whole_row() -> bool:
     return bool(generation.SequenceBiasLogitsProcessor({(1, 0): 1.0})(ids, torch.zeros(1, 2, device="cpu")).any())
 
 
-def configs_that_switch_experts(model: Any, view: nn.Module) -> list[Any]:
+def configs_that_switch_experts(model: PreTrainedModel, view: nn.Module) -> list[Any]:
     """Transformers 5.17 decodes on a GPU with `batched_mm` in place of `grouped_mm`, which may sync at each layer."""
     if not hasattr(model, "_optimize_model_for_decode") or model.device.type == "cpu":
         return []

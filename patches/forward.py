@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from hf_paged.engine.turns import go_serial_if_forked
 from hf_paged.patches.cache.access import forward_in_place, is_cache_of, start_gathering
@@ -21,7 +22,7 @@ from hf_paged.patches.route import choose_forward_route
 def make_forward(model_type: Any) -> Callable[..., Any]:
     """A plain function with the model's signature. It holds no state, so that others can wrap, rebind and copy it."""
 
-    def template(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def template(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         return _ByName.dispatch(model, args, kwargs)
 
     # `datasets` pickles this function with its globals, so it gets only those that it needs.
@@ -31,7 +32,7 @@ def make_forward(model_type: Any) -> Callable[..., Any]:
     return forward
 
 
-def dispatch(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def dispatch(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     cache = kwargs.get("cache", kwargs.get("past_key_values"))
     if isinstance(cache, PagedCache) and is_cache_of(cache, model):
         return _forward_over_cache(model, cache, args, kwargs)
@@ -44,7 +45,9 @@ def dispatch(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 @torch.compiler.disable
-def _forward_over_cache(model: Any, cache: PagedCache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _forward_over_cache(
+    model: PreTrainedModel, cache: PagedCache, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     go_serial_if_forked()
     arguments = {name: value for name, value in kwargs.items() if name not in CACHE_NAMES}
     if args:

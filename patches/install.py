@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_paged.options import Options
 from hf_paged.patches import pipeline
@@ -36,7 +37,7 @@ class PagedGenerate(Installed):
         return super().start()
 
 
-def install(model: Any, options: Options) -> None:
+def install(model: PreTrainedModel, options: Options) -> None:
     old = installed(model)
     patch = PagedGenerate(model, options, old.previous if old else vars(model).get("generate"))
     had_forward = _has_our_forward(model)
@@ -54,7 +55,7 @@ def install(model: Any, options: Options) -> None:
         _retire(old)
 
 
-def uninstall(model: Any) -> None:
+def uninstall(model: PreTrainedModel) -> None:
     if (patch := installed(model)) is None:
         return
     del model._hf_paged
@@ -73,12 +74,12 @@ def _retire(patch: Installed) -> None:
         patch._runtime = None
 
 
-def _has_our_forward(model: Any) -> bool:
+def _has_our_forward(model: PreTrainedModel) -> bool:
     """`functools.wraps` carries the mark through the wrappers of others."""
     return getattr(inspect.unwrap(model.forward, stop=lambda f: hasattr(f, "_is_hf_paged")), "_is_hf_paged", False)
 
 
-def _patch_forward(model: Any) -> None:
+def _patch_forward(model: PreTrainedModel) -> None:
     if _has_our_forward(model):
         return
     previous = vars(model).get("forward")
@@ -88,7 +89,7 @@ def _patch_forward(model: Any) -> None:
     model._replicate_for_data_parallel = MethodType(_replicate_for_data_parallel, model)
 
 
-def _unpatch_forward(model: Any) -> None:
+def _unpatch_forward(model: PreTrainedModel) -> None:
     """If somebody has wrapped our forward since, it stays: it passes everything through."""
     vars(model).pop("_replicate_for_data_parallel", None)
     forward = vars(model).get("forward")
@@ -98,7 +99,7 @@ def _unpatch_forward(model: Any) -> None:
             model.forward = vars(model).pop(PREVIOUS)
 
 
-def _replicate_for_data_parallel(model: Any) -> Any:
+def _replicate_for_data_parallel(model: PreTrainedModel) -> Any:
     """A replica copies the instance's attributes, and our forward is bound to the original."""
     replica = nn.Module._replicate_for_data_parallel(model)
     _unpatch_forward(replica)

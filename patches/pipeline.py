@@ -41,7 +41,9 @@ def unwatch(patch: Installed) -> None:
             del TextGenerationPipeline.get_iterator
 
 
-def get_iterator(pipe: Any, inputs: Any, num_workers: int, batch_size: int, *parameters: Any, **named: Any) -> Any:
+def get_iterator(
+    pipe: TextGenerationPipeline, inputs: Any, num_workers: int, batch_size: int, *parameters: Any, **named: Any
+) -> Any:
     runtime = _runtime_of(pipe)
     if runtime is not None and pipe.tokenizer.pad_token_id is None:
         batch_size = 1  # we batch without padding
@@ -61,7 +63,9 @@ class _Forwards:
     learn the call's arguments, and then with the call's output.
     """
 
-    def __init__(self, pipe: Any, batches: Any, forward: Callable[..., Any], parameters: dict[str, Any]) -> None:
+    def __init__(
+        self, pipe: TextGenerationPipeline, batches: Any, forward: Callable[..., Any], parameters: dict[str, Any]
+    ) -> None:
         self.pipe, self.batches, self.forward, self.parameters = pipe, batches, forward, parameters
         self.host_pipe = copy.copy(pipe)
         self.host_pipe.device = torch.device("cpu")
@@ -117,7 +121,7 @@ def _returning(output: Any) -> Callable[..., Any]:
     return lambda **_: output
 
 
-def _runtime_of(pipe: Any) -> Runtime | None:
+def _runtime_of(pipe: TextGenerationPipeline) -> Runtime | None:
     # A subclass's own forward might not bear being run twice.
     if not has_pipeline_forward(type(pipe), TextGenerationPipeline) or type(pipe).forward is not Pipeline.forward:
         return None

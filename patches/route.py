@@ -14,6 +14,7 @@ from transformers import (
     GenerationConfig,
     GenerationMixin,
     LogitsProcessorList,
+    PreTrainedModel,
     StoppingCriteriaList,
 )
 
@@ -159,7 +160,7 @@ def announce(runtime: Runtime, route: Route) -> None:
         logger.log(level, "hf_paged: taking route %r, as %s", name, reason)
 
 
-def _why_stock(model: Any, config: GenerationConfig, arguments: dict[str, Any]) -> str | None:
+def _why_stock(model: PreTrainedModel, config: GenerationConfig, arguments: dict[str, Any]) -> str | None:
     mode = config.get_generation_mode(arguments.get("assistant_model")).value
     if mode not in LOOPS:
         return f"the mode {mode} is not built into Transformers. Use greedy search, sampling or beams"
@@ -291,7 +292,7 @@ def _why_forward_gathers(cache: CacheFacts, arguments: dict[str, Any], num_posit
     return None
 
 
-def _why_wrapped(model: Any) -> str | None:
+def _why_wrapped(model: PreTrainedModel) -> str | None:
     """A wrapper around our forward would act twice on a cache in place: on the model, and on its view."""
     forward = uncompiled(model.forward)
     if not is_paged_forward(forward) and is_foreign(forward):

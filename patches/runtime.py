@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import transformers
 from torch import nn
-from transformers import DynamicCache, GenerationMixin
+from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from hf_paged.core.types import Counters
@@ -65,7 +65,7 @@ class _LastCall(threading.local):
 class Runtime:
     """Holds one enabled model's engine, probe results and counters."""
 
-    def __init__(self, model: Any, options: Options) -> None:
+    def __init__(self, model: PreTrainedModel, options: Options) -> None:
         go_serial_if_forked()
         configured_budget()  # refuse a malformed one now
         self.model = model
@@ -224,7 +224,7 @@ class Runtime:
 class Installed:
     """What an enabled model carries. It is copied and pickled as its options alone; the runtime starts afresh."""
 
-    def __init__(self, model: Any, options: Options, previous: Any) -> None:
+    def __init__(self, model: PreTrainedModel, options: Options, previous: Any) -> None:
         self.model = model
         self.options = options
         self.previous = previous  # a `generate` that was set on the instance before ours
@@ -263,7 +263,7 @@ def unwrap(target: Any) -> Any:
     return model
 
 
-def installed(model: Any) -> Installed | None:
+def installed(model: PreTrainedModel) -> Installed | None:
     patch = vars(model).get("_hf_paged")
     return patch if patch is not None and patch.model is model else None
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, StoppingCriteriaList
+from transformers import GenerationConfig, PreTrainedModel, StoppingCriteriaList
 
 from hf_paged.engine.ranks import Ranks, World
 from hf_paged.patches import compat
@@ -16,13 +16,13 @@ from hf_paged.patches import compat
 _worlds: weakref.WeakKeyDictionary[Any, Ranks] = weakref.WeakKeyDictionary()  # by process group
 
 
-def is_sharded(model: Any) -> bool:
+def is_sharded(model: PreTrainedModel) -> bool:
     """Being in a process group says nothing: replicas of a model are in one too, each with its own inputs."""
     size, mesh = compat.sharding(model)
     return size > 1 and mesh is not None
 
 
-def other_sharding(model: Any) -> str | None:
+def other_sharding(model: PreTrainedModel) -> str | None:
     """A way of sharding under which a rank cannot choose its own forwards, or does not hold every layer."""
     config = getattr(model.config, "distributed_config", None)
     if compat.sharding(model)[1] is not None:
@@ -32,7 +32,7 @@ def other_sharding(model: Any) -> str | None:
     return None
 
 
-def world_of(model: Any) -> World:
+def world_of(model: PreTrainedModel) -> World:
     if compat.missing_names(model) or not is_sharded(model):
         return World()
     _, mesh = compat.sharding(model)
@@ -42,12 +42,12 @@ def world_of(model: Any) -> World:
     return _worlds[group]
 
 
-def agree_on_call(world: World, model: Any, arguments: dict[str, Any]) -> None:
+def agree_on_call(world: World, model: PreTrainedModel, arguments: dict[str, Any]) -> None:
     shared = {name: value for name, value in arguments.items() if name != "streamer"}  # often on one rank only
     world.agree("the arguments of generate", lambda: _describe([shared, model.generation_config]))
 
 
-def run_together(world: World, model: Any, arguments: dict[str, Any], generate: Callable[[], Any]) -> Any:
+def run_together(world: World, model: PreTrainedModel, arguments: dict[str, Any], generate: Callable[[], Any]) -> Any:
     """Every rank returns the same tokens, or every rank raises."""
     agree_on_call(world, model, arguments)
     try:
@@ -61,7 +61,7 @@ def run_together(world: World, model: Any, arguments: dict[str, Any], generate: 
 
 
 @contextmanager
-def shared_randomness(world: World, model: Any) -> Iterator[None]:
+def shared_randomness(world: World, model: PreTrainedModel) -> Iterator[None]:
     """Transformers' own loops draw from torch's generators, so the other ranks borrow the state of the first."""
     if world.size == 1:
         yield

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
 from benchmarks.paper.policies import PAGED, SYSTEMS
+from benchmarks.report import table
 
 Row = dict[str, Any]
 Curves = dict[str, dict[float, float]]  # y by x, for each line
@@ -48,8 +49,7 @@ class Report:
 def markdown(rows: list[Row]) -> str:
     if not rows:
         return "Not run."
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *([_cell(value) for value in row.values()] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return table(list(rows[0]), ([_cell(value) for value in row.values()] for row in rows))
 
 
 def _cell(value: Any) -> str:

@@ -11,7 +11,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, PreTrainedConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
 
 from hf_paged.api import enable
 from hf_paged.engine.turns import call_after_fork, go_serial_if_forked
@@ -165,7 +171,7 @@ class TextGenerator:
                 enable(self._loaded[0], **self._paged_options)
             return self._loaded
 
-    def _settings(self, model: Any, tokenizer: Any, overrides: dict[str, Any]) -> dict[str, Any]:
+    def _settings(self, model: Any, tokenizer: PreTrainedTokenizerBase, overrides: dict[str, Any]) -> dict[str, Any]:
         settings = self._generate_kwargs | overrides | {"tokenizer": tokenizer, "return_dict_in_generate": False}
         if _setting(model, settings, "pad_token_id") is None and (eos := _setting(model, settings, "eos_token_id")):
             settings["pad_token_id"] = eos if isinstance(eos, int) else eos[0]  # as stock does, but with no warning

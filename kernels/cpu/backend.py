@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_paged.core.blocks import ceil_div
 from hf_paged.kernels.cpu.launch import Workspace, address, alias, alias_pool, in_memory, num_threads, padded
 from hf_paged.kernels.cpu.native import args
 from hf_paged.kernels.cpu.toolchain import library
@@ -153,7 +154,7 @@ def _check_tables(
     for sequence, length in enumerate(lengths):
         first = length - (starts[sequence + 1] - starts[sequence])
         if first < length:
-            blocks = tables[sequence, max(0, first + 1 - window) // block_size : -(-length // block_size)].tolist()
+            blocks = tables[sequence, max(0, first + 1 - window) // block_size : ceil_div(length, block_size)].tolist()
             if first < 0 or length > tables.shape[1] * block_size or min(blocks) < 0:
                 raise ValueError(f"The block table of sequence {sequence} does not cover its {length} tokens.")
             last_block = max(last_block, *blocks)
@@ -208,11 +209,11 @@ def _split(spans: list[AttentionSpan], limit: int, kv_heads: int) -> Iterator[At
     for span in spans:
         keys = span.end - span.start
         allowed = max(limit, 1) * (kv_heads if len(span.tokens) > 1 else 1)
-        pieces = min(-(-span.cost // allowed), keys // MIN_SPLIT_KEYS)
+        pieces = min(ceil_div(span.cost, allowed), keys // MIN_SPLIT_KEYS)
         if pieces <= 1:
             yield span
         else:
-            step = -(-keys // (pieces * args.PIECE)) * args.PIECE
+            step = ceil_div(keys, pieces * args.PIECE) * args.PIECE
             for start in range(span.start, span.end, step):
                 yield span._replace(start=start, end=min(start + step, span.end))
 

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
+from hf_paged.core.blocks import ceil_div
 from hf_paged.kernels.cpu.native import args
 from hf_paged.kernels.cpu.toolchain.loader import Kernel
 from hf_paged.kernels.cpu.toolchain.pointers import Address
@@ -35,7 +36,7 @@ class Workspace:
 
     def __init__(self, threads: int, per_thread: int, *shared: int, pair_room: int = 0) -> None:
         if pair_room:
-            per_thread = max(per_thread, args.PRODUCT_SCRATCH + -(-pair_room // 2))
+            per_thread = max(per_thread, args.PRODUCT_SCRATCH + ceil_div(pair_room, 2))
         sizes = [padded(size) for size in (*shared, COUNTERS, threads * padded(per_thread))]
         self.memory = np.empty(sum(sizes) + args.MAX_LANES, np.float32)
         start = self.memory.ctypes.data
@@ -60,7 +61,7 @@ class Workspace:
 
 
 def padded(size: int) -> int:
-    return -(-size // args.MAX_LANES) * args.MAX_LANES
+    return ceil_div(size, args.MAX_LANES) * args.MAX_LANES
 
 
 class _OpenMP:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from hf_paged.engine.memory.gathered import GatheredRows
@@ -31,7 +31,7 @@ STALE = (
 class PagedCache(DynamicCache):
     """A cache for `generate` and for hand-written loops on an enabled model. Its blocks are freed with it."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self._runtime = model if isinstance(model, Runtime) else require_runtime(model)
         super().__init__(config=self._runtime.model.config.get_text_config(decoder=True))
         owner = object()

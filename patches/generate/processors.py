@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 from transformers import generation as hf
 
 from hf_paged.engine.decoding.penalties import (
@@ -105,7 +106,7 @@ class Warper:
     """A built-in processor that reads no history."""
 
     settings: Hashable
-    processor: Any = field(compare=False)
+    processor: hf.LogitsProcessor = field(compare=False)
 
     def __call__(self, history: History, scores: Tensor) -> Tensor:
         return self.processor(scores.new_empty(len(scores), 0, dtype=torch.long), scores)
@@ -114,7 +115,7 @@ class Warper:
 @dataclass(frozen=True)
 class StopStrings:
     settings: Hashable
-    criterion: Any = field(compare=False)
+    criterion: hf.StopStringCriteria = field(compare=False)
 
     def __call__(self, history: History) -> list[bool]:
         tokens = torch.from_numpy(history.last(self.criterion.maximum_token_len)).long()
@@ -129,7 +130,12 @@ def built_in_name(callback: Any) -> str | None:
     return kind.__name__ if is_own else None
 
 
-def why_not_row_by_row(processors: list[Any], criteria: list[Any], config: Any, input_ids: Tensor) -> str | None:
+def why_not_row_by_row(
+    processors: list[hf.LogitsProcessor],
+    criteria: list[hf.StoppingCriteria],
+    config: GenerationConfig,
+    input_ids: Tensor,
+) -> str | None:
     """Return why these processors or criteria need the whole batch, or None. `input_ids` is on the host."""
     names = list(map(built_in_name, processors))
     for kind in (type(processors), type(criteria)):
@@ -161,7 +167,7 @@ def why_not_row_by_row(processors: list[Any], criteria: list[Any], config: Any, 
     return None
 
 
-def warn_as_stock(criteria: list[Any], length: int) -> None:
+def warn_as_stock(criteria: list[hf.StoppingCriteria], length: int) -> None:
     """Stock's length criterion warns once a row has passed the model's positions, which `length` may have."""
     for criterion in criteria:
         if type(criterion).__name__ == "MaxLengthCriteria":
@@ -169,7 +175,11 @@ def warn_as_stock(criteria: list[Any], length: int) -> None:
 
 
 def sampling_params(
-    input_ids: Tensor, processors: list[Any], criteria: list[Any], config: Any, seed: int
+    input_ids: Tensor,
+    processors: list[hf.LogitsProcessor],
+    criteria: list[hf.StoppingCriteria],
+    config: GenerationConfig,
+    seed: int,
 ) -> SamplingParams:
     processors, settings, (count, width) = list(processors), {}, input_ids.shape
     if config.do_sample and config.num_beams == 1:
@@ -201,7 +211,7 @@ def sampling_params(
     )
 
 
-def _why_not_for_these_rows(processor: Any, input_ids: Tensor) -> str | None:
+def _why_not_for_these_rows(processor: hf.LogitsProcessor, input_ids: Tensor) -> str | None:
     """Three processors hold something for each row. A user may have built one for other rows."""
     name, count = type(processor).__name__, len(input_ids)
     if name == "RepetitionPenaltyLogitsProcessor" and isinstance(processor.prompt_ignore_length, Tensor):
@@ -239,7 +249,7 @@ def _is_reproduced(name: str, method: Any) -> bool:
     return True
 
 
-def _warper(processor: Any, width: int) -> Warper:
+def _warper(processor: hf.LogitsProcessor, width: int) -> Warper:
     """Its few tensors go to the host: as scalars, they serve scores on any device."""
     own = copy.copy(processor)
     vars(own).update({name: value.cpu() for name, value in vars(own).items() if isinstance(value, Tensor)})
@@ -247,7 +257,7 @@ def _warper(processor: Any, width: int) -> Warper:
     return Warper(f"{type(own).__name__} {settings}", own)
 
 
-def _bias(processor: Any) -> SequenceBias:
+def _bias(processor: hf.LogitsProcessor) -> SequenceBias:
     return SequenceBias(tuple(processor.sequence_bias.items()), compat.bias_matches_whole_row())
 
 
@@ -255,5 +265,5 @@ def _ids(tokens: Any) -> tuple[int, ...]:
     return tuple(torch.as_tensor(tokens, device="cpu").flatten().long().tolist())
 
 
-def _is_plain(warper: Any) -> bool:
+def _is_plain(warper: hf.LogitsProcessor) -> bool:
     return getattr(warper, "filter_value", -torch.inf) == -torch.inf and getattr(warper, "min_tokens_to_keep", 1) == 1

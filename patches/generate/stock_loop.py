@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers import Cache, StoppingCriteriaList
+from transformers import Cache, PreTrainedModel, StoppingCriteriaList
 
 from hf_paged.patches.cache.access import run_in_generate
 from hf_paged.patches.cache.paged_cache import PagedCache
@@ -134,7 +134,7 @@ def _count_from_output(runtime: Runtime, arguments: dict[str, Any], sequences: A
     runtime.counters.generated_tokens += int((ends.cumsum(1) == ends).sum())
 
 
-def generation_setting(model: Any, arguments: dict[str, Any], name: str, default: Any = None) -> Any:
+def generation_setting(model: PreTrainedModel, arguments: dict[str, Any], name: str, default: Any = None) -> Any:
     """Look a setting up as `generate` does: in its arguments, in their config, and in the model's."""
     configs = arguments.get("generation_config"), model.generation_config
     values = [arguments.get(name), *(getattr(config, name, None) for config in configs)]

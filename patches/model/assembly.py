@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 from hf_paged.core.blocks import attention_kind
 from hf_paged.engine.memory.layer_group import Layer
@@ -24,11 +24,11 @@ from hf_paged.patches.model.view import make_view, walk
 from hf_paged.patches.sharding import is_sharded
 
 
-def stock_layers(model: Any) -> list[Any]:
+def stock_layers(model: PreTrainedModel) -> list[Any]:
     return DynamicCache(config=model.config.get_text_config(decoder=True)).layers
 
 
-def assemble(model: Any, options: Options, audit: Audit) -> PackedModel:
+def assemble(model: PreTrainedModel, options: Options, audit: Audit) -> PackedModel:
     view = make_view(model, ATTENTION_NAME)
     applies_softcap = compat.attention_name(model.config.get_text_config(decoder=True)) != "sdpa"
     input_ids = ordinary_tokens(model, 3)[None].to(input_device(model))
@@ -106,7 +106,7 @@ class _EmptyCache(DynamicCache):
         return self.length
 
 
-def ordinary_tokens(model: Any, count: int) -> Tensor:
+def ordinary_tokens(model: PreTrainedModel, count: int) -> Tensor:
     """Ordinary token ids, the same on every run."""
     configs = (model.config, model.config.get_text_config(decoder=True))
     special = {v for c in configs for name, v in vars(c).items() if "token_i" in name and isinstance(v, int)}
@@ -115,16 +115,16 @@ def ordinary_tokens(model: Any, count: int) -> Tensor:
     return torch.tensor(ordinary, device="cpu")[picks]
 
 
-def _embeddings(model: Any) -> Tensor:
+def _embeddings(model: PreTrainedModel) -> Tensor:
     """The table of token embeddings, also within a user's wrapper."""
     return next(module.weight for module in model.get_input_embeddings().modules() if hasattr(module, "weight"))
 
 
-def vocabulary_size(model: Any) -> int:
+def vocabulary_size(model: PreTrainedModel) -> int:
     return _embeddings(model).shape[0]
 
 
-def input_device(model: Any) -> torch.device:
+def input_device(model: PreTrainedModel) -> torch.device:
     device = _embeddings(model).device
     return torch.device("cpu") if device.type == "meta" else device
 

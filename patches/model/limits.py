@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_paged.patches.model.survey import NotPageable, Survey
 
 STATIC_ROPE = {"default", "linear", "yarn", "llama3", "proportional"}
 
 
-def learned_positions(model: Any) -> int | None:
+def learned_positions(model: PreTrainedModel) -> int | None:
     """The number of positions, if the model looks them up in a table."""
     limit = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
     for name, module in model.get_decoder().named_modules():
@@ -20,7 +21,7 @@ def learned_positions(model: Any) -> int | None:
     return None
 
 
-def rope_limits(model: Any) -> Iterator[int]:
+def rope_limits(model: PreTrainedModel) -> Iterator[int]:
     """The lengths past which a rotary embedding rescales itself."""
     config = model.config.get_text_config(decoder=True)
     for rope in _rope_settings(config):
@@ -29,7 +30,9 @@ def rope_limits(model: Any) -> Iterator[int]:
             yield min(original, config.max_position_embeddings)
 
 
-def exact_lengths(model: Any, survey: Survey, cache_layers: list[Any], reads_cache_length: bool) -> dict[int, str]:
+def exact_lengths(
+    model: PreTrainedModel, survey: Survey, cache_layers: list[Any], reads_cache_length: bool
+) -> dict[int, str]:
     """Padded lengths past which a row's result depends on the rest of its batch, or on its padding."""
     config = model.config.get_text_config(decoder=True)
     limits = dict.fromkeys(rope_limits(model), "its RoPE follows the batch's largest position")
@@ -47,7 +50,7 @@ def exact_lengths(model: Any, survey: Survey, cache_layers: list[Any], reads_cac
     return limits
 
 
-def _rope_settings(config: Any) -> Iterator[dict[str, Any]]:
+def _rope_settings(config: PreTrainedConfig) -> Iterator[dict[str, Any]]:
     settings = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     nested = [value for value in settings.values() if isinstance(value, dict)]  # one for each kind of layer
     for rope in nested or [settings]:

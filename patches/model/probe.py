@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from hf_paged.core.types import Counters
@@ -44,7 +44,7 @@ CHECK_WEIGHTS = "Check that its weights are loaded and finite, and try it unquan
 PER_TOKEN = "To use the kernels, make it compute each token from that token alone"
 
 
-def probe(model: Any, options: Options, world: World, audit: Audit) -> PackedModel:
+def probe(model: PreTrainedModel, options: Options, world: World, audit: Audit) -> PackedModel:
     """Return the model as the engine runs it, or raise `NotPageable`."""
     try:
         return _probe(model, options, world, audit)
@@ -54,7 +54,7 @@ def probe(model: Any, options: Options, world: World, audit: Audit) -> PackedMod
         raise
 
 
-def _probe(model: Any, options: Options, world: World, audit: Audit) -> PackedModel:
+def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit) -> PackedModel:
     try:
         with _leaving_no_trace(model):
             _check_structure(model)
@@ -80,7 +80,7 @@ def _probe(model: Any, options: Options, world: World, audit: Audit) -> PackedMo
     return packed
 
 
-def behaviour(model: Any, inventory: Inventory) -> bytes:
+def behaviour(model: PreTrainedModel, inventory: Inventory) -> bytes:
     """A digest of the model's own logits for a few fixed tokens."""
     with _leaving_no_trace(model):
         ids = ordinary_tokens(model, min(LENGTHS))[None].to(input_device(model))
@@ -99,7 +99,7 @@ class Batching(IntEnum):
     PADDED = auto()
 
 
-def try_batching(model: Any) -> Batching:
+def try_batching(model: PreTrainedModel) -> Batching:
     """Compare a row alone with the same row beside another, and then with padding."""
     with _leaving_no_trace(model):
         ids = ordinary_tokens(model, 2 * max(LENGTHS)).view(2, -1).to(input_device(model))
@@ -123,7 +123,7 @@ def _last_rows_agree(first: Any, second: Any, dtype: torch.dtype) -> bool:
     return float(_relative_error(actual, expected, dtype in TOLERANCE).max()) <= TOLERANCE.get(dtype, TOLERANCE_FP32)
 
 
-def _check_structure(model: Any) -> None:
+def _check_structure(model: PreTrainedModel) -> None:
     if model.config.is_encoder_decoder:
         raise NotPageable("it is an encoder-decoder model")
     if sharding := other_sharding(model):
@@ -146,11 +146,11 @@ def _bypassed(code: CodeType) -> NotPageable:
     )
 
 
-def _eager(model: Any, inventory: Inventory) -> Any:
+def _eager(model: PreTrainedModel, inventory: Inventory) -> Any:
     return make_view(model, None) if inventory.has_compiled_parts else model
 
 
-def _padded_batch(model: Any, packed: PackedModel) -> tuple[list[list[int]], dict[str, Tensor]]:
+def _padded_batch(model: PreTrainedModel, packed: PackedModel) -> tuple[list[list[int]], dict[str, Tensor]]:
     width = min(max(LENGTHS), min(packed.limits, default=99) - NUM_STEPS)
     if width < 2:
         raise NotPageable(packed.limits[min(packed.limits)])
@@ -160,7 +160,7 @@ def _padded_batch(model: Any, packed: PackedModel) -> tuple[list[list[int]], dic
     return prompts, {"input_ids": input_ids, "attention_mask": mask}
 
 
-def _generate(model: Any, inputs: dict[str, Tensor]) -> Any:
+def _generate(model: PreTrainedModel, inputs: dict[str, Tensor]) -> Any:
     plain, pad = shallow_copy(model), int(inputs["input_ids"][0, 0])
     plain.generation_config = GenerationConfig(
         max_new_tokens=NUM_STEPS, pad_token_id=pad, return_dict_in_generate=True, output_logits=True
@@ -168,7 +168,7 @@ def _generate(model: Any, inputs: dict[str, Tensor]) -> Any:
     return GenerationMixin.generate(plain, **inputs)
 
 
-def _check_foreign_code(model: Any, audit: Audit, inputs: dict[str, Tensor], packed: PackedModel) -> None:
+def _check_foreign_code(model: PreTrainedModel, audit: Audit, inputs: dict[str, Tensor], packed: PackedModel) -> None:
     """Foreign code must do the same to each token, wherever it lies in a batch and whatever lies beside it."""
     view = make_view(model, ATTENTION_NAME)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from hf_paged.engine.ranks import World
 from hf_paged.errors import Refusal
@@ -41,7 +42,7 @@ class Verdict:
 class Verdicts:
     """For one model. Its caller keeps other threads out."""
 
-    def __init__(self, model: Any, options: Options, world: World) -> None:
+    def __init__(self, model: PreTrainedModel, options: Options, world: World) -> None:
         self.model, self.options, self.world = model, options, world
         self._inventory: Inventory | None = None
         self._verdicts: list[Verdict] = []

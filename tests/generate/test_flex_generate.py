@@ -9,7 +9,7 @@ from torch._inductor import config
 
 import hf_paged
 from hf_paged.kernels import flex
-from tests.kernels.test_flex import compiles
+from tests.support.marks import compiles
 from tests.support.models import batch, check, pair, tiny
 
 pytestmark = compiles

@@ -1,7 +1,6 @@
 """The FlexAttention backend. Compiling is slow, so the default tests share one layer: two compilations in all."""
 
 import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,6 +14,7 @@ from hf_paged.kernels import flex
 from hf_paged.kernels.conformance import check_backend, make_problem
 from hf_paged.kernels.flex import FlexBackend
 from hf_paged.kernels.interface import LayerKV, LayerSpec, Scoring
+from tests.support.marks import compiles
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BACKEND = FlexBackend()
@@ -22,8 +22,6 @@ SPEC = LayerSpec(6, 2, 32, 16, torch.float32, DEVICE)
 SCORING = Scoring(0.25, softcap=2.0)
 MIXED = [(1, 70), (45, 45), (1, 1), (9, 75), (1, 32)]
 
-CAN_COMPILE = BACKEND.supports(SPEC) and bool(torch.cuda.is_available() or shutil.which(os.environ.get("CXX", "g++")))
-compiles = pytest.mark.skipif(not CAN_COMPILE, reason="needs a C++ compiler, and a FlexAttention kernel for this CPU")
 slow = pytest.mark.skipif(os.environ.get("HF_PAGED_SLOW_TESTS") != "1", reason="set HF_PAGED_SLOW_TESTS=1")
 
 

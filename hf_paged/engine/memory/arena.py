@@ -6,6 +6,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from hf_paged.core.blocks import ceil_div
 from hf_paged.engine.memory.pages import HostReservation, can_map
 
 MAX_RESERVATION = 256 << 30  # so that hundreds of arenas fit in the address space; past it, growing copies
@@ -36,7 +37,7 @@ class MappedArena:
             self._reserved[: len(old)] = old
         if count < len(self.rows):
             page = self.pages.page_size
-            self.pages.decommit(-(-count * self.rows.shape[1] // page) * page, len(self.pages.bytes))
+            self.pages.decommit(ceil_div(count * self.rows.shape[1], page) * page, len(self.pages.bytes))
         self.rows = self._reserved[:count]
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_paged.core.blocks import ceil_div
+
 
 class CudaReservation:
     """Every page is an allocation of its own, because `cuMemUnmap` cannot unmap a part of one."""
@@ -27,7 +29,7 @@ class CudaReservation:
 
         smallest = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         self.page_size: int = self._call("cuMemGetAllocationGranularity", self._properties, smallest)
-        size = -(-size // self.page_size) * self.page_size
+        size = ceil_div(size, self.page_size) * self.page_size
         self._base = int(self._call("cuMemAddressReserve", size, self.page_size, 0, 0))
         self._mapped: set[int] = set()  # the addresses of pages
         self.bytes = view_bytes(self._base, size, device)

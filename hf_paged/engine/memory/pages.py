@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from hf_paged.core.blocks import ceil_div
 from hf_paged.engine.memory.budget import process_limits
 from hf_paged.engine.memory.cuda_pages import CudaReservation
 
@@ -36,7 +37,7 @@ class HostReservation:
     def __init__(self, size: int) -> None:
         # Private, because a shared mapping keeps its pages. It is never closed: the tensors keep it alive.
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
-        self._mapping = mmap.mmap(-1, -(-size // self.page_size) * self.page_size, flags=flags)
+        self._mapping = mmap.mmap(-1, ceil_div(size, self.page_size) * self.page_size, flags=flags)
         self.bytes = torch.frombuffer(self._mapping, dtype=torch.uint8)
 
     def commit(self, start: int, end: int) -> None:
