@@ -205,10 +205,13 @@ def patch_a_function(twins):
 
 
 def subclass(twins):
+    @functools.cache  # one class for both models, so that a later patch of it reaches both
+    def gained(base):
+        return type("Gained", (base,), {"forward": lambda self, x: base.forward(self, x) * self.gain})
+
     def change(model, rng):
         mlp = inner_mlp(block(model, rng))
-        base = type(mlp)
-        mlp.__class__ = type("Gained", (base,), {"forward": lambda self, x: base.forward(self, x) * self.gain})
+        mlp.__class__ = gained(type(mlp))
         mlp.gain = nn.Parameter(torch.ones(32))
 
     twins.each(change)
