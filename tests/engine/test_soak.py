@@ -18,6 +18,7 @@ from hf_paged.core.types import Sequence, SequenceGroup
 from hf_paged.engine import reclaim
 from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.engine.memory.arena import MappedArena, TensorArena
+from hf_paged.engine.memory.budget import Account
 from hf_paged.engine.memory.layer_group import GroupMemory
 from hf_paged.patches.compat import CACHE
 from hf_paged.text import tasks
@@ -85,6 +86,13 @@ def test_swapping_goes_on_after_the_swap_space_has_once_failed_to_grow(monkeypat
     monkeypatch.setattr(GroupMemory, "resize", failing)
     check(stock, paged, **batch(9, 9, 9, 9, 9), min_new_tokens=20, max_new_tokens=20)
     assert not failures and hf_paged.stats(paged).swapped_blocks
+
+
+def test_an_engine_that_keeps_running_out_of_memory_does_not_cap_route_cache(monkeypatch):
+    stock, paged = pair()
+    capped = property(lambda _: {torch.device("cpu"): 0}, lambda *_: None)
+    monkeypatch.setattr(Account, "ceilings", capped, raising=False)
+    check(stock, paged, "cache", **batch(9, 4), output_hidden_states=True)
 
 
 def test_an_unread_stream_does_not_block_another_model(monkeypatch):

@@ -34,15 +34,16 @@ class Account:
         self.exempt = exempt  # from HF_PAGED_MEMORY: the few blocks of a probe must not be refused
         self.allocations: weakref.WeakSet[Allocation] = weakref.WeakSet()
         self.working_bytes = 0  # what its largest step needs beside the pool
-        self.ceilings: dict[torch.device, int] = {}  # since it last ran out of memory
+        self.ceilings: dict[torch.device, int] = {}  # for the engine's pool, since it last ran out of memory
 
     def committed(self, device: torch.device | None = None) -> int:
         with _lock:
             return sum(size for c in self.allocations for where, size in c.sizes.items() if device in (None, where))
 
-    def room(self, device: torch.device) -> int:
+    def room(self, device: torch.device, under_ceiling: bool = True) -> int:
         spare = spare_bytes(device) if self.exempt else _allocator_room(device)
-        caps = [cap - self.committed(device) for cap in (self.max_bytes, self.ceilings.get(device)) if cap is not None]
+        ceiling = self.ceilings.get(device) if under_ceiling else None
+        caps = [cap - self.committed(device) for cap in (self.max_bytes, ceiling) if cap is not None]
         return min([spare, *caps])
 
     def stop_growing(self, share: float = 1.0) -> None:
@@ -67,10 +68,12 @@ class Allocation:
     def sizes(self) -> dict[torch.device, int]:
         return {device: size * self.count for device, size in self.unit.items()}
 
-    def raise_to(self, needed: int, wanted: int) -> int:
+    def raise_to(self, needed: int, wanted: int, under_ceiling: bool) -> int:
         """Take room for `needed` blocks if it is there, and up to `wanted` from half of what is left."""
         with _lock:
-            most = self.count + min(self.account.room(device) // size for device, size in self.unit.items())
+            most = self.count + min(
+                self.account.room(device, under_ceiling) // size for device, size in self.unit.items()
+            )
             self.count = max(self.count, min(wanted, (needed + most) // 2, most))
             return self.count
 

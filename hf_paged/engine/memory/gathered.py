@@ -40,11 +40,13 @@ class Allowance:
 
     def grow(self, memory: GroupMemory, needed: int) -> int:
         """As `GroupMemory.grow`. A cap must hold exactly, so under one every growth is checked."""
-        if self.account.max_bytes is not None or self.account.ceilings or budget.configured_budget() is not None:
+        if self.account.max_bytes is not None or budget.configured_budget() is not None:
             return memory.grow(needed)
         device, cost = memory.layers[0].spec.device, (needed - memory.size) * memory.block_bytes
         if self.left.get(device, 0) < cost <= MAX_ALLOWANCE:
-            self.left[device] = min(int(self.account.room(device) * ALLOWANCE_SHARE), MAX_ALLOWANCE)
+            self.left[device] = min(
+                int(self.account.room(device, under_ceiling=False) * ALLOWANCE_SHARE), MAX_ALLOWANCE
+            )
         if not 0 < cost <= self.left.get(device, 0):
             self.left.pop(device, None)
             return memory.grow(needed)
@@ -385,7 +387,6 @@ class GatheredRows:
             self.pool.memory.copy_to(self.pool.memory, [m.source for m in moves], [m.target for m in moves])
 
     def _make_room(self) -> None:
-        self.gathered_pool.account.ceilings = {}  # which the engine sets for a while, after it has run out of memory
         self.gathered_pool.reclaim(keep=self.owner)
         for other in budget.other_owners(self.gathered_pool):
             other.reclaim()

@@ -83,7 +83,7 @@ class GroupMemory:
         if wanted > self.size:
             before = self.size
             try:
-                self.resize(self.world.least(self.allocation.raise_to(needed, wanted)))
+                self.resize(self.world.least(self.allocation.raise_to(needed, wanted, under_ceiling=self.backs_off)))
             except Exception as error:
                 if not (is_out_of_memory(error) and self.backs_off):
                     raise
