@@ -132,8 +132,9 @@ class PaddedBatches:
         if self.has_criteria and not self.eos:  # Transformers ends single rows only if there is an EOS token
             settings |= {"eos_token_id": NO_TOKEN, "min_length": 0, "min_new_tokens": 0}
         given = self.settings.get("stopping_criteria")
-        if given and num_rows > 1 and not settings.get("logits_processor"):
-            criteria = (each if built_in_name(each) else _EachRow(each) for each in given)
+        if given and num_rows > 1:
+            may_split = not settings.get("logits_processor")
+            criteria = (each if built_in_name(each) else _EachRow(each, may_split) for each in given)
             settings["stopping_criteria"] = StoppingCriteriaList(criteria)
         return settings
 
@@ -174,13 +175,17 @@ class _StopsAllRows(Exception):
 class _EachRow:
     """A user's stopping criterion that must answer for each row. One answer for a whole batch would cut rows short."""
 
-    def __init__(self, criterion: Callable[..., Any]) -> None:
+    def __init__(self, criterion: Callable[..., Any], may_split: bool) -> None:
         self.criterion, self.__name__ = criterion, name_of(criterion)
+        self.may_split = may_split  # False if a processor must see the whole batch
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
         stops = self.criterion(input_ids, scores, **kwargs)
         if not isinstance(stops, Tensor) or stops.numel() != len(input_ids):
-            raise _StopsAllRows
+            if self.may_split:
+                raise _StopsAllRows
+            if stops:
+                warnings.warn(BATCH_MATTERS, stacklevel=2)
         return stops
 
 

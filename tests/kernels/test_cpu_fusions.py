@@ -103,7 +103,7 @@ def test_a_timed_choice_is_remembered_and_followed(monkeypatch: pytest.MonkeyPat
     monkeypatch.setenv("HF_PAGED_CACHE", str(tmp_path))
     monkeypatch.setattr("hf_paged.kernels.cpu.fusions.MIN_TIMED_WEIGHT", 0)
     monkeypatch.setattr(tuning, "race", lambda *args: timings.append(args) or b"torch")
-    monkeypatch.setattr(CpuFusions, "_prepare", None)
+    monkeypatch.setattr(CpuFusions, "_prepare_launch", None)
     monkeypatch.setattr(CpuFusions, "_native_linear", None)
     for _ in range(2):
         check_block(CpuFusions(CpuBackend()), spec, 16, 16, [(20, 20)], False)

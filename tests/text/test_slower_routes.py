@@ -117,6 +117,16 @@ def test_a_whole_batch_that_can_change_the_texts_is_warned_of():
         generator.generate(TEXTS, max_length=40)
 
 
+def test_a_criterion_that_ends_a_whole_batch_is_warned_of():
+    generator = TextGenerator(hf_paged.enable(text_model()), byte_tokenizer())
+    callbacks = {
+        "logits_processor": [lambda _, scores: scores],
+        "stopping_criteria": [lambda ids, _: ids.shape[1] > 4],
+    }
+    with pytest.warns(UserWarning, match="one padded batch"):
+        generator.generate(["ab", "cd"], max_new_tokens=6, **callbacks)
+
+
 def test_a_model_that_mixes_its_rows_gets_them_one_by_one():
     def mix(ids, module):
         return module.weight[ids] + module.weight[ids].mean(0)
