@@ -8,10 +8,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hf_paged.kernels.fused import DecoderBlock, Fusions, GatedMLP, Linear, Norm
+from hf_paged.kernels.fused import (
+    ABSENT,
+    Attention,
+    Combine,
+    Factor,
+    Function,
+    Fusions,
+    Linear,
+    Norm,
+    Operation,
+    Rows,
+    Step,
+    Term,
+    Weight,
+)
 from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scoring
 from hf_paged.kernels.reference import ReferenceBackend, dense_attention
 
@@ -125,22 +140,19 @@ def check_copy(backend: Backend, spec: LayerSpec, block_size: int) -> None:
                 raise AssertionError("a copied block differs from its source, or another block has changed")
 
 
-def check_fusions(fusions: Fusions, like: LayerSpec, block_size: int) -> None:
-    """Raise `AssertionError` unless a small fused block agrees with the plain form, for a few rows and for many."""
-    dim = like.key_dim + like.key_dim % 2
-    spec = replace(like, key_dim=dim, value_dim=dim)  # the layer's own heads, whose attention is already compiled
+def check_fusions(fusions: Fusions, spec: LayerSpec, block_size: int) -> None:
+    """Raise `AssertionError` unless a small block agrees with the plain forms, for a few rows and for many."""
     # A block is several products in a row, and the user may have let PyTorch compute those in TF32.
     tolerance = TOLERANCE.get(spec.dtype) or max(FULL_PRECISION_TOLERANCE, 8 * product_error(spec.device))
+    plain = Fusions(ReferenceBackend(), torch.float64)
     for rows in (1, 21):
         lengths = [(rows, rows + 2)]
         problem = make_problem(fusions.backend, spec, block_size, lengths)
-        inputs = _block_inputs(spec, rows, lambda tensor: tensor.to(spec.device))
-        actual = _exact(fusions.decoder_block(*inputs, problem.kv, problem.batch))
+        actual = _exact(_run_block(fusions, spec, lambda tensor: tensor.to(spec.device), problem.kv, problem.batch))
 
-        plain = Fusions(ReferenceBackend())
         problem = make_problem(plain.backend, replace(spec, device=CPU), block_size, lengths)
         kv = LayerKV(_exact(problem.kv.keys), _exact(problem.kv.values))
-        expected = plain.decoder_block(*_block_inputs(spec, rows, _exact), kv, problem.batch)
+        expected = _run_block(plain, replace(spec, device=CPU), _exact, kv, problem.batch)
         if not (error := (actual - expected).norm() / expected.norm()) <= tolerance:
             raise AssertionError(f"a block of {rows} rows is off by {error:.2g}")
 
@@ -155,25 +167,45 @@ def product_error(device: torch.device) -> float:
     return float((actual - expected).norm() / expected.norm())
 
 
-def _block_inputs(
-    spec: LayerSpec, rows: int, place: Callable[[Tensor], Tensor]
-) -> tuple[Tensor, DecoderBlock, Tensor, Tensor]:
-    """Activations, a block, cosines and sines: always the same values of the layer's dtype, put where `place` says."""
-    size, inner, dim = 96, 72, spec.key_dim
+def _run_block(
+    fusions: Fusions, spec: LayerSpec, place: Callable[[Tensor], Tensor], kv: LayerKV, batch: Batch
+) -> Tensor:
+    """Run each kind of operation. The values are always the same, of the layer's dtype, and put where `place` says."""
+    size, inner, count, dtype = 96, 72, len(batch.slots), kv.keys.dtype
     generator = torch.Generator().manual_seed(0)
+    operations: list[Operation] = []
 
     def normal(*shape: int, scale: float = 1.0) -> Tensor:
         return place((_normal(generator, *shape) * scale).to(spec.dtype))
 
-    def linear(outputs: int, inputs: int) -> Linear:
-        return Linear(normal(outputs, inputs, scale=inputs**-0.5), None)
+    def weight(*shape: int) -> Weight:
+        return Weight.at({"weight": normal(*shape, scale=shape[-1] ** -0.5 if shape[1:] else 1.0)}, "weight")
 
-    norm, width, kv_width = Norm(normal(size), 1e-6), spec.num_heads * dim, spec.num_kv_heads * dim
-    mlp = GatedMLP(linear(inner, size), linear(inner, size), linear(size, inner), "silu")
-    projections = linear(width, size), linear(kv_width, size), linear(kv_width, size)
-    block = DecoderBlock(norm, *projections, None, None, linear(size, width), norm, mlp, dim, Scoring(dim**-0.5))
-    angles = _normal(generator, rows, dim)
-    return normal(rows, size), block, place(angles.cos().to(spec.dtype)), place(angles.sin().to(spec.dtype))
+    def add(kind: Callable[..., Operation], width: int, *fields: object) -> Rows:
+        operations.append(kind(Rows(width, dtype), *fields))
+        return operations[-1].output
+
+    def whole(rows: Rows, function: Function | None = None) -> Factor:
+        return Factor(rows, np.arange(rows.width, dtype=np.int32), function)
+
+    x, choices = Rows(size, dtype), Rows(2, torch.int64)
+    normed = add(Norm, size, x, size, 1e-6, False, weight(size))
+    widths = spec.num_heads * spec.key_dim, spec.num_kv_heads * spec.key_dim, spec.num_kv_heads * spec.value_dim
+    query, key, value = (add(Linear, width, normed, weight(width, size), weight(width)) for width in widths)
+    turned = np.arange(query.width, dtype=np.int32)[::-1] % 2 * np.arange(query.width, dtype=np.int32) + ABSENT
+    query = add(Combine, query.width, (Term(0.7, (whole(query),)), Term(-0.7, (Factor(query, turned),))))
+    layer = 0, replace(spec, dtype=dtype), Scoring(spec.key_dim**-0.5)
+    attended = add(Attention, spec.num_heads * spec.value_dim, query, (key, value), *layer)
+    projected = add(Linear, size, attended, weight(size, attended.width))
+    hidden = add(Combine, size, (Term(1.0, (whole(x),)), Term(1.0, (whole(projected),))))
+    normed = add(Norm, size, hidden, size, 1e-6, True, weight(size), 1.0, weight(size))
+    gate = add(Linear, 2 * inner, normed, weight(2 * inner, size))
+    up = add(Linear, 2 * inner, normed, weight(3, inner, size), None, False, choices)
+    output = add(Combine, 2 * inner, (Term(1.0, (whole(gate, "silu"), whole(up))),))
+
+    inputs = {x: normal(count, size), choices: torch.arange(2 * count, device=spec.device).view(count, 2) % 3}
+    stretch = fusions.compile(operations, [output], spec.device)
+    return stretch([inputs[rows] for rows in stretch.inputs], count, Step(lambda _: (kv, batch), {}))[0]
 
 
 def _normal(generator: torch.Generator, *shape: int) -> Tensor:

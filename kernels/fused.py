@@ -1,108 +1,302 @@
-"""The operations around attention that a backend may fuse, in plain PyTorch.
+"""The operations that a model's program is rewritten into, and their plain forms in PyTorch.
 
-These forms define the operations, rounding included. A module is replaced only if it equals one of them bit for bit,
-and a backend overrides those that it can do faster.
+Each operation makes one row of numbers for each token. The plain forms define them, up to rounding: a backend may
+keep more precision than a row's dtype has. It overrides the forms that it can do faster.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from hf_paged.kernels.interface import Backend, Batch, LayerKV, Scoring
+from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scoring
 
-Activation = Literal["silu", "gelu_tanh"]
+Function = Literal["silu", "gelu", "gelu_tanh", "tanh", "sigmoid", "relu"]
+FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "relu": torch.relu,
+}
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+PLAIN_TENSORS = (nn.Parameter, Tensor)
+ABSENT = -1  # in place of a column: the factor is zero there
 
 
-class Linear(NamedTuple):
-    weight: Tensor  # [out, in]: contiguous, or the transpose of a contiguous [in, out]. Read in place, never copied.
-    bias: Tensor | None
-
-
-class Norm(NamedTuple):
-    weight: Tensor
-    eps: float
-    weight_offset: bool = False  # scale by 1 + weight before rounding, rather than by weight after it
-
-
-class GatedMLP(NamedTuple):
-    gate: Linear
-    up: Linear
-    down: Linear
-    activation: Activation
+class MismatchError(Exception):
+    """A tensor is not of the kind that a program was made for, so the model's own code must run."""
 
 
 @dataclass(frozen=True, eq=False)
-class DecoderBlock:
-    """A pre-norm block with rotary attention and a gated MLP.
+class Rows:
+    """Names a contiguous `[tokens, width]` tensor that passes between operations."""
 
-    It is built anew whenever a weight moves, so a backend may keep addresses for as long as the object lives. The
-    weights' values can change at any time.
+    width: int
+    dtype: torch.dtype
+    is_shared: bool = False  # one row serves all tokens
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """Names a contiguous parameter or buffer by its place in a module. It is read there, and never copied."""
+
+    table: dict[str, Any]
+    name: str
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def at(cls, table: dict[str, Any], name: str) -> "Weight":
+        return cls(table, name, table[name].shape, table[name].dtype, table[name].device)
+
+    def read(self) -> Tensor:
+        tensor = self.table.get(self.name)
+        if type(tensor) in PLAIN_TENSORS and tensor is not None:
+            tensor = tensor.data
+            if (tensor.shape, tensor.dtype, tensor.device) == (self.shape, self.dtype, self.device):
+                return tensor.contiguous()
+        raise MismatchError(f"the {self.name} has been replaced by another kind of tensor")
+
+
+class Linear(NamedTuple):
+    """With `choices`, the weight and the bias have a first axis of experts, and each choice gives a part of the row.
+
+    `x` then has one input for all of a token's choices, or one for each. A choice of no expert gives zeros.
     """
 
-    attention_norm: Norm
-    query: Linear
-    key: Linear
-    value: Linear
-    query_norm: Norm | None  # over each head, before the rotation
-    key_norm: Norm | None
-    output: Linear
-    mlp_norm: Norm
-    mlp: GatedMLP
-    head_dim: int
-    scoring: Scoring
+    output: Rows
+    x: Rows
+    weight: Weight  # `[outputs, inputs]`
+    bias: Weight | None = None
+    is_transposed: bool = False  # the weight is `[inputs, outputs]`
+    choices: Rows | None = None
+
+    @property
+    def sources(self) -> list[Rows]:
+        return [self.x] if self.choices is None else [self.x, self.choices]
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The outputs and the inputs of one matrix."""
+        first, second = self.weight.shape[-2:]
+        return (second, first) if self.is_transposed else (first, second)
+
+
+class Norm(NamedTuple):
+    """An RMS norm of each `size` columns, or if `is_centered` a layer norm. The weight and bias repeat along the row."""
+
+    output: Rows
+    x: Rows
+    size: int
+    eps: float
+    is_centered: bool = False
+    weight: Weight | None = None
+    weight_offset: float = 0.0  # added to the weight
+    bias: Weight | None = None  # only beside a weight of the same size and dtype
+
+    @property
+    def sources(self) -> list[Rows]:
+        return [self.x]
+
+
+class Factor(NamedTuple):
+    """`function(source[:, columns]) + offset`"""
+
+    source: Rows
+    columns: np.ndarray  # int32
+    function: Function | None = None
+    offset: float = 0.0
+
+    @property
+    def is_in_order(self) -> bool:
+        return self.columns.size == self.source.width and self.columns.tobytes() == _in_order(self.columns.size)
+
+
+class Term(NamedTuple):
+    scale: float
+    factors: tuple[Factor, ...]  # all `ABSENT` in the same columns
+
+
+class Combine(NamedTuple):
+    """A sum of products, column by column. That covers residuals, gates, rotations, splits and joins."""
+
+    output: Rows
+    terms: tuple[Term, ...]
+
+    @property
+    def sources(self) -> list[Rows]:
+        return list(dict.fromkeys(factor.source for term in self.terms for factor in term.factors))
+
+
+class Attention(NamedTuple):
+    output: Rows
+    query: Rows
+    new: tuple[Rows, Rows] | None  # the keys and values to store first
+    layer: int
+    spec: LayerSpec
+    scoring: Scoring  # with no sinks
+    sinks: Rows | None = None
+
+    @property
+    def sources(self) -> list[Rows]:
+        return [self.query, *(self.new or ()), *filter(None, [self.sinks])]
+
+
+Operation = Linear | Norm | Combine | Attention
+
+
+class Step(NamedTuple):
+    """What operations need of the engine's step."""
+
+    layer: Callable[[int], tuple[LayerKV, Batch]]
+    scratch: dict[Any, Any]  # lasts until a weight moves or the engine idles, so addresses may be kept in it
+
+
+class Stretch(Protocol):
+    """Consecutive operations, ready to run on `count` tokens. No input is changed, and any floating dtype will do."""
+
+    inputs: Sequence[Rows]
+    outputs: Sequence[Rows]
+
+    def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]: ...
+
+
+Form = Callable[[list[Tensor], int, Step], Tensor]  # of an operation's sources
 
 
 class Fusions:
-    """Activations are `[T, features]`, contiguous, in the weights' dtype. No input is changed."""
+    dtypes: Sequence[torch.dtype] = FLOATS  # of the weights that it reads
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, dtype: torch.dtype) -> None:
         self.backend = backend
+        self.dtype = dtype  # of the KV pool
 
-    def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        return functional.linear(x, layer.weight, layer.bias)
+    def compile(self, operations: Sequence[Operation], outputs: Sequence[Rows], device: torch.device) -> Stretch:
+        return Chain([Single(operation, self.form(operation, device)) for operation in operations], outputs)
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        wide = x.float()
-        wide = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + norm.eps)
-        return (
-            (wide * (1.0 + norm.weight.float())).to(x.dtype) if norm.weight_offset else norm.weight * wide.to(x.dtype)
-        )
+    def form(self, operation: Operation, device: torch.device) -> Form:
+        match operation:
+            case Linear():
+                return functools.partial(_linear, operation)
+            case Norm():
+                return functools.partial(_norm, operation)
+            case Combine():
+                factors = [factor for term in operation.terms for factor in term.factors]
+                tables = {id(factor): torch.from_numpy(factor.columns).long().to(device) for factor in factors}
+                return functools.partial(_combine, operation, tables)
+            case Attention():
+                return functools.partial(_attention, operation, self.backend)
 
-    def gated_mlp(self, x: Tensor, mlp: GatedMLP) -> Tensor:
-        gate = self.linear(x, mlp.gate)
-        gate = functional.silu(gate) if mlp.activation == "silu" else functional.gelu(gate, approximate="tanh")
-        return self.linear(gate * self.linear(x, mlp.up), mlp.down)
 
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """Rotate `[T, heads, dim]` by `[T, dim]`, pairing each feature of a head's first half with its second."""
-        low, high = x.chunk(2, dim=-1)
-        return x * cos[:, None] + torch.cat((-high, low), dim=-1) * sin[:, None]
+class Single:
+    """A stretch of one operation."""
 
-    def project_heads(self, x: Tensor, block: DecoderBlock) -> list[Tensor]:
-        """A block's queries, keys and values as `[T, heads, dim]`, before their own norms and the rotation."""
-        normed, layers = self.rms_norm(x, block.attention_norm), (block.query, block.key, block.value)
-        return [self.linear(normed, layer).view(len(x), -1, block.head_dim) for layer in layers]
+    def __init__(self, operation: Operation, form: Form) -> None:
+        self.inputs: Sequence[Rows] = operation.sources
+        self.outputs: Sequence[Rows] = [operation.output]
+        self.form = form
 
-    def decoder_block(
-        self, x: Tensor, block: DecoderBlock, cos: Tensor, sin: Tensor, kv: LayerKV, batch: Batch
-    ) -> Tensor:
-        query, key, value = self.project_heads(x, block)
-        if block.query_norm and block.key_norm:
-            query = self.rms_norm(query.flatten(0, 1), block.query_norm).view_as(query)
-            key = self.rms_norm(key.flatten(0, 1), block.key_norm).view_as(key)
-        self.backend.write(kv, self.rotate(key, cos, sin), value, batch)
-        attended = self.backend.attend(self.rotate(query, cos, sin), kv, batch, block.scoring)
-        x = x + self.linear(attended.flatten(1), block.output)
-        return x + self.gated_mlp(self.rms_norm(x, block.mlp_norm), block.mlp)
+    def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
+        return [self.form(tensors, count, step)]
 
-    def decoder_blocks(
-        self, x: Tensor, blocks: Sequence[DecoderBlock], cos: Tensor, sin: Tensor, kvs: Sequence[LayerKV], batch: Batch
-    ) -> Tensor:
-        """One block after another, each on its own layer of one pool."""
-        for block, kv in zip(blocks, kvs, strict=True):
-            x = self.decoder_block(x, block, cos, sin, kv, batch)
-        return x
+
+class Chain:
+    """A stretch that runs shorter ones in turn."""
+
+    def __init__(self, parts: Sequence[Stretch], outputs: Sequence[Rows]) -> None:
+        made = {rows for part in parts for rows in part.outputs}
+        self.inputs: Sequence[Rows] = list(dict.fromkeys(r for part in parts for r in part.inputs if r not in made))
+        self.outputs = outputs
+        self.parts = list(zip(parts, last_uses([part.inputs for part in parts], outputs), strict=True))
+
+    def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
+        values = dict(zip(self.inputs, tensors, strict=True))
+        for part, finished in self.parts:
+            values.update(zip(part.outputs, part([values[rows] for rows in part.inputs], count, step), strict=True))
+            for rows in finished:
+                del values[rows]
+        return [values[rows] for rows in self.outputs]
+
+
+def last_uses(inputs: Iterable[Iterable[Hashable]], kept: Iterable[Hashable]) -> list[list[Any]]:
+    """Given what each step reads, list for each what no later one does."""
+    seen, finished = set(kept), []
+    for reads in reversed(list(inputs)):
+        finished.append([value for value in dict.fromkeys(reads) if value not in seen])
+        seen.update(finished[-1])
+    return finished[::-1]
+
+
+def expert_linear(x: Tensor, choices: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Multiply `[tokens, 1 or k, inputs]` by the `[tokens, k]` chosen ones of `[experts, outputs, inputs]`."""
+    output = x.new_zeros(*choices.shape, weight.shape[1])
+    x = x.expand(*choices.shape, -1)
+    for expert in set(choices.flatten().tolist()) & set(range(len(weight))):
+        chosen = choices == expert
+        own_bias = None if bias is None else bias[expert].to(x.dtype)
+        output[chosen] = functional.linear(x[chosen], weight[expert].to(x.dtype), own_bias).to(x.dtype)
+    return output
+
+
+@functools.lru_cache(256)
+def _in_order(width: int) -> bytes:
+    return np.arange(width, dtype=np.int32).tobytes()
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _linear(operation: Linear, tensors: list[Tensor], count: int, step: Step) -> Tensor:
+    dtype = operation.output.dtype
+    weight = operation.weight.read().mT if operation.is_transposed else operation.weight.read()
+    bias = None if operation.bias is None else operation.bias.read().to(dtype)
+    if operation.choices is None:
+        return functional.linear(tensors[0].to(dtype), weight.to(dtype), bias)
+    x = tensors[0].to(dtype).view(count, -1, weight.shape[-1])
+    return expert_linear(x, tensors[1].long(), weight, bias).flatten(1)
+
+
+def _norm(operation: Norm, tensors: list[Tensor], count: int, step: Step) -> Tensor:
+    x = _wide(tensors[0]).view(-1, operation.size)
+    if operation.is_centered:
+        x = x - x.mean(-1, keepdim=True)
+    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + operation.eps)
+    if operation.weight is not None:
+        weight = _wide(operation.weight.read()).flatten()
+        x = x.view(-1, len(weight)) * (weight + operation.weight_offset)
+    if operation.bias is not None:
+        x = x + operation.bias.read().flatten()
+    return x.view(count, -1).to(operation.output.dtype)
+
+
+def _combine(operation: Combine, tables: dict[int, Tensor], tensors: list[Tensor], count: int, step: Step) -> Tensor:
+    sources = dict(zip(operation.sources, map(_wide, tensors), strict=True))
+    total = _wide(tensors[0].new_zeros(count, operation.output.width))
+    for term in operation.terms:
+        product: Tensor | float = term.scale
+        for factor in term.factors:
+            columns = tables[id(factor)]
+            values = sources[factor.source].index_select(1, columns.clamp_min(0))
+            values = FUNCTIONS[factor.function](values) if factor.function else values
+            product = (values + factor.offset).masked_fill(columns == ABSENT, 0.0) * product
+        total = total + product
+    return total.to(operation.output.dtype)
+
+
+def _attention(operation: Attention, backend: Backend, tensors: list[Tensor], count: int, step: Step) -> Tensor:
+    kv, batch = step.layer(operation.layer)
+    dtype, heads, kv_heads = operation.spec.dtype, operation.spec.num_heads, operation.spec.num_kv_heads
+    if operation.new is not None:
+        key, value = (tensor.to(dtype).view(count, kv_heads, -1) for tensor in tensors[1:3])
+        backend.write(kv, key, value, batch)
+    scoring = operation.scoring if operation.sinks is None else replace(operation.scoring, sinks=tensors[-1][0])
+    return backend.attend(tensors[0].to(dtype).view(count, heads, -1), kv, batch, scoring).flatten(1)

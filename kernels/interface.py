@@ -65,6 +65,7 @@ class Scoring:
     window: int | None = None  # a query sees this many tokens, itself included
     softcap: float | None = None  # scores become softcap * tanh(scores / softcap), after scaling
     sinks: Tensor | None = None  # [num_heads]: one more logit in each softmax, with no value
+    dropout: float = 0.0  # the chance that a weight is cleared, which only backends with `drops_out` honour
 
 
 class Backend(ABC):
@@ -76,6 +77,7 @@ class Backend(ABC):
     name: str
     contiguous_pool: bool = False  # wants each layer's keys, and its values, as one contiguous tensor
     contiguous_sequences: bool = False  # wants each sequence's blocks consecutive, and its tokens evenly spaced
+    drops_out: bool = False  # honours `Scoring.dropout`
     capturable: bool = False  # reads no tensor on the host, and finds the pool through `LayerKV.addresses`
 
     def supports(self, spec: LayerSpec) -> bool:

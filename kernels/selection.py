@@ -89,7 +89,7 @@ def select_fusions(backend: Backend, spec: LayerSpec, block_size: int) -> Fusion
     if backend.name not in FUSIONS:
         return None
     try:
-        fusions = _fusions(backend)
+        fusions = _fusions(backend, spec.dtype)
         with torch.autocast(spec.device.type, enabled=False):
             check_fusions(fusions, spec, block_size)
     except Exception as error:
@@ -101,8 +101,8 @@ def select_fusions(backend: Backend, spec: LayerSpec, block_size: int) -> Fusion
 
 
 @functools.cache
-def _fusions(backend: Backend) -> Fusions:
-    return _load(FUSIONS[backend.name])(backend)
+def _fusions(backend: Backend, dtype: torch.dtype) -> Fusions:
+    return _load(FUSIONS[backend.name])(backend, dtype)
 
 
 def _why_unsupported(name: str, spec: LayerSpec) -> str | None:

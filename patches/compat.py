@@ -193,3 +193,22 @@ def configs_that_switch_experts(model: PreTrainedModel, view: nn.Module) -> list
 def switch_experts(configs: list[Any], is_small_step: bool) -> None:
     for config in configs:
         config._experts_implementation_internal = "batched_mm" if is_small_step else "grouped_mm"
+
+
+def is_standard_experts(module: Any) -> bool:
+    """Whether a module holds its experts as Transformers' interface says, and runs one of that's own forms."""
+    if not (hasattr(module, "_apply_gate") and {"has_gate", "has_bias", "is_transposed"} <= vars(module).keys()):
+        return False
+    is_own = getattr(module.config, "_experts_implementation", "") in ("auto", "eager", "batched_mm", "grouped_mm")
+    is_float = all(weight.dtype in (torch.float32, torch.float16, torch.bfloat16) for weight in module.parameters())
+    return is_own and is_float and "forward" not in vars(module)
+
+
+def apply_gate(experts: Any, hidden: Tensor) -> Tensor:
+    return experts._apply_gate(hidden) if experts.has_gate else experts.act_fn(hidden)
+
+
+def apply_post_expert_norm(experts: Any, outputs: Tensor, choices: Tensor) -> Tensor:
+    if not getattr(experts, "has_post_expert_norm", False):  # which Transformers 5.17 lacks
+        return outputs
+    return experts._apply_post_expert_norm(outputs.flatten(0, 1), choices.flatten()).view_as(outputs)

@@ -153,7 +153,8 @@ def announce(runtime: Runtime, route: Route) -> None:
         raise UnsupportedError(f"kv_budget cannot be honoured on route {name!r}, as {reason}. Or drop it")
     if name == "stock" and options.strict:
         raise UnsupportedError(f"this call needs route 'stock', as {reason}. Or pass strict=False")
-    runtime.last_call.taken = taken = RouteTaken(name, reason, prepared.packed.backend if prepared else None)
+    taken = RouteTaken(name, reason, prepared.packed.backend) if prepared else RouteTaken(name, reason)
+    runtime.last_call.taken = taken._replace(fused=prepared.fused) if prepared else taken
     if reason and taken not in runtime.announced:
         runtime.announced.add(taken)
         level = logging.INFO if name == options.route else logging.WARNING

@@ -50,12 +50,14 @@ class PreparedModel:
     weights: Fingerprint
     salt: bytes | None  # for its requests; None without a prefix cache
     may_share_prefixes: bool  # False if foreign code was not tried, so that what it computes now must not be shared
+    fused: float  # the share of the weights that fused kernels read
 
 
 class RouteTaken(NamedTuple):
     route: str | None = None
     reason: str | None = None
     backend: str | None = None
+    fused: float = 0.0
 
 
 class _LastCall(threading.local):
@@ -154,12 +156,13 @@ class Runtime:
             engine = self._engine_for(packed)
             self._forget_prefixes_if_changed(engine, packed, weights)
             autocast = autocast_state(dict.fromkeys(layer.spec.device.type for layer in packed.layers))
+            fused = packed.compiler.fused_share(autocast) if packed.compiler and hook is None else 0.0
             salt = (
                 hashlib.sha256(repr((self._epoch, autocast)).encode()).digest() if self.options.prefix_cache else None
             )
         may_share_prefixes = reruns_foreign_code or verdict.behaviour is None
         batch_key, state = BatchKey(packed, autocast), (packed, weights, autocast)
-        return PreparedModel(packed, engine, batch_key, state, weights, salt, may_share_prefixes)
+        return PreparedModel(packed, engine, batch_key, state, weights, salt, may_share_prefixes, fused)
 
     @property
     def has_compiled_parts(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from ctypes import addressof
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ class CpuBackend(Backend):
     """Writes and attends to KV whose keys have the token last: a vector holds one feature of neighbouring tokens."""
 
     name = "cpu"
+    drops_out = True
 
     def __init__(self, target: library.Target | None = None) -> None:
         self.target = target or library.host()
@@ -50,9 +52,9 @@ class CpuBackend(Backend):
         key = _checked(key, (tokens, pool.heads, pool.key_dim), key.dtype)
         value = _checked(value, (tokens, pool.heads, pool.value_dim), key.dtype)
         threads = num_threads() if tokens >= MIN_PARALLEL_WRITE else 1
-        space = Workspace(threads, padded(pool.key_dim) + pool.value_dim)
-        write_args = args.WriteArgs(space.team, pool, _heads(key), _heads(value), address(slots), tokens)
-        space.run(library.load(self.target, key.dtype).write, write_args)
+        space = Workspace(threads, padded(pool.key_dim) + padded(pool.value_dim))
+        write_args = args.WriteArgs(space.team, addressof(pool), _heads(key), _heads(value), address(slots), tokens)
+        space.run(library.load(self.target, key.dtype).write, addressof(write_args))
 
     def attend(self, query: Tensor, kv: LayerKV, batch: Batch, scoring: Scoring) -> Tensor:
         kv = alias_pool(kv)
@@ -61,18 +63,27 @@ class CpuBackend(Backend):
         threads = num_threads()
         tokens, heads, _ = query.shape
         group = heads // pool.heads
-        sinks = float32_sinks(scoring, heads)
+        sinks = _float32_sinks(scoring, heads)
         query = _checked(query, (tokens, group * pool.heads, pool.key_dim), query.dtype)
         schedule = find_schedule(kv, batch, scoring, tokens, group, threads)
         output = query.new_empty(tokens, heads, pool.value_dim)
         if schedule.num_tokens < tokens:
             output[schedule.num_tokens :] = 0
         space = Workspace(threads, *attention_scratch(pool, schedule, group))
-        attend_args = attention_args(space, pool, schedule, group, scoring)
-        attend_args.query = _heads(query)
-        attend_args.sinks = address(sinks)
-        attend_args.output = address(output)
-        space.run(library.load(self.target, query.dtype).attend, attend_args)
+        attend_args = args.AttendArgs(
+            space.team,
+            addressof(pool),
+            addressof(schedule.plan),
+            _heads(query),
+            group,
+            **scoring_fields(scoring),
+            sinks=address(sinks),
+            parts=space.buffers[0],
+            output=address(output),
+            tasks_taken=space.tasks_taken,
+            seed=draw_seed(scoring),
+        )
+        space.run(library.load(self.target, query.dtype).attend, addressof(attend_args))
         return output
 
 
@@ -265,23 +276,16 @@ def attention_scratch(pool: args.KVPool, schedule: AttentionTasks, group: int) -
     return chunk + schedule.max_rows * (padded(pool.key_dim) + state), pool.heads * schedule.num_parts * group * state
 
 
-def attention_args(
-    space: Workspace, pool: args.KVPool, schedule: AttentionTasks, group: int, scoring: Scoring
-) -> args.AttendArgs:
-    """Fill in all but the query, the sinks and the output. The workspace's first buffer holds the parts."""
-    return args.AttendArgs(
-        space.team,
-        pool,
-        schedule.plan,
-        group=group,
-        scale=scoring.scale,
-        softcap=scoring.softcap or 0.0,
-        window=scoring.window or NO_WINDOW,
-        parts=space.buffers[0],
-    )
+def scoring_fields(scoring: Scoring) -> dict[str, float]:
+    softcap, window = scoring.softcap or 0.0, scoring.window or NO_WINDOW
+    return {"scale": scoring.scale, "softcap": softcap, "window": window, "dropout": scoring.dropout}
 
 
-def float32_sinks(scoring: Scoring, heads: int) -> Tensor | None:
+def draw_seed(scoring: Scoring) -> int:
+    return int(torch.randint(2**62, (), device="cpu")) if scoring.dropout else 0
+
+
+def _float32_sinks(scoring: Scoring, heads: int) -> Tensor | None:
     if scoring.sinks is None:
         return None
     return alias(scoring.sinks).to("cpu", torch.float32, copy=True).reshape(heads).contiguous()

@@ -1,36 +1,39 @@
-"""Runs the fused operations on the CPU. Whatever the kernels cannot read in place goes to the plain form."""
+"""Runs the fused operations on the CPU, as tables of stages. Torch does the products at which it is faster."""
 
-import threading
 from collections.abc import Callable, Sequence
+from ctypes import addressof
+from itertools import groupby
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from hf_paged.kernels.cpu import backend as attention
-from hf_paged.kernels.cpu import launch, tuning
-from hf_paged.kernels.cpu.launch import Storages, UnsuitableError, Workspace, address, alias, is_plain, num_threads
+from hf_paged.kernels.cpu import backend, launch, tuning
+from hf_paged.kernels.cpu.launch import Storages, Workspace, address, alias, num_threads, padded
 from hf_paged.kernels.cpu.native import args
-from hf_paged.kernels.cpu.toolchain import library
-from hf_paged.kernels.cpu.toolchain.loader import Kernel
-from hf_paged.kernels.cpu.toolchain.pointers import Address
-from hf_paged.kernels.fused import DecoderBlock, Fusions, GatedMLP, Linear, Norm
+from hf_paged.kernels.cpu.table import Table
+from hf_paged.kernels.fused import (
+    FLOATS,
+    PLAIN_TENSORS,
+    Attention,
+    Chain,
+    Fusions,
+    Linear,
+    MismatchError,
+    Operation,
+    Rows,
+    Single,
+    Step,
+    Stretch,
+    Weight,
+)
 from hf_paged.kernels.interface import Batch, LayerKV
 
-MIN_PARALLEL_NORM = 2**14  # elements
-MAX_UNTIMED_ROWS = 4  # so few rows only wait for memory, and a fused block saves more than any product could
+MIN_PARALLEL_WORK = 2**14  # numbers read or written
+MAX_UNTIMED_ROWS = 4  # so few rows only wait for memory, and one table saves more than any product could
 MIN_TIMED_WEIGHT = 2**17  # elements
 ROW_BUCKETS = (16, 64, 256)  # the row counts that are timed. The last stands for any more
-
-
-class _DescribedBlock(NamedTuple):
-    """A decoder block as the kernels see it, with what keeps its addresses valid."""
-
-    aliases: DecoderBlock
-    storages: Storages
-    weights: args.BlockWeights | None  # None if the kernels cannot read them
-    kind: tuple[object, ...] | None  # blocks of one kind differ only in addresses
 
 
 class _DescribedPool(NamedTuple):
@@ -38,273 +41,208 @@ class _DescribedPool(NamedTuple):
 
     aliases: LayerKV
     storages: Storages
-    keys: Address
-    values: Address
+    struct: args.KVPool
     kind: tuple[object, ...]
 
 
-class _BlockLaunch(NamedTuple):
-    """The arguments and scratch that blocks of one kind share in one step. Each only fills in its addresses."""
-
-    block_args: args.BlockArgs
-    space: Workspace
-    kernel: Kernel
-    heads: int
-    schedule: attention.AttentionTasks  # `block_args` points into this and the slots
-    slots: Tensor
-
-
 class CpuFusions(Fusions):
-    """Launches a kernel for each operation, unless its tensors are unsuitable or torch was timed to be faster."""
-
-    def __init__(self, backend: attention.CpuBackend) -> None:
-        super().__init__(backend)
-        self.target = backend.target
-        self.dtypes = set(filter(self.target.supports, (torch.float32, torch.float16, torch.bfloat16)))
+    def __init__(self, cpu_backend: backend.CpuBackend, dtype: torch.dtype) -> None:
+        super().__init__(cpu_backend, dtype)
+        self.target = cpu_backend.target
+        self.dtypes = list(filter(self.target.supports, FLOATS))
         self.winners: dict[tuple[object, ...], bytes | None] = {}  # of the races in `tuning`
-        # A description lasts as long as its key, so it holds a replaced weight no longer than the caller's block lives.
-        self.blocks: WeakKeyDictionary[DecoderBlock, _DescribedBlock] = WeakKeyDictionary()
         self.pools: WeakKeyDictionary[LayerKV, _DescribedPool] = WeakKeyDictionary()
 
-    def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        x = alias(x)
-        layer = launch.alias_linear(layer)
-        try:
-            rows, _ = self._shape(x)
-            if layer.weight.dtype == x.dtype and not self.prefers_torch(layer, rows):
-                return self._native_linear(x, layer, num_threads())
-        except UnsuitableError:
-            pass
-        return torch_linear(x, layer)
+    def compile(self, operations: Sequence[Operation], outputs: Sequence[Rows], device: torch.device) -> Stretch:
+        return _CpuStretch(self, operations, outputs)
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        x = alias(x)
-        norm = launch.alias_norm(norm)
-        try:
-            rows, size = self._shape(x)
-            weights = launch.describe_norm(norm, size, x.dtype)
-        except UnsuitableError:
-            return super().rms_norm(x, norm)
-        output = torch.empty_like(x)
-        space = Workspace(num_threads() if rows * size >= MIN_PARALLEL_NORM else 1, size)
-        norm_args = args.NormArgs(space.team, weights, rows, address(x), address(output))
-        space.run(library.load(self.target, x.dtype).rms_norm, norm_args)
-        return output
-
-    def gated_mlp(self, x: Tensor, mlp: GatedMLP) -> Tensor:
-        x = alias(x)
-        mlp = launch.alias_mlp(mlp)
-        try:
-            rows, size = self._shape(x)
-            layers = launch.describe_mlp(mlp, size, x.dtype)
-        except UnsuitableError:
-            return super().gated_mlp(x, mlp)
-        if self.prefers_torch(mlp.gate, rows):
-            return super().gated_mlp(x, mlp)
-        output = x.new_empty(rows, layers.down.outputs)
-        room = self._pair_room(x.dtype, rows, max(size, layers.gate.outputs))
-        space = Workspace(num_threads(), args.PRODUCT_SCRATCH, rows * size, rows * layers.gate.outputs, pair_room=room)
-        mlp_args = args.MlpArgs(space.team, layers, rows, address(x), address(output), *space.buffers)
-        space.run(library.load(self.target, x.dtype).gated_mlp, mlp_args)
-        return output
-
-    def decoder_block(
-        self, x: Tensor, block: DecoderBlock, cos: Tensor, sin: Tensor, kv: LayerKV, batch: Batch
-    ) -> Tensor:
-        x = alias(x)
-        cos = alias(cos)
-        sin = alias(sin)
-        known = self._block(block)
-        pool = self._pool(kv)
-        step = self._find_step(x, known, cos, sin, pool, batch)
-        if step is None:
-            return super().decoder_block(x, known.aliases, cos, sin, pool.aliases, batch)
-        return self._run_blocks(step, x, [known], cos, sin, [pool])
-
-    def decoder_blocks(
-        self, x: Tensor, blocks: Sequence[DecoderBlock], cos: Tensor, sin: Tensor, kvs: Sequence[LayerKV], batch: Batch
-    ) -> Tensor:
-        x = alias(x)
-        cos = alias(cos)
-        sin = alias(sin)
-        known = list(map(self._block, blocks))
-        pools = list(map(self._pool, kvs))
-        first = known[0].kind, pools[0].kind
-        alike = all((block.kind, pool.kind) == first for block, pool in zip(known, pools, strict=True))
-        step = self._find_step(x, known[0], cos, sin, pools[0], batch) if alike else None
-        if step is None:
-            return super().decoder_blocks(x, blocks, cos, sin, kvs, batch)
-        return self._run_blocks(step, x, known, cos, sin, pools)
-
-    def prefers_torch(self, layer: Linear, rows: int) -> bool:
+    def prefers_torch(self, linear: Linear, rows: int) -> bool:
         """Whether torch multiplies this many rows by such a weight faster than the kernels do."""
-        weight = layer.weight
-        if rows <= MAX_UNTIMED_ROWS or weight.numel() < MIN_TIMED_WEIGHT:
+        weight = linear.weight
+        is_plain = linear.choices is None and linear.output.dtype == weight.dtype
+        if rows <= MAX_UNTIMED_ROWS or weight.shape.numel() < MIN_TIMED_WEIGHT or not is_plain:
             return False
         threads = torch.get_num_threads()
         if launch.forked and threads > 1:  # torch would wait for threads that were left in the parent
             return False
-        bucket = next((size for size in ROW_BUCKETS if rows <= size), ROW_BUCKETS[-1])
-        key = weight.dtype, weight.is_contiguous(), weight.shape[1].bit_length(), bucket, threads
-        return self._winner(key, lambda: tuning.race(weight, bucket, self._native_linear, torch_linear)) == b"torch"
+        key = weight.dtype, not linear.is_transposed, linear.sizes[1].bit_length(), _bucket(rows), threads
+        return self._winner(key, lambda: tuning.race(linear, _bucket(rows), self.product)) == b"torch"
 
     def prefers_pairs(self) -> bool:
         """Whether this CPU multiplies bfloat16 in pairs faster than in float32."""
-        return self._winner(("pairs",), lambda: tuning.race_pairs(self._native_linear)) == b"pairs"
+        return self.target.pairs and self._winner(("pairs",), lambda: tuning.race_pairs(self.product)) == b"pairs"
+
+    def product(self, linear: Linear, threads: int, pairs: bool | None = None) -> Callable[[Tensor], Tensor]:
+        """Return one linear layer on the kernels, for a race."""
+        launcher = _Launcher(self, [linear], [linear.output], threads, pairs)
+        step = Step(_no_layer, {})
+        return lambda x: launcher([x], len(x), step)[0]
+
+    def describe_pool(self, kv: LayerKV, batch: Batch, dtype: torch.dtype) -> _DescribedPool:
+        """A description lasts as long as the pool does."""
+        known = self.pools.get(kv)
+        if known is None or not known.storages.unmoved():
+            aliases = launch.alias_pool(kv)
+            storages, struct = Storages(aliases), backend.describe_pool(aliases, batch, dtype)
+            kind = tuple(aliases.keys.shape), tuple(aliases.values.shape), dtype
+            known = self.pools[kv] = _DescribedPool(aliases, storages, struct, kind)
+        return known
 
     def _winner(self, key: tuple[object, ...], run_race: Callable[[], bytes | None]) -> bytes | None:
         if key not in self.winners:
             self.winners[key] = tuning.stored_winner(self.target, key, run_race)
         return self.winners[key]
 
-    def _find_step(
-        self, x: Tensor, block: _DescribedBlock, cos: Tensor, sin: Tensor, pool: _DescribedPool, batch: Batch
-    ) -> _BlockLaunch | None:
-        """Return the step for the block's kind, or `None` if the plain form must run it."""
-        if block.weights is None:
-            return None
-        rows = x.shape[0]
-        head_dim = block.aliases.head_dim
-        dtype = block.aliases.query.weight.dtype
-        if not (
-            is_plain(x, (rows, block.weights.query.inputs), dtype)
-            and is_plain(cos, (rows, head_dim), dtype)
-            and is_plain(sin, (rows, head_dim), dtype)
-        ):
-            return None
-        key = "cpu step", threading.get_ident(), self.target.lanes, rows, block.kind, pool.kind
-        if key not in batch.plans and rows and not self.prefers_torch(block.aliases.mlp.gate, rows):
-            batch.plans[key] = self._prepare_launch(block.aliases, block.weights, rows, pool.aliases, batch)
-        return batch.plans.get(key)
 
-    def _run_blocks(
+class _CpuStretch:
+    """One table, or several around the products that go to torch. Which those are depends on the number of rows."""
+
+    def __init__(self, fusions: CpuFusions, operations: Sequence[Operation], outputs: Sequence[Rows]) -> None:
+        self.fusions, self.operations, self.outputs = fusions, operations, outputs
+        self.whole = _Launcher(fusions, operations, outputs)
+        self.inputs = self.whole.inputs
+        self._by_bucket: dict[tuple[int, int, bool], Stretch] = {}
+
+    def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
+        if count <= MAX_UNTIMED_ROWS:
+            return self.whole(tensors, count, step)
+        key = _bucket(count), torch.get_num_threads(), launch.forked
+        if key not in self._by_bucket:
+            self._by_bucket[key] = self._divide(count)
+        stretch = self._by_bucket[key]
+        given = dict(zip(self.inputs, tensors, strict=True))
+        return stretch([given[rows] for rows in stretch.inputs], count, step)
+
+    def _divide(self, count: int) -> Stretch:
+        fusions = self.fusions
+        runs = groupby(self.operations, lambda each: isinstance(each, Linear) and fusions.prefers_torch(each, count))
+        groups = [(for_torch, list(run)) for for_torch, run in runs]
+        if not any(for_torch for for_torch, _ in groups):
+            return self.whole
+        parts: list[Stretch] = []
+        needed = set(self.outputs)
+        for for_torch, run in reversed(groups):
+            if for_torch:
+                parts += [Single(each, fusions.form(each, torch.device("cpu"))) for each in reversed(run)]
+            else:
+                parts.append(_Launcher(fusions, run, [each.output for each in run if each.output in needed]))
+            needed.update(rows for each in run for rows in each.sources)
+        return Chain(parts[::-1], self.outputs)
+
+
+class _Launcher:
+    """Runs a table: checks the tensors, finds their addresses, and keeps them alive meanwhile."""
+
+    def __init__(
         self,
-        step: _BlockLaunch,
-        x: Tensor,
-        blocks: Sequence[_DescribedBlock],
-        cos: Tensor,
-        sin: Tensor,
-        pools: Sequence[_DescribedPool],
-    ) -> Tensor:
-        """Launch one block after another.
+        fusions: CpuFusions,
+        operations: Sequence[Operation],
+        outputs: Sequence[Rows],
+        threads: int | None = None,
+        pairs: bool | None = None,
+    ) -> None:
+        self.fusions, self.threads, self.pairs = fusions, threads, pairs
+        self.table = table = Table(operations, outputs, fusions.target, fusions.dtype)
+        self.inputs: Sequence[Rows] = table.inputs
+        self.outputs = outputs
+        self._paired_inputs = max((la.sizes[1] for la in table.linears if la.weight.dtype == torch.bfloat16), default=0)
+        self._gathered_inputs = max((linear.sizes[1] for linear in table.linears if linear.choices), default=0)
+        work = sum(linear.weight.shape.numel() for linear in table.linears) + sum(o.output.width for o in operations)
+        self._work = MIN_PARALLEL_WORK if table.attentions else work
 
-        A block's weights push everything else out of the CPU's caches, so next to no Python runs between two blocks.
-        Every address that can differ is set again for each launch: an interrupted call may have left stale ones.
-        """
-        sinks = [attention.float32_sinks(block.aliases.scoring, step.heads) for block in blocks]
-        layers = [
-            (block.weights, address(block_sinks), pool.keys, pool.values)
-            for block, block_sinks, pool in zip(blocks, sinks, pools, strict=True)
+    def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
+        table = self.table
+        threads = self.threads or (num_threads() if count * self._work >= MIN_PARALLEL_WORK else 1)
+        held = [_as_input(tensor, rows, count) for tensor, rows in zip(tensors, self.inputs, strict=True)]
+        outputs = [
+            torch.empty(count, rows.width, dtype=dtype, device="cpu")
+            for rows, dtype in zip(self.outputs, table.output_dtypes, strict=True)
         ]
-        output = torch.empty_like(x)
-        block_args = step.block_args
-        block_args.x = address(x)
-        block_args.output = address(output)
-        block_args.cos = address(cos)
-        block_args.sin = address(sin)
-        attend_args = block_args.attention  # views into `block_args`, not copies
-        pool_args = attend_args.pool
-        run = step.space.run
-        for weights, sinks_address, keys, values in layers:
-            assert weights is not None  # a step is prepared only for a kind that the kernels can read
-            block_args.weights = weights
-            attend_args.sinks = sinks_address
-            pool_args.keys = keys
-            pool_args.values = values
-            run(step.kernel, block_args)
-            block_args.x = block_args.output  # a block has read all of its input before it writes
-        return output
+        storages, weights = step.scratch.get(self, (None, None))
+        if storages is None or not storages.unmoved():
+            storages, weights = step.scratch[self] = _locate(table.weights)
+        attention = _AttentionSymbols(self.fusions, count, threads)
+        for operation in table.attentions:
+            attention.add(operation, step)
 
-    def _block(self, block: DecoderBlock) -> _DescribedBlock:
-        known = self.blocks.get(block)
-        if known is None or not known.storages.unmoved():
-            known = self._describe_block(launch.alias_block(block))
-            self.blocks[block] = known
-        return known
-
-    def _pool(self, kv: LayerKV) -> _DescribedPool:
-        known = self.pools.get(kv)
-        if known is None or not known.storages.unmoved():
-            aliases = launch.alias_pool(kv)
-            parts = aliases.keys, aliases.values
-            if not all(map(launch.in_memory, parts)):
-                raise ValueError(f"Expected a pool on the CPU, not on {kv.keys.device} and {kv.values.device}.")
-            kind = tuple((tuple(part.shape), part.stride(), part.dtype) for part in parts)
-            known = _DescribedPool(aliases, Storages(parts), address(aliases.keys), address(aliases.values), kind)
-            self.pools[kv] = known
-        return known
-
-    def _shape(self, x: Tensor) -> torch.Size:
-        if not (x.dtype in self.dtypes and launch.in_memory(x) and x.dim() == 2 and x.is_contiguous()):
-            raise UnsuitableError
-        return x.shape
-
-    def _pair_room(self, dtype: torch.dtype, rows: int, inputs: int, pairs: bool | None = None) -> int:
-        """Count the bfloat16 activations that a thread holds to multiply in pairs. Zero turns pairs off."""
-        if pairs is None:
-            pairs = self.target.pairs and dtype == torch.bfloat16 and self.prefers_pairs()
-        return min(rows, args.ROW_BLOCK) * inputs if pairs else 0
-
-    def _native_linear(self, x: Tensor, layer: Linear, threads: int, pairs: bool | None = None) -> Tensor:
-        """Launch the linear kernel. `x` and `layer` are aliases, or a race's own tensors."""
-        rows, size = x.shape
-        described = launch.describe_linear(layer, size, x.dtype)
-        output = x.new_empty(rows, described.outputs)
-        room = self._pair_room(x.dtype, rows, size, pairs)
-        space = Workspace(threads, args.PRODUCT_SCRATCH, rows * size, pair_room=room)
-        linear_args = args.LinearArgs(space.team, described, rows, address(x), address(output), *space.buffers)
-        space.run(library.load(self.target, x.dtype).linear, linear_args)
-        return output
-
-    def _describe_block(self, block: DecoderBlock) -> _DescribedBlock:
-        # The storages are recorded before the addresses, so that a move in between is noticed later.
-        storages = Storages(launch.block_tensors(block))
-        dtype = block.query.weight.dtype
-        scoring = block.scoring
-        if dtype not in self.dtypes:
-            return _DescribedBlock(block, storages, None, None)
-        try:
-            weights = launch.describe_block(block)
-        except UnsuitableError:
-            return _DescribedBlock(block, storages, None, None)
-        sizes = weights.query.inputs, weights.query.outputs, weights.key.outputs, weights.mlp.gate.outputs
-        kind = *sizes, dtype, block.head_dim, scoring.scale, scoring.window, scoring.softcap
-        return _DescribedBlock(block, storages, weights, kind)
-
-    def _prepare_launch(
-        self, block: DecoderBlock, weights: args.BlockWeights, rows: int, kv: LayerKV, batch: Batch
-    ) -> _BlockLaunch:
-        size = weights.query.inputs
-        dtype = block.query.weight.dtype
-        pool = attention.describe_pool(kv, batch, dtype)
-        slots = attention.checked_slots(kv, batch)
-        query_size = weights.query.outputs
-        key_size = weights.key.outputs
-        expected = key_size // block.head_dim, block.head_dim, block.head_dim, rows
-        if (pool.heads, pool.key_dim, pool.value_dim, len(slots)) != expected:
-            raise ValueError(
-                f"A pool of {kv.keys.shape} and {len(slots)} slots do not suit this block and {rows} rows."
-            )
-        threads = num_threads()
-        group = query_size // key_size
-        schedule = attention.find_schedule(kv, batch, block.scoring, rows, group, threads)
-        per_thread, parts = attention.attention_scratch(pool, schedule, group)
-        # The norms' outputs and the rounded queries take turns in one buffer.
-        widths = size, max(size, query_size), max(2 * key_size, weights.mlp.gate.outputs), query_size
-        buffers = [rows * width for width in widths]
-        room = self._pair_room(dtype, rows, max(widths))
-        space = Workspace(threads, max(per_thread, args.PRODUCT_SCRATCH), parts, *buffers, pair_room=room)
-        _, residual, normed, hidden, attended = space.buffers
-        attend = attention.attention_args(space, pool, schedule, group, block.scoring)
-        attend.query = args.Heads(normed, query_size, block.head_dim)
-        attend.wide_output = attended
-        block_args = args.BlockArgs(
-            attend, rows=rows, slots=address(slots), residual=residual, normed=normed, hidden=hidden
+        has_pairs = self._paired_inputs and (self.fusions.prefers_pairs() if self.pairs is None else self.pairs)
+        pair_room = args.ROW_BLOCK * self._paired_inputs if has_pairs else 0
+        per_thread = args.PRODUCT_SCRATCH + padded((pair_room + 1) // 2) + args.ROW_BLOCK * self._gathered_inputs
+        buffers = [count * width for width in table.buffer_widths]
+        space = Workspace(
+            threads, max(per_thread, attention.per_thread), attention.parts, *buffers, pair_room=pair_room
         )
-        kernel = library.load(self.target, dtype).decoder_block
-        return _BlockLaunch(block_args, space, kernel, group * pool.heads, schedule, slots)
+        addresses = [*space.buffers[1:], *map(address, held), *map(address, outputs), *attention.symbols, *weights]
+        linked = table.link(space.team, count, space.buffers[0], addresses)
+        space.run(table.entry_point, linked.ctypes.data)
+        return outputs
 
 
-def torch_linear(x: Tensor, layer: Linear) -> Tensor:
-    with torch.autocast("cpu", enabled=False):
-        return torch.nn.functional.linear(x, *layer)
+class _AttentionSymbols:
+    """The pool, plan, slots and seed of each attention in a launch, and the scratch that they need, in floats."""
+
+    def __init__(self, fusions: CpuFusions, count: int, threads: int) -> None:
+        self.fusions, self.count, self.threads = fusions, count, threads
+        self.symbols: list[int] = []
+        self.per_thread = self.parts = 0
+        self._pools: list[_DescribedPool] = []
+        self._plans: dict[tuple[object, ...], tuple[backend.AttentionTasks, Tensor, tuple[int, int]]] = {}
+
+    def add(self, operation: Attention, step: Step) -> None:
+        kv, batch = step.layer(operation.layer)
+        pool = self.fusions.describe_pool(kv, batch, operation.spec.dtype)
+        key = id(batch), pool.kind, operation.spec, operation.scoring.window
+        plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(operation, pool, batch))
+        self._pools.append(pool)
+        self.symbols += addressof(pool.struct), *plan[2], backend.draw_seed(operation.scoring)
+
+    def _plan(
+        self, operation: Attention, pool: _DescribedPool, batch: Batch
+    ) -> tuple[backend.AttentionTasks, Tensor, tuple[int, int]]:
+        spec, struct = operation.spec, pool.struct
+        group = spec.num_heads // spec.num_kv_heads
+        slots = backend.checked_slots(pool.aliases, batch)
+        schedule = backend.find_schedule(pool.aliases, batch, operation.scoring, self.count, group, self.threads)
+        actual = (
+            struct.heads,
+            struct.key_dim,
+            struct.value_dim,
+            1 << struct.block_shift,
+            len(slots),
+            schedule.num_tokens,
+        )
+        if actual != (spec.num_kv_heads, spec.key_dim, spec.value_dim, batch.block_size, self.count, self.count):
+            raise ValueError(f"A pool of {pool.kind} and {len(slots)} slots do not suit {spec} and {self.count} rows.")
+        per_thread, parts = backend.attention_scratch(struct, schedule, group)
+        self.per_thread, self.parts = max(self.per_thread, per_thread), max(self.parts, parts)
+        return schedule, slots, (addressof(schedule.plan), address(slots))
+
+
+def _as_input(tensor: Tensor, rows: Rows, count: int) -> Tensor:
+    tensor = alias(tensor)
+    if not launch.in_memory(tensor) or tensor.shape != (1 if rows.is_shared else count, rows.width):
+        raise MismatchError(f"expected {count} rows of {rows.width} on the CPU, not {tensor.shape} on {tensor.device}")
+    return tensor.float().contiguous()
+
+
+def _locate(weights: list[Weight]) -> tuple[Storages, list[int]]:
+    """Return the storages of the weights, which must be held for their addresses to stay valid, and those."""
+    aliases = []
+    for weight in weights:
+        tensor = weight.table.get(weight.name)
+        own = tensor.data if type(tensor) in PLAIN_TENSORS and tensor is not None else None
+        if own is None or not (own.is_cpu and own.layout == torch.strided and own.is_contiguous()):
+            raise MismatchError(f"the {weight.name} is no longer a contiguous tensor on the CPU")
+        if own.shape != weight.shape or own.dtype != weight.dtype:
+            raise MismatchError(f"the {weight.name} has another shape or dtype now")
+        aliases.append(own)
+    # The storages are recorded before the addresses, so that a move in between is noticed later.
+    return Storages(aliases), list(map(address, aliases))
+
+
+def _bucket(rows: int) -> int:
+    return next((size for size in ROW_BUCKETS if rows <= size), ROW_BUCKETS[-1])
+
+
+def _no_layer(index: int) -> tuple[LayerKV, Batch]:
+    raise IndexError(index)

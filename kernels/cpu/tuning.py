@@ -14,15 +14,15 @@ from torch import Tensor
 
 from hf_paged.kernels.cpu import launch
 from hf_paged.kernels.cpu.toolchain import cache, library
-from hf_paged.kernels.fused import Linear
+from hf_paged.kernels.fused import Linear, Rows, Weight
 
 SAMPLE_WEIGHT = 2**20  # elements: a larger weight is timed on its first outputs
 MARGIN = 1.25  # how much faster torch must be, to make up for noise and for the fusions that are lost
 PAIRS_MARGIN = 1.1
 ROUNDS = 5
 
-NativeProduct = Callable[..., Tensor]  # of the input, the layer, the number of threads, and perhaps whether in pairs
-TorchProduct = Callable[[Tensor, Linear], Tensor]
+# Given a layer, the number of threads and perhaps whether to use pairs, it returns a function of the input.
+NativeProduct = Callable[..., Callable[[Tensor], Tensor]]
 
 
 def stored_winner(
@@ -45,29 +45,35 @@ def race_pairs(native: NativeProduct) -> bytes:
     """
     generator = torch.Generator().manual_seed(0)
     x, weight = (torch.randn(rows, 1024, generator=generator, device="cpu").bfloat16() for rows in (64, 256))
-    wide, paired = (partial(native, x, Linear(weight, None), 1, pairs) for pairs in (False, True))
+    wide, paired = (partial(native(_linear(weight), 1, pairs), x) for pairs in (False, True))
     if not torch.allclose(paired().float(), wide().float(), rtol=2**-7, atol=1e-2):
         return b"wide"
     wide_seconds, paired_seconds = map(min, *[(_seconds(wide), _seconds(paired)) for _ in range(2 * ROUNDS)])
     return b"pairs" if paired_seconds * PAIRS_MARGIN < wide_seconds else b"wide"
 
 
-def race(weight: Tensor, rows: int, native: NativeProduct, torch_linear: TorchProduct) -> bytes | None:
+def race(linear: Linear, rows: int, native: NativeProduct) -> bytes | None:
     """Time our product against torch's. Return `None` if the machine is too busy to tell, as a winner is kept."""
-    weight = launch.alias(weight)
-    sample = weight[: max(256, SAMPLE_WEIGHT // weight.shape[1] // 64 * 64)]
-    layer = Linear(sample if weight.is_contiguous() else sample.T.contiguous().T, None)
-    x = sample.new_ones(rows, sample.shape[1])
-    threads = launch.num_threads()
+    weight = launch.alias(linear.weight.read())
+    outputs = max(256, SAMPLE_WEIGHT // linear.sizes[1] // 64 * 64)
+    sample = weight[:, :outputs].contiguous() if linear.is_transposed else weight[:outputs]
+    linear, threads = _linear(sample, linear.is_transposed), launch.num_threads()
+    x = sample.new_ones(rows, linear.x.width)
+    parallel, serial = native(linear, threads), native(linear, 1)
     ours = theirs = float("inf")
     for attempt in range(ROUNDS):
-        ours = min(ours, _seconds(native, x, layer, threads))
-        theirs = min(theirs, _seconds(torch_linear, x, layer))
+        ours = min(ours, _seconds(parallel, x))
+        theirs = min(theirs, _seconds(torch.mm, x, sample if linear.is_transposed else sample.T))
         if attempt and theirs > 2 * ours:  # the first attempt includes one-off set-up
             return b"native"
-    if threads > 1 and min(_seconds(native, x, layer, 1) for _ in range(2)) < MARGIN * ours:
+    if threads > 1 and min(_seconds(serial, x) for _ in range(2)) < MARGIN * ours:
         return None
     return b"torch" if theirs * MARGIN < ours else b"native"
+
+
+def _linear(weight: Tensor, is_transposed: bool = False) -> Linear:
+    output, x = (Rows(width, weight.dtype) for width in (weight.T if is_transposed else weight).shape)
+    return Linear(output, x, Weight.at({"weight": weight}, "weight"), None, is_transposed)
 
 
 def _seconds(function: Callable[..., object], *arguments: object) -> float:

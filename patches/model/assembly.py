@@ -15,12 +15,11 @@ from hf_paged.patches.compat import CACHE
 from hf_paged.patches.model import limits
 from hf_paged.patches.model.audit import Audit
 from hf_paged.patches.model.fingerprint import Placement
-from hf_paged.patches.model.fusion import candidates, fuse
-from hf_paged.patches.model.packed import ATTENTION_NAME, PackedModel, run_view
-from hf_paged.patches.model.shortcut import find_shortcut, with_own_leaves
+from hf_paged.patches.model.packed import ATTENTION_NAME, PackedForward, PackedModel, run_view
 from hf_paged.patches.model.survey import NotPageable, Survey
-from hf_paged.patches.model.tracing import tracing
-from hf_paged.patches.model.view import make_view, walk
+from hf_paged.patches.model.view import gpus, is_training, make_view, walk
+from hf_paged.patches.program.compiler import Compiler, may_get_program
+from hf_paged.patches.program.graph import TOKENS
 from hf_paged.patches.sharding import is_sharded
 
 
@@ -29,7 +28,7 @@ def stock_layers(model: PreTrainedModel) -> list[Any]:
 
 
 def assemble(model: PreTrainedModel, options: Options, audit: Audit) -> PackedModel:
-    view = make_view(model, ATTENTION_NAME)
+    view = make_view(model, ATTENTION_NAME, copies=may_get_program)
     applies_softcap = compat.attention_name(model.config.get_text_config(decoder=True)) != "sdpa"
     input_ids = ordinary_tokens(model, 3)[None].to(input_device(model))
     positions = torch.arange(3, device=input_ids.device)[None]
@@ -38,9 +37,7 @@ def assemble(model: PreTrainedModel, options: Options, audit: Audit) -> PackedMo
     is_spread = len({parameter.device for parameter in model.parameters() if not parameter.is_meta}) > 1
     last = {"logits_to_keep": [1] if is_spread else positions[0, 1:2]} if selects else {}
     survey, before = Survey(applies_softcap), _random_state(model)
-    swappable = candidates(view)
-    with with_own_leaves(view, swappable) as leaves, tracing([*swappable, *leaves]) as recording:
-        output = audit.run(lambda: run_view(view, survey, input_ids, positions, use_cache=False, **last))
+    output = audit.run(lambda: run_view(view, survey, input_ids, positions, use_cache=False, **last))
     if not survey.calls:
         raise NotPageable("it does not use Transformers' attention interface")
     # Only in train mode, since another thread's draws would look the same. The audit sees those of foreign code.
@@ -62,14 +59,19 @@ def assemble(model: PreTrainedModel, options: Options, audit: Audit) -> PackedMo
     layers = tuple(_layer(survey, index, options) for index in range(len(survey.layers)))
     # Fusions are chosen by timing, so ranks might round differently.
     uniform = len({(layer.backend, layer.spec.device) for layer in layers}) == 1 and not is_sharded(model)
-    shortcut = None
-    if uniform and (fusions := select_fusions(layers[0].backend, layers[0].spec, size)):
-        fused = fuse(view, recording, leaves, survey, fusions)
-        if selects and not reads_length and not is_spread:
-            inputs = input_ids, positions, positions[0, 1:2]
-            shortcut = find_shortcut(view, recording, leaves, fused, inputs, output.logits)
+    is_resident = not is_spread and not any(parameter.is_meta for parameter in model.parameters())
+    root, compiler = PackedForward(view, selects), None
+    if uniform and is_resident and (fusions := select_fusions(layers[0].backend, layers[0].spec, size)):
+
+        def copy_root() -> PackedForward:
+            return PackedForward(make_view(model, ATTENTION_NAME, copies=lambda _: True), selects)
+
+        tokens = ordinary_tokens(model, max(TOKENS)).to(input_ids.device)
+        # Foreign code around the model's own call belongs to the root.
+        foreign = {root if module is None else module for module in audit.foreign_modules}
+        compiler = Compiler(root, copy_root, tokens, foreign, survey.calls, layers, fusions)
     return PackedModel(
-        view,
+        root,
         tuple(survey.calls),
         layers,
         lengths,
@@ -78,7 +80,7 @@ def assemble(model: PreTrainedModel, options: Options, audit: Audit) -> PackedMo
         selects,
         is_spread,
         type(output),
-        shortcut,
+        compiler,
         Placement(walk(model)),
         compat.configs_that_switch_experts(model, view),
     )
@@ -127,14 +129,6 @@ def vocabulary_size(model: PreTrainedModel) -> int:
 def input_device(model: PreTrainedModel) -> torch.device:
     device = _embeddings(model).device
     return torch.device("cpu") if device.type == "meta" else device
-
-
-def is_training(model: nn.Module) -> bool:
-    return any(module.training for module in model.modules())
-
-
-def gpus(model: nn.Module) -> list[torch.device]:
-    return list({parameter.device for parameter in model.parameters() if parameter.is_cuda})
 
 
 def _random_state(model: nn.Module) -> list[Tensor]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from itertools import chain
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -20,7 +20,6 @@ from hf_paged.patches.model import foreign
 from hf_paged.patches.model.inventory import PLAIN, Code, Inventory
 from hf_paged.patches.model.operators import draws_random_numbers
 from hf_paged.patches.model.survey import NotPageable
-from hf_paged.patches.model.tracing import note_foreign_code
 
 T = TypeVar("T")
 
@@ -36,6 +35,7 @@ class Audit:
         self.code: Code = {}
         self.classes: dict[type, None] = {}  # whose methods ran
         self.foreign: dict[CodeType, None] = {}  # of the last run
+        self.foreign_modules: set[nn.Module | None] = set()  # in whose own forward that ran
         self._given_tensors: set[CodeType] = set()
         self._noted: dict[int, CodeType] = {}  # the libraries' code that needs no second look
         self._saved: list[tuple[Any, Any]] = []
@@ -54,6 +54,7 @@ class Audit:
     def run(self, work: Callable[[], T]) -> T:
         """Run a forward. If foreign code leaves a trace, that is undone, and the model is refused."""
         self.foreign, self._saved, self._saved_ids, self._opaque = {}, [], set(), None
+        self.foreign_modules = set()
         generators = [(read, write, read()) for read, write in _generators(self.model)]
         try:
             return watch_calls(work, self._on_event)
@@ -109,7 +110,7 @@ class Audit:
             self._opaque = frame
             return
         self.code[code], self.culprit = frame.f_globals, code
-        note_foreign_code()
+        self.foreign_modules.add(_running_module(frame))
         if code not in self.foreign:
             if _assigns_outer_variables(code):
                 self._refuse(_side_effects(code))
@@ -150,6 +151,15 @@ class Audit:
         """Raised from the profile function, this stops the code before it has done anything."""
         self._refusal = self._refusal or refusal
         raise refusal
+
+
+def _running_module(frame: FrameType | None) -> nn.Module | None:
+    """The innermost module that has been called within the audited work."""
+    while frame is not None and frame.f_code is not Audit.run.__code__:
+        if frame.f_code.co_name == "_call_impl" and frame.f_globals.get("__name__") == nn.Module.__module__:
+            return cast(nn.Module, frame.f_locals["self"])
+        frame = frame.f_back
+    return None
 
 
 def _generators(model: Inventory) -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:

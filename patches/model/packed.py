@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from hf_paged.core.blocks import SlidingWindow
-from hf_paged.engine.forward_batch import ForwardBatch
+from hf_paged.engine.forward_batch import AutocastState, ForwardBatch
 from hf_paged.engine.memory.layer_group import Layer
 from hf_paged.errors import PagedError
+from hf_paged.kernels.fused import Step
 from hf_paged.kernels.interface import Scoring
 from hf_paged.patches.compat import switch_experts
 from hf_paged.patches.model.fingerprint import Placement
@@ -33,17 +34,32 @@ class AttentionCall:
     scoring: Scoring
 
 
-class FastForward(Protocol):
-    """Stands in for the whole forward of a view, outside autocast."""
+class PackedForward(nn.Module):
+    """A view, as a function from packed tokens to the logits of some of them."""
 
-    def __call__(self, input_ids: Tensor, position_ids: Tensor, logit_indices: Tensor) -> Tensor: ...
+    def __init__(self, view: nn.Module, selects_logits: bool) -> None:
+        super().__init__()
+        self.view, self.selects_logits, self.training = view, selects_logits, False
+
+    def forward(self, input_ids: Tensor, position_ids: Tensor, indices: Tensor | list[int]) -> Tensor:
+        arguments = {"logits_to_keep": indices} if self.selects_logits else {}
+        output = run_view(self.view, current_handler.get(), input_ids, position_ids, use_cache=False, **arguments)
+        return output.logits[0] if self.selects_logits else output.logits[0, indices]
+
+
+class Fuser(Protocol):
+    """Puts programs in place of the forwards of a view."""
+
+    def fused_share(self, autocast: AutocastState) -> float: ...
+
+    def turn_off(self) -> None: ...
 
 
 @dataclass(frozen=True, eq=False)
 class PackedModel:
     """A view of a model, and all that the probe has learned of it. It runs one forward on packed tokens."""
 
-    view: nn.Module
+    root: PackedForward
     calls: tuple[AttentionCall, ...]
     layers: tuple[Layer, ...]
     limits: dict[int, str]  # padded lengths past which this is not exact, and why
@@ -52,7 +68,7 @@ class PackedModel:
     selects_logits: bool  # whether `logits_to_keep` takes indices
     is_spread: bool  # over several devices
     output_type: type
-    shortcut: FastForward | None
+    compiler: Fuser | None
     placement: Placement
     expert_configs: list[Any]  # of the view, where its experts have a better form for a few tokens
 
@@ -74,7 +90,7 @@ class PackedModel:
 
     def working_bytes(self, num_tokens: int, num_rows: int) -> int:
         """Guess, generously, what a step holds at once: four of its widest activations, and four copies of scores."""
-        sizes = [size for weight in self.view.parameters() if weight.ndim > 1 for size in weight.shape]
+        sizes = [size for weight in self.root.parameters() if weight.ndim > 1 for size in weight.shape]
         widest = max((size for size in sizes if size < self.vocab_size), default=self.vocab_size)
         return 4 * (num_tokens * widest * self.layers[0].spec.dtype.itemsize + num_rows * self.vocab_size * 4)
 
@@ -85,17 +101,12 @@ class PackedModel:
         wanted = batch.logit_indices
         # Not every model can compute no logits at all.
         kept = wanted if len(wanted) else wanted.new_zeros(1)
-        inputs = batch.input_ids, batch.position_ids
-        if self.shortcut and not torch.is_autocast_enabled(wanted.device.type):
-            logits = run_with(handler, functools.partial(self.shortcut, *inputs, kept))
-        else:
-            # Accelerate would put a tensor on the first device, but the states that it indexes are on the last.
-            indices = (batch.host_logit_indices or [0]) if self.is_spread else kept
-            arguments: dict[str, Any] = {"logits_to_keep": indices} if self.selects_logits else {}
-            logits = run_view(self.view, handler, *inputs, use_cache=False, **arguments).logits[0]
+        # Accelerate would put a tensor on the first device, but the states that it indexes are on the last.
+        indices = (batch.host_logit_indices or [0]) if self.is_spread else kept
+        logits = run_with(handler, functools.partial(self.root.forward, batch.input_ids, batch.position_ids, indices))
         if handler.count != len(self.calls):
             raise PagedError(CHANGED)
-        return logits[: len(wanted)] if self.selects_logits else logits[wanted.to(logits.device)]
+        return logits[: len(wanted)]
 
 
 class PagedHandler:
@@ -104,8 +115,10 @@ class PagedHandler:
     def __init__(self, calls: tuple[AttentionCall, ...], batch: ForwardBatch, addresses: list[int]) -> None:
         self.calls = calls
         self.batch = batch
-        self.addresses = addresses  # of the weights, as the step began
         self.count = 0
+        if batch.scratch.get(id(calls), (None,))[0] is not addresses:
+            batch.scratch[id(calls)] = addresses, {}
+        self.step = Step(batch.layer, batch.scratch[id(calls)][1])
 
     def next_call(self, module: nn.Module) -> AttentionCall:
         if self.count >= len(self.calls) or self.calls[self.count].module is not module:

@@ -2,8 +2,8 @@
 
 import hashlib
 import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import logging
+from contextlib import suppress
 from enum import IntEnum, auto
 from types import CodeType
 from typing import Any
@@ -25,14 +25,16 @@ from hf_paged.kernels.conformance import product_error
 from hf_paged.options import Options
 from hf_paged.patches import compat
 from hf_paged.patches.compat import shallow_copy
-from hf_paged.patches.model.assembly import assemble, gpus, input_device, is_training, ordinary_tokens, stock_layers
+from hf_paged.patches.model.assembly import assemble, input_device, ordinary_tokens, stock_layers
 from hf_paged.patches.model.audit import Audit
 from hf_paged.patches.model.inventory import Inventory
 from hf_paged.patches.model.operators import Lengths, Operators
 from hf_paged.patches.model.packed import ATTENTION_NAME, MaskUsedError, PackedModel, run_view
 from hf_paged.patches.model.survey import NO_REMEDY, NotPageable
-from hf_paged.patches.model.view import make_view, walk, without_hooks
+from hf_paged.patches.model.view import leaving_no_trace, make_view, without_hooks
 from hf_paged.patches.sharding import other_sharding
+
+logger = logging.getLogger("hf_paged")
 
 LENGTHS = (7, 4)  # of the two prompts
 NUM_STEPS = 3
@@ -56,7 +58,7 @@ def probe(model: PreTrainedModel, options: Options, world: World, audit: Audit) 
 
 def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit) -> PackedModel:
     try:
-        with _leaving_no_trace(model):
+        with leaving_no_trace(model):
             _check_structure(model)
             packed = assemble(model, options, audit)
             in_view = set(audit.foreign)
@@ -67,7 +69,7 @@ def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit)
                     raise _bypassed(code)
             if world.any(audit.has_foreign_code):
                 _check_foreign_code(model, audit, inputs, packed)
-            _compare(prompts, stock, packed, options, world)
+            _compare_fused(prompts, stock, packed, options, world)
     except NotPageable:
         raise
     except MaskUsedError:
@@ -82,7 +84,7 @@ def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit)
 
 def behaviour(model: PreTrainedModel, inventory: Inventory) -> bytes:
     """A digest of the model's own logits for a few fixed tokens."""
-    with _leaving_no_trace(model):
+    with leaving_no_trace(model):
         ids = ordinary_tokens(model, min(LENGTHS))[None].to(input_device(model))
         try:
             logits = _eager(model, inventory)(input_ids=ids, use_cache=False, return_dict=True).logits
@@ -101,7 +103,7 @@ class Batching(IntEnum):
 
 def try_batching(model: PreTrainedModel) -> Batching:
     """Compare a row alone with the same row beside another, and then with padding."""
-    with _leaving_no_trace(model):
+    with leaving_no_trace(model):
         ids = ordinary_tokens(model, 2 * max(LENGTHS)).view(2, -1).to(input_device(model))
         view, mask, start = without_hooks(model), torch.ones_like(ids), max(LENGTHS) - min(LENGTHS)
         mask[1, :start] = 0
@@ -207,6 +209,19 @@ class _EachTokenAlone:
         return own[0].transpose(0, 1).contiguous()
 
 
+def _compare_fused(prompts: list[list[int]], stock: Any, packed: PackedModel, options: Options, world: World) -> None:
+    """A program that is wrong costs the model its fusions, and not its route."""
+    if packed.compiler is None:
+        return _compare(prompts, stock, packed, options, world)
+    packed.compiler.fused_share(())
+    try:
+        _compare(prompts, stock, packed, options, world)
+    except NotPageable as refusal:
+        packed.compiler.turn_off()
+        _compare(prompts, stock, packed, options, world)
+        logger.warning("hf_paged: the model runs unfused, since with fusions %s. Please report this", refusal.cause)
+
+
 def _compare(prompts: list[list[int]], stock: Any, packed: PackedModel, options: Options, world: World) -> None:
     """Feed the tokens of stock's `generate` through a small engine of our own."""
     width = max(map(len, prompts))
@@ -248,21 +263,3 @@ def _relative_error(actual: Tensor, expected: Tensor, half_precision: bool = Fal
         shift = error.mean(-1, keepdim=True)
         error = error - shift + shift * spread / expected.norm(dim=-1, keepdim=True).clamp_min(1e-30)
     return error.norm(dim=-1) / spread[:, 0].clamp_min(1e-30)
-
-
-@contextmanager
-def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
-    with ExitStack() as stack:
-        if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.random.fork_rng(devices=gpus(model), enabled=is_training(model)))
-        # A rotary embedding may grow its table for a long text, and shrink it for a short one such as ours.
-        for module in walk(model):
-            if module._buffers and not (module._modules or module._parameters):
-                for table in (vars(module), module._buffers):
-                    stack.callback(table.update, dict(table))
-        for kind in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-        yield

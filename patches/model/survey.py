@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode
 from hf_paged.kernels.interface import LayerSpec, Scoring
 from hf_paged.kernels.reference import dense_attention
 from hf_paged.patches.model.packed import AttentionCall, MaskRule, attention_dtype
-from hf_paged.patches.model.tracing import unrecorded
 
 NO_REMEDY = "No setting changes that, and only speed is lost"
 FAR = 1 << 17  # a window that is not declared is looked for up to this size
@@ -59,9 +58,8 @@ class Survey:
         if layer == len(self.layers):
             self.layers.append((spec, scoring.window))
             self._states.append((key, value))
-        with unrecorded():
-            query, key, value = (states[0].transpose(0, 1).to(dtype).contiguous() for states in (query, key, value))
-            return dense_attention(query, key, value, scoring).contiguous()
+        query, key, value = (states[0].transpose(0, 1).to(dtype).contiguous() for states in (query, key, value))
+        return dense_attention(query, key, value, scoring).contiguous()
 
     def _scoring(self, query: Tensor, arguments: dict[str, Any]) -> Scoring:
         for name, value in arguments.items():
@@ -73,8 +71,7 @@ class Survey:
             raise NotPageable("it builds its own attention mask")
         rule = arguments["attention_mask"]
         if rule not in self._windows:
-            with unrecorded():
-                self._windows[rule] = self._window(rule, query.device)
+            self._windows[rule] = self._window(rule, query.device)
         window = self._windows[rule]
         if (declared := arguments.get("sliding_window")) and declared != window:
             self.limits[declared] = "its mask and its attention disagree about the sliding window"

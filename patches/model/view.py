@@ -6,11 +6,13 @@ that shares that config are never switched, so another thread can run them at an
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
@@ -36,9 +38,15 @@ def walk(model: nn.Module) -> list[nn.Module]:
     return modules
 
 
-def make_view(model: M, attention: str | None, keeps_compile: bool = False) -> M:
-    """Modules with no children are shared rather than copied: some, like rotary embeddings, keep state."""
-    return _Copier(attention, keeps_compile).copy(model, lambda module: not keeps_compile and _is_compiled(module))
+def make_view(
+    model: M, attention: str | None, keeps_compile: bool = False, copies: Callable[[nn.Module], bool] | None = None
+) -> M:
+    """Modules with no children are shared, unless `copies` says otherwise: some, like rotary embeddings, keep state."""
+
+    def needs_copy(module: nn.Module) -> bool:
+        return (copies is not None and copies(module)) or (not keeps_compile and _is_compiled(module))
+
+    return _Copier(attention, keeps_compile).copy(model, needs_copy)
 
 
 def without_hooks(model: M) -> M:
@@ -53,6 +61,32 @@ def without_hooks(model: M) -> M:
             hooks = vars(clone)[name].items()
             vars(clone)[name] = {key: hook for key, hook in hooks if not foreign.is_foreign_hook(hook)}
     return view
+
+
+@contextmanager
+def leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.random.fork_rng(devices=gpus(model), enabled=is_training(model)))
+        # A rotary embedding may grow its table for a long text, and shrink it for a short one such as ours.
+        for module in walk(model):
+            if module._buffers and not (module._modules or module._parameters):
+                for table in (vars(module), module._buffers):
+                    stack.callback(table.update, dict(table))
+        for kind in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def is_training(model: nn.Module) -> bool:
+    return any(module.training for module in model.modules())
+
+
+def gpus(model: nn.Module) -> list[torch.device]:
+    return list({parameter.device for parameter in model.parameters() if parameter.is_cuda})
 
 
 def uncompiled(function: Any) -> Any:

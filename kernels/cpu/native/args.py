@@ -1,8 +1,6 @@
 """Defines the argument structs that Python fills in for the kernels. Strides and sizes count elements, not bytes."""
 
-import ctypes
-
-from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr, ModelDtypePtr, struct
+from hf_paged.kernels.cpu.toolchain.pointers import At, FloatPtr, IntPtr, ModelDtypePtr, Struct, struct
 
 MAX_LANES = 16  # floats in the widest vector, and in a cache line. Scratch rows are padded to this.
 PIECE = 16  # tokens that are read together, if a block has that many
@@ -21,33 +19,34 @@ PANEL_FLOATS = 32 * 1024  # one thread's transposed piece of a weight
 STRIP_FLOATS = 32 * 1024  # one thread's products, before bias, activation and rounding
 PRODUCT_SCRATCH = PANEL_FLOATS + 2 * STRIP_FLOATS
 
-SILU, GELU_TANH = 1, 2
+SILU, GELU, GELU_TANH, TANH, SIGMOID, RELU = range(1, 7)
 
 
 @struct
-class Team(ctypes.Structure):
+class Team(Struct):
     """The threads that run a kernel. The three C functions are null when there is only one."""
 
     get_index: int
     get_size: int
     yield_core: int
-    counters: IntPtr  # tasks taken and arrivals at barriers, a cache line each, from zero
+    arrivals: IntPtr  # at barriers, from zero
     scratch: FloatPtr
     scratch_stride: int
     pair_room: int  # bfloat16 that fit in a thread's scratch after `PRODUCT_SCRATCH`. Zero turns pairs off
 
 
 @struct
-class Heads(ctypes.Structure):
+class Heads(Struct):
     """A `[token, head, dim]` tensor."""
 
     data: ModelDtypePtr
     token_stride: int
     head_stride: int
+    wide: FloatPtr  # read in place of `data` if it is set
 
 
 @struct
-class KVPool(ctypes.Structure):
+class KVPool(Struct):
     """One layer's KV pool. A block of keys is `[head, dim, token]`, and one of values is `[head, token, dim]`."""
 
     keys: ModelDtypePtr
@@ -61,7 +60,7 @@ class KVPool(ctypes.Structure):
 
 
 @struct
-class AttentionPlan(ctypes.Structure):
+class AttentionPlan(Struct):
     """The tasks of a batch's attention, and the merges of their parts. See `backend.AttentionTasks`."""
 
     tables: IntPtr
@@ -78,9 +77,9 @@ class AttentionPlan(ctypes.Structure):
 
 
 @struct
-class WriteArgs(ctypes.Structure):
-    team: Team
-    pool: KVPool
+class WriteArgs(Struct):
+    team: At[Team]
+    pool: At[KVPool]
     key: Heads
     value: Heads
     slots: IntPtr
@@ -88,10 +87,10 @@ class WriteArgs(ctypes.Structure):
 
 
 @struct
-class AttendArgs(ctypes.Structure):
-    team: Team
-    pool: KVPool
-    plan: AttentionPlan
+class AttendArgs(Struct):
+    team: At[Team]
+    pool: At[KVPool]
+    plan: At[AttentionPlan]
     query: Heads
     group: int  # query heads per KV head
     scale: float
@@ -101,10 +100,13 @@ class AttendArgs(ctypes.Structure):
     parts: FloatPtr  # [KV head, part, group, state]
     output: ModelDtypePtr
     wide_output: FloatPtr  # written in place of `output` if it is set
+    tasks_taken: IntPtr  # from zero
+    dropout: float
+    seed: int
 
 
 @struct
-class LinearWeights(ctypes.Structure):
+class LinearWeights(Struct):
     weight: ModelDtypePtr
     bias: ModelDtypePtr
     outputs: int
@@ -113,78 +115,86 @@ class LinearWeights(ctypes.Structure):
 
 
 @struct
-class RmsNormWeights(ctypes.Structure):
-    """The weight and constants of an RMS norm."""
+class LinearArgs(Struct):
+    """`output = function(layer(x)) * scale * times + plus`. The last two may be null, or the output itself."""
 
-    weight: ModelDtypePtr
-    size: int
-    eps: float
-    weight_offset: int
-
-
-@struct
-class MlpWeights(ctypes.Structure):
-    gate: LinearWeights
-    up: LinearWeights
-    down: LinearWeights
-    activation: int
-
-
-@struct
-class LinearArgs(ctypes.Structure):
-    team: Team
+    team: At[Team]
     layer: LinearWeights
     rows: int
-    x: ModelDtypePtr
-    output: ModelDtypePtr
-    wide: FloatPtr
+    x: FloatPtr
+    output: FloatPtr
+    narrow_output: ModelDtypePtr  # written in place of `output` if it is set
+    function: int  # 0 for none
+    scale: float
+    times: FloatPtr
+    plus: FloatPtr
 
 
 @struct
-class NormArgs(ctypes.Structure):
-    team: Team
-    norm: RmsNormWeights
+class ExpertsArgs(Struct):
+    team: At[Team]
+    layer: LinearWeights  # the first expert's. The others follow it
+    num_experts: int
     rows: int
-    x: ModelDtypePtr
-    output: ModelDtypePtr
+    choices: FloatPtr  # [rows, num_choices]
+    num_choices: int
+    choices_per_input: int  # how many consecutive choices have the same input
+    x: FloatPtr
+    output: FloatPtr
 
 
 @struct
-class MlpArgs(ctypes.Structure):
-    team: Team
-    mlp: MlpWeights
+class NormArgs(Struct):
+    team: At[Team]
     rows: int
-    x: ModelDtypePtr
-    output: ModelDtypePtr
-    wide: FloatPtr
-    hidden: FloatPtr
+    width: int
+    size: int
+    eps: float
+    is_centered: int
+    weight: ModelDtypePtr  # or null, and so may the bias be
+    bias: ModelDtypePtr
+    weight_size: int
+    weight_offset: float
+    x: FloatPtr
+    output: FloatPtr
 
 
 @struct
-class BlockWeights(ctypes.Structure):
-    """The weights of a decoder block. Those of the query and key norms are null if it has none."""
-
-    attention_norm: RmsNormWeights
-    query: LinearWeights
-    key: LinearWeights
-    value: LinearWeights
-    query_norm: RmsNormWeights
-    key_norm: RmsNormWeights
-    output: LinearWeights
-    mlp_norm: RmsNormWeights
-    mlp: MlpWeights
+class Factor(Struct):
+    source: FloatPtr
+    stride: int
+    columns: IntPtr  # padded to whole vectors, or null if they are in order
+    is_in_runs: int  # each vector of columns is consecutive, or else absent. Set if they are in order
+    function: int
+    offset: float
 
 
 @struct
-class BlockArgs(ctypes.Structure):
-    attention: AttendArgs  # its team runs the whole block, and its query and wide output are scratch
-    weights: BlockWeights
+class Term(Struct):
+    scale: float
+    factors: At[Factor]
+    num_factors: int
+
+
+@struct
+class CombineArgs(Struct):
+    team: At[Team]
     rows: int
-    x: ModelDtypePtr
-    cos: ModelDtypePtr
-    sin: ModelDtypePtr
-    slots: IntPtr
-    output: ModelDtypePtr
-    residual: FloatPtr
-    normed: FloatPtr
-    hidden: FloatPtr  # keys and values, and later the MLP's activations
+    width: int
+    terms: At[Term]
+    num_terms: int
+    output: FloatPtr
+
+
+@struct
+class Stage(Struct):
+    kernel: int  # the address of an entry point, perhaps of the build for another dtype
+    args: int
+    waits: int  # for all threads to finish the stages before it
+
+
+@struct
+class TableArgs(Struct):
+    team: At[Team]
+    stages: At[Stage]
+    num_stages: int

@@ -23,9 +23,9 @@ from hf_paged.kernels.cpu.native.args import (
     AttendArgs,
     KVPool,
 )
-from hf_paged.kernels.cpu.native.kv_pool import head_at, key_at, stage, value_at
+from hf_paged.kernels.cpu.native.kv_pool import key_at, read_head, stage, value_at
 from hf_paged.kernels.cpu.native.rows import copy_scaled, padded
-from hf_paged.kernels.cpu.native.team import barrier, own_scratch, share_end, share_start, take_task
+from hf_paged.kernels.cpu.native.team import barrier, increment, own_scratch, share_end, share_start
 from hf_paged.kernels.cpu.native.tiles import multiply
 from hf_paged.kernels.cpu.toolchain.language import kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr
@@ -35,7 +35,6 @@ from hf_paged.kernels.cpu.toolchain.vectors import (
     lane_max,
     lane_sum,
     load,
-    load_some,
     mask_outside,
     maximum,
     splat,
@@ -44,6 +43,7 @@ from hf_paged.kernels.cpu.toolchain.vectors import (
 
 IN_PLACE_ROWS = 12  # with more rows than this, it pays to widen keys and values once for all of them
 LOOKAHEAD = 2 * PIECE  # how far prefetching runs ahead, in tokens
+HASH_MULTIPLIER = 0x2545F4914F6CDD1D
 LOWEST = -3e38  # finite, so that a row that has seen no key yet does not compute inf - inf
 
 
@@ -133,6 +133,17 @@ def online_softmax(
 
 
 @kernel
+def drop_out(weights: FloatPtr, start: int, end: int, probability: float, seed: int) -> None:
+    """Clear some weights and scale up the others. A draw is a hash of the seed and the key's place."""
+    for place in range(start, end):
+        bits = seed + place
+        for _ in range(3):
+            bits = (bits ^ (bits >> 32) & 0xFFFFFFFF) * HASH_MULTIPLIER
+        is_kept = (bits >> 40) & 0xFFFFFF >= probability * 2**24
+        weights[place] = weights[place] / (1.0 - probability) if is_kept else 0.0
+
+
+@kernel
 def write_output(args: AttendArgs, token: int, head: int, state: FloatPtr) -> None:
     """Write the output of one query head."""
     size = args.pool.value_dim
@@ -148,11 +159,8 @@ def write_output(args: AttendArgs, token: int, head: int, state: FloatPtr) -> No
 
 @kernel
 def init_row(args: AttendArgs, token: int, head: int, query: FloatPtr, state: FloatPtr) -> None:
-    source = head_at(args.query, token, head)
-    size = args.pool.key_dim
+    read_head(query, args.query, token, head, args.pool.key_dim, args.scale)
     width = padded(args.pool.value_dim)
-    for i in range(0, size, LANES):
-        store(query + i, load_some(source + i, size - i) * args.scale)
     for i in range(0, width + MAX_LANES, LANES):
         store(state + i, splat(0.0))
     store(state + (width + MAX_LANES), splat(LOWEST))
@@ -213,6 +221,9 @@ def attend_band(
         online_softmax(
             scores + i * CHUNK, aligned, end, first, min(stop, end), args.softcap, states + i * stride, width
         )
+        if args.dropout:
+            query = (members[(row + i) // group] * pool.heads + head) * group + (row + i) % group
+            drop_out(scores + i * CHUNK, start, end, args.dropout, args.seed + (query << 32))
     if staged:
         values = values + (start - base) * width
         multiply(states, stride, scores + start, CHUNK, values, width, rows, width, end - start, True, pool.keys, 0)
@@ -287,12 +298,12 @@ def attend(args: AttendArgs) -> None:
     plan = args.plan
     kv_heads = args.pool.heads
     work = own_scratch(team)
-    index = take_task(team)
+    index = increment(args.tasks_taken)
     while index < plan.num_tasks:
         task = plan.tasks + index * TASK_FIELDS
         for head in range(task[FIRST_HEAD], task[END_HEAD]):
             run_task(args, task, head, work)
-        index = take_task(team)
+        index = increment(args.tasks_taken)
     if plan.num_merges:
         barrier(team)
         heads = kv_heads * args.group

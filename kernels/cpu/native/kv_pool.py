@@ -1,7 +1,7 @@
 """Locates, writes and widens tokens in the KV pool."""
 
 from hf_paged.kernels.cpu.native.args import PIECE, STAGED_KEY_STRIDE, Heads, KVPool, WriteArgs
-from hf_paged.kernels.cpu.native.rows import copy_scaled, padded, widen
+from hf_paged.kernels.cpu.native.rows import copy_scaled, padded
 from hf_paged.kernels.cpu.native.team import own_scratch, share_end, share_start
 from hf_paged.kernels.cpu.toolchain.language import kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr, ModelDtypePtr
@@ -10,8 +10,14 @@ from hf_paged.kernels.cpu.toolchain.vectors import load, load_some, prefetch, st
 
 
 @kernel
-def head_at(heads: Heads, token: int, head: int) -> ModelDtypePtr:
-    return heads.data + (token * heads.token_stride + head * heads.head_stride)
+def read_head(target: FloatPtr, heads: Heads, token: int, head: int, size: int, factor: float) -> None:
+    """Copy a head into whole vectors, times `factor`."""
+    offset = token * heads.token_stride + head * heads.head_stride
+    for i in range(0, size, LANES):
+        if heads.wide:
+            store(target + i, load_some(heads.wide + (offset + i), size - i) * factor)
+        else:
+            store(target + i, load_some(heads.data + (offset + i), size - i) * factor)
 
 
 @kernel
@@ -76,6 +82,6 @@ def write(args: WriteArgs) -> None:
     for token in range(share_start(args.team, args.tokens), share_end(args.team, args.tokens)):
         if args.slots[token] >= 0:
             for head in range(pool.heads):
-                widen(key, head_at(args.key, token, head), pool.key_dim)
-                widen(value, head_at(args.value, token, head), pool.value_dim)
+                read_head(key, args.key, token, head, pool.key_dim, 1.0)
+                read_head(value, args.value, token, head, pool.value_dim, 1.0)
                 write_token(pool, args.slots[token], head, key, value)

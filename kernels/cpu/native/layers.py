@@ -1,51 +1,27 @@
-"""Computes linear layers, RMS norms and the gated MLP, in float32 between a kernel's input and its output."""
-
-import math
+"""Computes linear layers, with their epilogues, and those of experts. Threads divide the output's columns."""
 
 from hf_paged.kernels.cpu.native.args import (
     MAX_LANES,
     PANEL_FLOATS,
+    PRODUCT_SCRATCH,
     ROW_BLOCK,
-    SILU,
     STRIP_FLOATS,
+    ExpertsArgs,
     LinearArgs,
     LinearWeights,
-    MlpArgs,
-    MlpWeights,
-    NormArgs,
-    RmsNormWeights,
     Team,
 )
+from hf_paged.kernels.cpu.native.elementwise import activate
 from hf_paged.kernels.cpu.native.products import FEW_ROWS, product, round_rows, stream_transposed
-from hf_paged.kernels.cpu.native.rows import copy_scaled, padded, widen
+from hf_paged.kernels.cpu.native.rows import copy_scaled, padded
 from hf_paged.kernels.cpu.native.team import barrier, own_scratch, share_end, share_start, team_size
 from hf_paged.kernels.cpu.native.tiles import PANEL_WIDTH
-from hf_paged.kernels.cpu.toolchain.language import Vector, kernel
-from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, ModelDtypePtr
+from hf_paged.kernels.cpu.toolchain.language import kernel
+from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr
 from hf_paged.kernels.cpu.toolchain.settings import LANES
-from hf_paged.kernels.cpu.toolchain.vectors import exp, lane_sum, load, load_some, splat, sqrt, store, store_some
+from hf_paged.kernels.cpu.toolchain.vectors import load, load_some, splat, store, store_some
 
 STRIP_UNIT = max(PANEL_WIDTH, MAX_LANES)
-GELU_SCALE = 2 * math.sqrt(2 / math.pi)
-
-
-@kernel
-def normalise(out: FloatPtr, x: FloatPtr, norm: RmsNormWeights) -> None:
-    size = norm.size
-    squares = splat(0.0)
-    for i in range(0, size, LANES):
-        value = load_some(x + i, size - i)
-        squares += value * value
-    factor = splat(1.0 / sqrt(lane_sum(squares) / size + norm.eps))
-    offset = splat(norm.weight_offset)
-    for i in range(0, size, LANES):
-        weight = load_some(norm.weight + i, size - i) + offset
-        store_some(out + i, load_some(x + i, size - i) * factor * weight, size - i)
-
-
-@kernel
-def load_with_bias(strip: FloatPtr, layer: LinearWeights, column: int) -> Vector:
-    return load(strip) + load_some(layer.bias + column, layer.outputs - column) if layer.bias else load(strip)
 
 
 @kernel
@@ -65,7 +41,6 @@ def divide_inputs(team: Team, x: FloatPtr, rows: int, layer: LinearWeights) -> b
 
     The product of this thread's columns is left in its strip. The inputs of an `[inputs, outputs]` weight are runs of
     memory: divided by columns, each thread would fetch the others' too.
-
     """
     inputs = layer.inputs
     outputs = layer.outputs
@@ -77,7 +52,16 @@ def divide_inputs(team: Team, x: FloatPtr, rows: int, layer: LinearWeights) -> b
     start = first_column(team, layer)
     end = end_column(team, layer)
     stream_transposed(
-        strip + STRIP_FLOATS, outputs, x, rows, layer, 0, outputs, share_start(team, inputs), share_end(team, inputs)
+        strip + STRIP_FLOATS,
+        outputs,
+        x,
+        rows,
+        layer,
+        layer.weight,
+        0,
+        outputs,
+        share_start(team, inputs),
+        share_end(team, inputs),
     )
     barrier(team)
     for row in range(rows):
@@ -92,98 +76,108 @@ def divide_inputs(team: Team, x: FloatPtr, rows: int, layer: LinearWeights) -> b
 
 
 @kernel
-def project(
-    team: Team,
-    out: FloatPtr | ModelDtypePtr,
-    x: FloatPtr,
-    rows: int,
-    layer: LinearWeights,
-    residual: FloatPtr,
-    add: bool,
-) -> None:
-    """Compute this thread's columns of `out = layer(x)`, or of `out = residual + layer(x)`."""
-    panel = own_scratch(team)
-    strip = panel + PANEL_FLOATS
-    start = first_column(team, layer)
-    end = end_column(team, layer)
-    done = divide_inputs(team, x, rows, layer)
-    for top in range(0, rows, ROW_BLOCK):
-        height = min(ROW_BLOCK, rows - top)
-        source = x + top * layer.inputs
-        first = start
-        rounded = round_rows(team, source, height, layer.inputs)
-        while first < end:
-            count = end - first if done else min(STRIP_FLOATS // height & -STRIP_UNIT, end - first)
-            if not done:
-                product(strip, padded(count), source, height, layer, first, count, panel, rounded)
-            for row in range(height):
-                sums = strip + row * padded(count)
-                offset = (top + row) * layer.outputs + first
-                for i in range(0, count, LANES):
-                    value = load_with_bias(sums + i, layer, first + i)
-                    if add:
-                        value += load_some(residual + (offset + i), count - i)
-                    store_some(out + (offset + i), value, count - i)
-            first += count
-
-
-@kernel
-def project_gated(team: Team, out: FloatPtr, x: FloatPtr, rows: int, mlp: MlpWeights) -> None:
-    """Compute this thread's columns of `out = activation(gate(x)) * up(x)`."""
-    panel = own_scratch(team)
-    gate = mlp.gate
-    up = mlp.up
-    gates = panel + PANEL_FLOATS
-    start = first_column(team, gate)
-    end = end_column(team, gate)
-    ups = gates + STRIP_FLOATS
-    for top in range(0, rows, ROW_BLOCK):
-        height = min(ROW_BLOCK, rows - top)
-        source = x + top * gate.inputs
-        first = start
-        rounded = round_rows(team, source, height, gate.inputs)
-        while first < end:
-            count = min(STRIP_FLOATS // height & -STRIP_UNIT, end - first)
-            stride = padded(count)
-            product(gates, stride, source, height, gate, first, count, panel, rounded)
-            product(ups, stride, source, height, up, first, count, panel, rounded)
-            for row in range(height):
-                target = out + ((top + row) * gate.outputs + first)
-                for i in range(0, count, LANES):
-                    value = load_with_bias(gates + (row * stride + i), gate, first + i)
-                    # Both activations are the value times a sigmoid, as (1 + tanh(u)) / 2 = sigmoid(2u).
-                    logit = value if mlp.activation == SILU else value * (value * value * 0.044715 + 1.0) * GELU_SCALE
-                    value = value / (exp(logit * -1.0) + 1.0)
-                    store_some(target + i, value * load_with_bias(ups + (row * stride + i), up, first + i), count - i)
-            first += count
-
-
-@kernel
-def widen_rows(team: Team, target: FloatPtr, source: ModelDtypePtr, rows: int, size: int) -> None:
-    start = share_start(team, rows) * size
-    widen(target + start, source + start, share_end(team, rows) * size - start)
-    barrier(team)
+def finish_row(args: LinearArgs, sums: FloatPtr, row: int, first: int, count: int) -> None:
+    """Apply the epilogue to the columns `first:first + count` of one row, and store them."""
+    offset = row * args.layer.outputs + first
+    bias = args.layer.bias
+    times = args.times
+    plus = args.plus
+    narrow_output = args.narrow_output
+    output = args.output
+    function = args.function
+    scale = args.scale
+    for i in range(0, count, LANES):
+        value = load(sums + i)
+        if bias:
+            value += load_some(bias + (first + i), count - i)
+        if function:
+            value = activate(value, function)
+        value *= scale
+        if times:
+            value *= load_some(times + (offset + i), count - i)
+        if plus:
+            value += load_some(plus + (offset + i), count - i)
+        if narrow_output:
+            store_some(narrow_output + (offset + i), value, count - i)
+        else:
+            store_some(output + (offset + i), value, count - i)
 
 
 @kernel
 def linear(args: LinearArgs) -> None:
-    widen_rows(args.team, args.wide, args.x, args.rows, args.layer.inputs)
-    project(args.team, args.output, args.wide, args.rows, args.layer, args.wide, False)
+    team = args.team
+    layer = args.layer
+    panel = own_scratch(team)
+    strip = panel + PANEL_FLOATS
+    start = first_column(team, layer)
+    end = end_column(team, layer)
+    first_row = 0
+    end_row = args.rows
+    done = divide_inputs(team, args.x, args.rows, layer)
+    if layer.outputs <= PANEL_WIDTH and not done:  # as of a router or an adapter: too narrow to divide
+        start = 0
+        end = layer.outputs
+        first_row = share_start(team, args.rows)
+        end_row = share_end(team, args.rows)
+    for top in range(first_row, end_row, ROW_BLOCK):
+        height = min(ROW_BLOCK, end_row - top)
+        source = args.x + top * layer.inputs
+        first = start
+        rounded = end - start >= PANEL_WIDTH and round_rows(team, source, height, layer.inputs)
+        while first < end:
+            count = end - first if done else min(STRIP_FLOATS // height & -STRIP_UNIT, end - first)
+            if not done:
+                product(strip, padded(count), source, height, layer, layer.weight, first, count, panel, rounded)
+            for row in range(height):
+                finish_row(args, strip + row * padded(count), top + row, first, count)
+            first += count
 
 
 @kernel
-def rms_norm(args: NormArgs) -> None:
-    wide = own_scratch(args.team)
-    size = args.norm.size
-    for row in range(share_start(args.team, args.rows), share_end(args.team, args.rows)):
-        widen(wide, args.x + row * size, size)
-        normalise(wide, wide, args.norm)
-        copy_scaled(args.output + row * size, wide, size, 1.0)
+def run_expert(args: ExpertsArgs, expert: int, x: FloatPtr, height: int, first_choice: int) -> None:
+    """Multiply the gathered inputs of an expert's next `height` choices, from `first_choice` on."""
+    layer = args.layer
+    panel = own_scratch(args.team)
+    strip = panel + PANEL_FLOATS
+    matrix = layer.weight + expert * layer.outputs * layer.inputs
+    rounded = round_rows(args.team, x, height, layer.inputs)
+    first = first_column(args.team, layer)
+    end = end_column(args.team, layer)
+    while first < end:
+        count = min(STRIP_FLOATS // height & -STRIP_UNIT, end - first)
+        product(strip, padded(count), x, height, layer, matrix, first, count, panel, rounded)
+        choice = first_choice
+        for row in range(height):
+            while args.choices[choice] != expert:
+                choice += 1
+            for i in range(0, count, LANES):
+                value = load(strip + (row * padded(count) + i))
+                if layer.bias:
+                    value += load_some(layer.bias + (expert * layer.outputs + first + i), count - i)
+                store_some(args.output + (choice * layer.outputs + first + i), value, count - i)
+            choice += 1
+        first += count
 
 
 @kernel
-def gated_mlp(args: MlpArgs) -> None:
-    widen_rows(args.team, args.wide, args.x, args.rows, args.mlp.gate.inputs)
-    project_gated(args.team, args.hidden, args.wide, args.rows, args.mlp)
-    barrier(args.team)
-    project(args.team, args.output, args.hidden, args.rows, args.mlp.down, args.wide, False)
+def experts(args: ExpertsArgs) -> None:
+    """Gather the inputs of each expert in turn, so that its weights are read once for each block of rows."""
+    layer = args.layer
+    total = args.rows * args.num_choices
+    gathered = own_scratch(args.team) + (PRODUCT_SCRATCH + padded(args.team.pair_room + 1 >> 1))
+    for expert in range(args.num_experts):
+        height = 0
+        first_choice = 0
+        for choice in range(total):
+            if args.choices[choice] == expert:
+                source = args.x + choice // args.choices_per_input * layer.inputs
+                copy_scaled(gathered + height * layer.inputs, source, layer.inputs, 1.0)
+                height += 1
+            if height == ROW_BLOCK or (height > 0 and choice == total - 1):
+                run_expert(args, expert, gathered, height, first_choice)
+                height = 0
+                first_choice = choice + 1
+    for choice in range(total):
+        if not 0 <= args.choices[choice] < args.num_experts:
+            for column in range(first_column(args.team, layer), end_column(args.team, layer)):
+                args.output[choice * layer.outputs + column] = 0.0

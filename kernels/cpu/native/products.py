@@ -33,7 +33,16 @@ STREAM_DEPTH = 8  # rows of a transposed weight that are read side by side
 
 
 @kernel
-def stream(out: FloatPtr, stride: int, x: FloatPtr, rows: int, layer: LinearWeights, first: int, count: int) -> None:
+def stream(
+    out: FloatPtr,
+    stride: int,
+    x: FloatPtr,
+    rows: int,
+    layer: LinearWeights,
+    matrix: ModelDtypePtr,
+    first: int,
+    count: int,
+) -> None:
     """Multiply a few rows by an `[outputs, inputs]` weight, without packing it.
 
     `count` is a multiple of `DOT_COLUMNS`, and the inputs are whole vectors.
@@ -45,7 +54,7 @@ def stream(out: FloatPtr, stride: int, x: FloatPtr, rows: int, layer: LinearWeig
     low = rows // tiles  # tiles of like height
     taller = rows % tiles
     for column in range(gap):
-        weight = layer.weight + (first + column) * depth
+        weight = matrix + (first + column) * depth
         row = 0
         for tile in range(tiles):
             height = low + (tile < taller)
@@ -60,6 +69,7 @@ def stream_transposed(
     x: FloatPtr,
     rows: int,
     layer: LinearWeights,
+    matrix: ModelDtypePtr,
     first: int,
     count: int,
     start: int,
@@ -69,7 +79,7 @@ def stream_transposed(
     inputs = layer.inputs
     outputs = layer.outputs
     for k in range(start, end, STREAM_DEPTH):
-        weight = layer.weight + (k * outputs + first)
+        weight = matrix + (k * outputs + first)
         depth = min(STREAM_DEPTH, end - k)
         ahead = weight + STREAM_DEPTH * outputs
         multiply(out, stride, x + k, inputs, weight, outputs, rows, count, depth, k > start, ahead, outputs)
@@ -114,6 +124,7 @@ def by_panels(
     x: FloatPtr,
     rows: int,
     layer: LinearWeights,
+    matrix: ModelDtypePtr,
     first: int,
     count: int,
     panel: FloatPtr,
@@ -136,10 +147,10 @@ def by_panels(
         for k in range(0, inputs, limit):
             depth = min(limit, inputs - k)
             if layer.transposed:
-                pack_transposed(panel, layer.weight + (k * outputs + first + column), outputs, columns, depth)
+                pack_transposed(panel, matrix + (k * outputs + first + column), outputs, columns, depth)
             else:
-                pack(panel, layer.weight + ((first + column) * inputs + k), inputs, columns, depth, packing)
-            ahead = layer.weight + ((first + column + PANEL_WIDTH) * inputs + k * PANEL_WIDTH)
+                pack(panel, matrix + ((first + column) * inputs + k), inputs, columns, depth, packing)
+            ahead = matrix + ((first + column + PANEL_WIDTH) * inputs + k * PANEL_WIDTH)
             if not whole:
                 multiply(target, stride, x + k, inputs, panel, PANEL_WIDTH, rows, columns, depth, k > 0, ahead, step)
                 continue
@@ -161,6 +172,7 @@ def product(
     x: FloatPtr,
     rows: int,
     layer: LinearWeights,
+    matrix: ModelDtypePtr,
     first: int,
     count: int,
     panel: FloatPtr,
@@ -168,14 +180,15 @@ def product(
 ) -> None:
     """Write the layer's outputs `first:first + count`, without bias. Rows of `out` have room for whole vectors.
 
-    `panel` is the thread's scratch, and `rounded` what `round_rows` returned for `x`.
+    `matrix` is the layer's weight, or an expert's. `panel` is the thread's scratch,
+    and `rounded` what `round_rows` returned for `x`.
     """
     done = 0
     if rows <= FEW_ROWS:
         if layer.transposed:
             done = count & -LANES
-            stream_transposed(out, stride, x, rows, layer, first, done, 0, layer.inputs)
+            stream_transposed(out, stride, x, rows, layer, matrix, first, done, 0, layer.inputs)
         elif layer.inputs % LANES == 0:
-            done = count & -LANES
-            stream(out, stride, x, rows, layer, first, done)
-    by_panels(out + done, stride, x, rows, layer, first + done, count - done, panel, rounded)
+            done = count & -LANES if count % DOT_COLUMNS else count
+            stream(out, stride, x, rows, layer, matrix, first, done)
+    by_panels(out + done, stride, x, rows, layer, matrix, first + done, count - done, panel, rounded)

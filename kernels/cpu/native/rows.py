@@ -1,4 +1,4 @@
-"""Pads, widens and copies rows of any length."""
+"""Pads and copies rows of any length."""
 
 from hf_paged.kernels.cpu.native.args import MAX_LANES
 from hf_paged.kernels.cpu.toolchain.language import kernel
@@ -10,12 +10,6 @@ from hf_paged.kernels.cpu.toolchain.vectors import load_some, store_some
 @kernel
 def padded(size: int) -> int:
     return (size + MAX_LANES - 1) & -MAX_LANES
-
-
-@kernel
-def widen(target: FloatPtr, source: ModelDtypePtr, size: int) -> None:
-    for i in range(0, size, LANES):
-        store_some(target + i, load_some(source + i, size - i), size - i)
 
 
 @kernel

@@ -3,7 +3,7 @@
 
 from llvmlite import ir
 
-from hf_paged.kernels.cpu.native.args import MAX_LANES, Team
+from hf_paged.kernels.cpu.native.args import TableArgs, Team
 from hf_paged.kernels.cpu.toolchain import emit
 from hf_paged.kernels.cpu.toolchain.language import instruction, kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr
@@ -14,6 +14,10 @@ PATIENCE = 200_000  # polls before a waiting thread offers its core to others: a
 def _call(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     function = builder.inttoptr(address, ir.FunctionType(emit.I32, []).as_pointer())
     return builder.sext(builder.call(function, []), emit.I64)
+
+
+def _run(builder: ir.IRBuilder, address: ir.Value, args: ir.Value) -> None:
+    builder.call(builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [emit.I64]).as_pointer()), [args])
 
 
 def _increment(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
@@ -28,6 +32,10 @@ def _poll(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 @instruction(_call)
 def call(function: int) -> int:
     """Call a C function that takes nothing and returns an int."""
+
+
+@instruction(_run)
+def run(entry_point: int, args: int) -> None: ...
 
 
 @instruction(_increment)
@@ -50,15 +58,9 @@ def team_size(team: Team) -> int:
 
 
 @kernel
-def take_task(team: Team) -> int:
-    """Return the next task index that no thread has had."""
-    return increment(team.counters)
-
-
-@kernel
 def barrier(team: Team) -> None:
     """Wait for all threads. OpenMP's barrier spins for milliseconds, even if a late thread needs this very core."""
-    arrivals = team.counters + MAX_LANES
+    arrivals = team.arrivals
     size = team_size(team)
     everyone = (increment(arrivals) // size + 1) * size
     polls = 0
@@ -82,3 +84,13 @@ def share_start(team: Team, count: int) -> int:
 @kernel
 def share_end(team: Team, count: int) -> int:
     return count * (thread_index(team) + 1) // team_size(team)
+
+
+@kernel
+def run_table(table: TableArgs) -> None:
+    """Run one stage after another, in the one parallel region."""
+    for index in range(table.num_stages):
+        stage = table.stages + index
+        if stage.waits:
+            barrier(table.team)
+        run(stage.kernel, stage.args)

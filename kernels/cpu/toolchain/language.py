@@ -5,7 +5,7 @@ import inspect
 import operator
 from collections.abc import Callable, Sequence
 from itertools import product
-from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
+from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args, get_origin
 
 import numba
 from llvmlite import ir
@@ -71,6 +71,8 @@ for _kind in (PointerType, StructType):
 
 
 def numba_type(annotation: Any) -> types.Type:
+    if get_origin(annotation):  # `At[...]`
+        return StructType(get_args(annotation)[0])
     return TYPES[annotation] if annotation in TYPES else StructType(annotation)
 
 
@@ -131,7 +133,7 @@ class _FieldTypes(AttributeTemplate):
 def _read_field(context: BaseContext, builder: ir.IRBuilder, struct: StructType, base: ir.Value, name: str) -> ir.Value:
     annotation = struct.layout.__annotations__[name]
     address = builder.add(base, emit.I64(getattr(struct.layout, name).offset))
-    if issubclass(annotation, ctypes.Structure):
+    if not get_origin(annotation) and issubclass(annotation, ctypes.Structure):
         return address
     return builder.load(builder.inttoptr(address, context.get_value_type(numba_type(annotation)).as_pointer()))
 
@@ -159,12 +161,17 @@ _define_arithmetic((operator.truediv,), "fdiv")
 
 @type_callable(operator.add)
 def _type_offset(context: TypingContext) -> Typer:
-    return lambda pointer, count: pointer if isinstance(pointer, PointerType) else None
+    return lambda pointer, count: pointer if isinstance(pointer, PointerType | StructType) else None
 
 
 @lower_builtin(operator.add, PointerType, types.Integer)
 def _offset(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
     return builder.add(args[0], builder.mul(args[1], emit.I64(emit.BYTES[signature.args[0].dtype])))
+
+
+@lower_builtin(operator.add, StructType, types.Integer)
+def _next(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
+    return builder.add(args[0], builder.mul(args[1], emit.I64(ctypes.sizeof(signature.args[0].layout))))
 
 
 @type_callable(bool)

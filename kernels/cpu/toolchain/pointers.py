@@ -1,7 +1,7 @@
 """Defines the pointer types and the C structs that both Python and the kernels can read."""
 
 import ctypes
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, TypeVar, get_origin
 
 # What Python puts in a pointer field: an `int`, or `None` for null. The field's annotation is the kernels' view of it.
 Address: TypeAlias = Any
@@ -40,11 +40,23 @@ class IntPtr(Pointer):
         def __getitem__(self, index: int) -> int: ...
 
 
-S = TypeVar("S", bound=ctypes.Structure)
+class Struct(ctypes.Structure):
+    """A kernel holds a struct by its address, and `struct + n` moves along an array of them."""
+
+    if TYPE_CHECKING:
+
+        def __add__(self, elements: int) -> Self: ...
+
+
+S = TypeVar("S", bound=Struct)
+At = Annotated[S, "by address"]  # a field that points to a struct, which others may share
 
 
 def struct(cls: type[S]) -> type[S]:
     """Lay out a structure from its annotations."""
     scalars: dict[type, type] = {int: ctypes.c_int64, float: ctypes.c_float}
-    cls._fields_ = [(name, scalars.get(kind) or kind) for name, kind in cls.__annotations__.items()]
+    cls._fields_ = [
+        (name, ctypes.c_void_p if get_origin(kind) else scalars.get(kind) or kind)
+        for name, kind in cls.__annotations__.items()
+    ]
     return cls

@@ -37,19 +37,18 @@ class Trial:
 
     def __init__(self, library: Library) -> None:
         self.library = library
-        self.memory: list[ctypes.Array] = []
+        self.memory: list[ctypes.Array | ctypes.Structure] = []
         self.zeros, self.keys, self.values, self.output, self.parts = (self.floats() for _ in range(5))
-        self.wide, self.normed, self.hidden, self.attended = (self.floats() for _ in range(4))
 
         self.local = threading.local()
         self.threads = ThreadPoolExecutor(THREADS)
         functions = (lambda: self.local.index), (lambda: THREADS), _yield_core
         self.callbacks = [ctypes.CFUNCTYPE(ctypes.c_int)(function) for function in functions]
         addresses = [ctypes.cast(callback, ctypes.c_void_p).value for callback in self.callbacks]
-        self.counters = self.floats(2 * args.MAX_LANES)
+        self.counters = self.floats(2 * args.MAX_LANES)  # arrivals at barriers, and tasks taken
         scratch = self.floats(THREADS * BUFFER_FLOATS)
-        pair_room = BUFFER_FLOATS - args.PRODUCT_SCRATCH
-        self.team = args.Team(*addresses, self.counters, scratch, BUFFER_FLOATS, pair_room)
+        pair_room = (BUFFER_FLOATS - args.PRODUCT_SCRATCH) // 2
+        self.team = self.keep(args.Team(*addresses, self.counters, scratch, BUFFER_FLOATS, pair_room))
 
     def floats(self, count: int = BUFFER_FLOATS) -> Address:
         """Return the address of new zeros, on a cache line."""
@@ -58,30 +57,27 @@ class Trial:
         return start + -start % (4 * args.MAX_LANES)
 
     def ints(self, *values: int) -> Address:
-        self.memory.append((ctypes.c_int32 * len(values))(*values))
+        return self.keep((ctypes.c_int32 * len(values))(*values))
+
+    def keep(self, memory: ctypes.Array | ctypes.Structure) -> Address:
+        self.memory.append(memory)
         return ctypes.addressof(self.memory[-1])
 
     def run(self, kernel: Kernel, kernel_args: ctypes.Structure) -> None:
+        """Run a kernel as the one stage of a table."""
         together = threading.Barrier(THREADS)
+        table = args.TableArgs(self.team, self.keep(args.Stage(kernel.address, self.keep(kernel_args), True)), 1)
 
         def work(index: int) -> None:
             self.local.index = index
             together.wait()
-            kernel.call(ctypes.addressof(kernel_args))
+            self.library.run_table.call(ctypes.addressof(table))
 
         ctypes.memset(self.counters, 0, 4 * 2 * args.MAX_LANES)
         list(self.threads.map(work, range(THREADS)))
 
     def layer(self, inputs: int, outputs: int, bias: bool, transposed: bool = False) -> args.LinearWeights:
         return args.LinearWeights(self.zeros, self.zeros if bias else None, outputs, inputs, transposed)
-
-    def norm(self, size: int) -> args.RmsNormWeights:
-        return args.RmsNormWeights(self.zeros, size, 1e-6, False)
-
-    def mlp(self, size: int, hidden: int, extras: bool) -> args.MlpWeights:
-        up = self.layer(size, hidden, extras)
-        down = self.layer(hidden, size, extras)
-        return args.MlpWeights(up, up, down, args.GELU_TANH if extras else args.SILU)
 
     def plan(self, rows: int, split: bool) -> args.AttentionPlan:
         """Plan one sequence with `rows` new tokens, as one task or as two whose parts are merged."""
@@ -103,43 +99,34 @@ class Trial:
         )
 
     def run_layers(self, rows: int, inputs: int, outputs: int, extras: bool) -> None:
-        library = self.library
-        team = self.team
-        tensors = (rows, self.zeros, self.output)
+        library, team, zeros = self.library, self.team, self.zeros
+        optional = zeros if extras else None
         for transposed in (False, True):
             layer = self.layer(inputs, outputs, extras, transposed)
-            self.run(library.linear, args.LinearArgs(team, layer, *tensors, self.wide))
-        self.run(library.rms_norm, args.NormArgs(team, self.norm(inputs), *tensors))
-        mlp = self.mlp(inputs, outputs, extras)
-        self.run(library.gated_mlp, args.MlpArgs(team, mlp, *tensors, self.wide, self.hidden))
+            epilogue = self.output if extras else None, rows % (args.RELU + 1), 1.0, optional, optional
+            self.run(library.linear, args.LinearArgs(team, layer, rows, zeros, self.output, *epilogue))
+            self.run(library.experts, args.ExpertsArgs(team, layer, 2, rows, zeros, 1, 1, zeros, self.output))
+        weights = optional, optional, inputs, 1.0
+        self.run(library.norm, args.NormArgs(team, rows, inputs, inputs, 1e-6, extras, *weights, zeros, self.output))
+        factor = args.Factor(zeros, inputs, optional, rows % 4 != 0, rows % (args.RELU + 1), 0.0)
+        term = args.Term(1.0, self.keep(factor), 1)
+        self.run(library.combine, args.CombineArgs(team, rows, inputs, self.keep(term), 1, self.output))
 
     def run_attention(self, rows: int, dim: int, block_shift: int, extras: bool) -> None:
-        """Write, attend, and run a block around both."""
-        size = KV_HEADS * dim
+        """Write, and attend."""
         stride = KV_HEADS * dim << block_shift
-        pool = args.KVPool(self.keys, self.values, stride, stride, block_shift, KV_HEADS, dim, dim)
-        heads = args.Heads(self.zeros, size, dim)
+        pool = self.keep(args.KVPool(self.keys, self.values, stride, stride, block_shift, KV_HEADS, dim, dim))
+        heads = args.Heads(self.zeros, KV_HEADS * dim, dim, self.zeros if extras else None)
         slots = self.ints(*range(PAST_TOKENS, PAST_TOKENS + rows))
         self.run(self.library.write, args.WriteArgs(self.team, pool, heads, heads, slots, rows))
 
-        softcap, sinks = (5.0, self.zeros) if extras else (0.0, None)
-        plan = self.plan(rows, split=extras)
-        window = PAST_TOKENS
-        attention = args.AttendArgs(
-            self.team, pool, plan, heads, GROUP, 1.0, softcap, window, sinks, self.parts, self.output
-        )
+        plan = self.keep(self.plan(rows, split=extras))
+        attention = args.AttendArgs(self.team, pool, plan, heads, GROUP, 1.0, window=PAST_TOKENS, parts=self.parts)
+        attention.output, attention.tasks_taken = self.output, self.counters + 4 * args.MAX_LANES
+        if extras:
+            attention.softcap, attention.sinks, attention.dropout = 5.0, self.zeros, 0.5
+            attention.wide_output = self.output
         self.run(self.library.attend, attention)
-
-        attention.query = args.Heads(self.normed, size, dim)
-        attention.wide_output = self.attended
-        layer = self.layer(size, size, extras)
-        norm = self.norm(size)
-        head_norm = self.norm(dim)
-        head_norms = [head_norm if extras else args.RmsNormWeights()] * 2
-        weights = args.BlockWeights(norm, layer, layer, layer, *head_norms, layer, norm, self.mlp(size, size, extras))
-        x = cos = sin = self.zeros
-        buffers = self.output, self.wide, self.normed, self.hidden
-        self.run(self.library.decoder_block, args.BlockArgs(attention, weights, rows, x, cos, sin, slots, *buffers))
 
 
 def check_symbols(code: bytes) -> None:

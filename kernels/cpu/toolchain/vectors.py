@@ -10,7 +10,7 @@ from numba.core import cgutils
 
 from hf_paged.kernels.cpu.toolchain import emit
 from hf_paged.kernels.cpu.toolchain.language import Vector, instruction
-from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, ModelDtypePtr
+from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr, ModelDtypePtr
 from hf_paged.kernels.cpu.toolchain.settings import LANES
 
 
@@ -55,6 +55,22 @@ def _mask_outside(builder: ir.IRBuilder, x: ir.Value, start: ir.Value, end: ir.V
     return builder.select(inside, x, emit.constant(x, -math.inf))
 
 
+def _gather(builder: ir.IRBuilder, address: ir.Value, columns: ir.Value) -> ir.Value:
+    source, table = emit.pointer(builder, address, "float32"), emit.pointer(builder, columns, "int32")
+    result = emit.VECTOR(ir.Undefined)
+    for lane in map(emit.I64, range(LANES)):
+        column = builder.load(builder.gep(table, [lane]))
+        column = builder.select(builder.icmp_signed("<", column, emit.I32(0)), emit.I32(0), column)
+        result = builder.insert_element(result, builder.load(builder.gep(source, [column])), lane)
+    return result
+
+
+def _zero_absent(builder: ir.IRBuilder, x: ir.Value, columns: ir.Value) -> ir.Value:
+    kind = ir.VectorType(emit.I32, LANES)
+    table = builder.load(builder.inttoptr(columns, kind.as_pointer()), align=4)
+    return builder.select(builder.icmp_signed("<", table, kind(None)), emit.constant(x, 0.0), x)
+
+
 @instruction(_load)
 def load(source: FloatPtr | ModelDtypePtr) -> Vector: ...
 
@@ -71,6 +87,16 @@ def load_some(source: FloatPtr | ModelDtypePtr, count: int) -> Vector:
 @instruction(_store_some)
 def store_some(target: FloatPtr | ModelDtypePtr, value: Vector, count: int) -> None:
     """Write at most `count` elements."""
+
+
+@instruction(_gather)
+def gather(source: FloatPtr, columns: IntPtr) -> Vector:
+    """Read `source[columns]`, taking a negative column as the first."""
+
+
+@instruction(_zero_absent)
+def zero_absent(x: Vector, columns: IntPtr) -> Vector:
+    """Clear the lanes whose column is negative."""
 
 
 @instruction(emit.splat)

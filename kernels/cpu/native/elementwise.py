@@ -1,0 +1,121 @@
+"""Computes norms, activations and sums of products. Threads divide the rows."""
+
+import math
+
+from hf_paged.kernels.cpu.native.args import (
+    GELU,
+    GELU_TANH,
+    RELU,
+    SIGMOID,
+    SILU,
+    CombineArgs,
+    Factor,
+    NormArgs,
+)
+from hf_paged.kernels.cpu.native.team import share_end, share_start
+from hf_paged.kernels.cpu.toolchain.language import Vector, kernel
+from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr
+from hf_paged.kernels.cpu.toolchain.settings import LANES
+from hf_paged.kernels.cpu.toolchain.vectors import (
+    exp,
+    gather,
+    lane_sum,
+    load,
+    load_some,
+    maximum,
+    splat,
+    sqrt,
+    store_some,
+    zero_absent,
+)
+
+GELU_SCALE = 2 * math.sqrt(2 / math.pi)
+
+
+@kernel
+def activate(x: Vector, function: int) -> Vector:
+    one = splat(1.0)
+    if function == SILU:
+        return x / (exp(x * -1.0) + 1.0)
+    if function == GELU_TANH:  # as (1 + tanh(u)) / 2 = sigmoid(2u)
+        return x / (exp(x * (x * x * 0.044715 + 1.0) * -GELU_SCALE) + 1.0)
+    if function == GELU:  # the normal distribution's tail is Abramowitz and Stegun's 26.2.17, within 7.5e-8
+        size = maximum(x * -1.0, x)
+        t = one / (size * 0.2316419 + 1.0)
+        series = ((((t * 1.330274429 - 1.821255978) * t + 1.781477937) * t - 0.356563782) * t + 0.319381530) * t
+        return maximum(splat(0.0), x) - exp(x * x * -0.5) * series * size * (1 / math.sqrt(2 * math.pi))
+    if function == SIGMOID:
+        return one / (exp(x * -1.0) + 1.0)
+    if function == RELU:
+        return maximum(splat(0.0), x)
+    return one - splat(2.0) / (exp(x * 2.0) + 1.0)  # tanh
+
+
+@kernel
+def normalise(args: NormArgs, out: FloatPtr, x: FloatPtr, first_weight: int) -> None:
+    size = args.size
+    if args.is_centered:
+        total = splat(0.0)
+        for i in range(0, size, LANES):
+            total += load_some(x + i, size - i)
+        mean = lane_sum(total) / size
+        for i in range(0, size, LANES):
+            store_some(out + i, load_some(x + i, size - i) - mean, size - i)
+        x = out
+    squares = splat(0.0)
+    for i in range(0, size, LANES):
+        value = load_some(x + i, size - i)
+        squares += value * value
+    factor = splat(1.0 / sqrt(lane_sum(squares) / size + args.eps))
+    weight = args.weight
+    bias = args.bias
+    offset = args.weight_offset
+    for i in range(0, size, LANES):
+        value = load_some(x + i, size - i) * factor
+        if weight:
+            value *= load_some(weight + (first_weight + i), size - i) + offset
+        if bias:
+            value += load_some(bias + (first_weight + i), size - i)
+        store_some(out + i, value, size - i)
+
+
+@kernel
+def norm(args: NormArgs) -> None:
+    for row in range(share_start(args.team, args.rows), share_end(args.team, args.rows)):
+        for column in range(0, args.width, args.size):
+            offset = row * args.width + column
+            normalise(args, args.output + offset, args.x + offset, column % args.weight_size)
+
+
+@kernel
+def evaluate(factor: Factor, row: int, first: int, count: int) -> Vector:
+    """Compute one vector of a factor, from column `first` on."""
+    source = factor.source + row * factor.stride
+    columns = factor.columns + first
+    if not factor.columns:
+        value = load_some(source + first, count)
+    elif factor.is_in_runs:
+        if columns[0] < 0:
+            return splat(0.0)
+        value = load(source + columns[0])
+    else:
+        value = gather(source, columns)
+    if factor.function:
+        value = activate(value, factor.function)
+    value += factor.offset
+    return value if factor.is_in_runs else zero_absent(value, columns)
+
+
+@kernel
+def combine(args: CombineArgs) -> None:
+    width = args.width
+    for row in range(share_start(args.team, args.rows), share_end(args.team, args.rows)):
+        for i in range(0, width, LANES):
+            total = splat(0.0)
+            for index in range(args.num_terms):
+                term = args.terms + index
+                product = splat(term.scale)
+                for place in range(term.num_factors):
+                    product *= evaluate(term.factors + place, row, i, width - i)
+                total += product
+            store_some(args.output + (row * width + i), total, width - i)

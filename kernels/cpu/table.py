@@ -1,0 +1,312 @@
+"""Lays consecutive operations out as a table of stages, which one parallel region runs.
+
+A table is made once. Whatever differs between launches, such as an address or the number of rows, is a `Symbol` in
+it, and a launch fills those into a copy. All rows are float32, and each stage runs the build for its weight's dtype.
+"""
+
+import ctypes
+import struct
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from hf_paged.kernels.cpu import backend
+from hf_paged.kernels.cpu.launch import padded
+from hf_paged.kernels.cpu.native import args
+from hf_paged.kernels.cpu.toolchain import library
+from hf_paged.kernels.cpu.toolchain.loader import Kernel
+from hf_paged.kernels.fused import (
+    ABSENT,
+    Attention,
+    Combine,
+    Factor,
+    Function,
+    Linear,
+    Norm,
+    Operation,
+    Rows,
+    Weight,
+    last_uses,
+)
+
+FUNCTIONS: dict[Function | None, int] = {
+    None: 0,
+    "silu": args.SILU,
+    "gelu": args.GELU,
+    "gelu_tanh": args.GELU_TANH,
+    "tanh": args.TANH,
+    "sigmoid": args.SIGMOID,
+    "relu": args.RELU,
+}
+CACHE_LINE = 4 * args.MAX_LANES
+
+
+class Symbol(NamedTuple):
+    """The number at `index` of one of the lists that a launch provides, plus `offset`."""
+
+    group: str
+    index: int  # type: ignore[assignment]
+    offset: int = 0
+
+
+GROUPS = ("launch", "buffers", "tensors", "attention", "weights")  # in the order of `Table.link`
+TABLE, TEAM, COUNT, PARTS = (Symbol("launch", index) for index in range(4))
+
+
+class Projection(NamedTuple):
+    """A linear layer, with the `Combine` of its output as an epilogue."""
+
+    output: Rows
+    linear: Linear
+    function: Function | None = None
+    scale: float = 1.0
+    times: Rows | None = None
+    plus: Rows | None = None
+
+    @property
+    def sources(self) -> list[Rows]:
+        return [self.linear.x, *filter(None, (self.times, self.plus))]
+
+
+class Table:
+    def __init__(
+        self, operations: Sequence[Operation], outputs: Sequence[Rows], target: library.Target, dtype: torch.dtype
+    ) -> None:
+        """`dtype` is that of the KV pool, whose build runs the stages that read no weight."""
+        made = {operation.output for operation in operations}
+        read = dict.fromkeys(rows for operation in operations for rows in operation.sources)
+        self.inputs = [rows for rows in read if rows not in made]
+        self.outputs = outputs
+        self.output_dtypes = [torch.float32] * len(outputs)
+        self.buffer_widths: list[int] = []
+        self.weights: list[Weight] = []
+        self.attentions: list[Attention] = []
+        self.linears = [operation for operation in operations if isinstance(operation, Linear)]
+        self.entry_point = library.load(target, dtype).run_table
+
+        self._target, self._dtype, self._read = target, dtype, read
+        self._places = {rows: Symbol("tensors", index) for index, rows in enumerate([*self.inputs, *outputs])}
+        self._memory = bytearray(ctypes.sizeof(args.TableArgs))
+        self._symbols: list[tuple[int, Symbol]] = []  # by word
+        self._columns: dict[bytes, np.ndarray] = {}
+        self._stages: list[dict[str, Any]] = []
+        self._unfinished: list[tuple[set[Hashable], set[Hashable], bool]] = []  # stages since the last barrier
+        self._lay_out(with_epilogues(operations, outputs))
+        stages = self._add_structs(args.Stage, self._stages)
+        self._fill(0, args.TableArgs, {"team": TEAM, "stages": stages, "num_stages": len(self._stages)})
+
+        sizes = 4, len(self.buffer_widths), len(self.inputs) + len(outputs), 4 * len(self.attentions)
+        starts = dict(zip(GROUPS, np.cumsum([0, *sizes]), strict=True))
+        self._template = np.frombuffer(bytes(self._memory), np.int64)
+        self._words = np.array([word for word, _ in self._symbols])
+        self._sources = np.array([starts[symbol.group] + symbol.index for _, symbol in self._symbols])
+        del self._memory, self._symbols, self._stages, self._unfinished
+
+    def link(self, team: int, count: int, parts: int, addresses: list[int]) -> np.ndarray:
+        """Return a copy that can run. `addresses` has the other groups of symbols, one after another."""
+        table = self._template.copy()
+        table[self._words] += np.array([table.ctypes.data, team, count, parts, *addresses], np.int64)[self._sources]
+        return table
+
+    def _lay_out(self, operations: list[Operation | Projection]) -> None:
+        """Give each result a buffer, and add its stages. A buffer keeps its width, and so the threads their rows."""
+        free: dict[int, list[Symbol]] = defaultdict(list)
+        all_finished = last_uses([operation.sources for operation in operations], [*self.inputs, *self.outputs])
+        for operation, finished in zip(operations, all_finished, strict=True):
+            output = operation.output
+            if isinstance(operation, Projection):  # an epilogue reads each number just before it writes there
+                spare = [r for r in (operation.times, operation.plus) if r in finished and r is not operation.linear.x]
+                if spare and spare[0] and output not in self._places:
+                    finished.remove(spare[0])
+                    self._places[output] = self._places[spare[0]]
+            if output not in self._places:
+                if not free[output.width]:
+                    free[output.width].append(Symbol("buffers", len(self.buffer_widths)))
+                    self.buffer_widths.append(output.width)
+                self._places[output] = free[output.width].pop()
+            match operation:
+                case Projection():
+                    self._add_projection(operation)
+                case Linear():
+                    self._add_experts(operation)
+                case Norm():
+                    self._add_norm(operation)
+                case Combine():
+                    self._add_combine(operation)
+                case Attention():
+                    self._add_attention(operation)
+            for rows in finished:
+                free[rows.width].append(self._places[rows])
+
+    def _add_projection(self, projection: Projection) -> None:
+        output, linear, function, scale, times, plus = projection
+        # Logits are large, so they are written once, in the dtype that the caller wants.
+        is_narrow = output is linear.output and output not in self._read and output.dtype == linear.weight.dtype
+        if is_narrow:
+            self.output_dtypes[self.outputs.index(output)] = output.dtype
+        fields = {"layer": self._layer(linear), "rows": COUNT, "x": linear.x, "times": times, "plus": plus}
+        fields |= {"narrow_output" if is_narrow else "output": output, "function": FUNCTIONS[function], "scale": scale}
+        kernel = library.load(self._target, linear.weight.dtype).linear
+        self._add_stage(kernel, args.LinearArgs, fields, projection.sources, [output])
+
+    def _add_experts(self, linear: Linear) -> None:
+        assert linear.choices is not None
+        fields = {
+            "layer": self._layer(linear),
+            "num_experts": linear.weight.shape[0],
+            "rows": COUNT,
+            "choices": linear.choices,
+            "num_choices": linear.choices.width,
+            "choices_per_input": linear.choices.width * linear.sizes[1] // linear.x.width,
+            "x": linear.x,
+            "output": linear.output,
+        }
+        kernel = library.load(self._target, linear.weight.dtype).experts
+        self._add_stage(kernel, args.ExpertsArgs, fields, linear.sources, [linear.output])
+
+    def _layer(self, linear: Linear) -> dict[str, Any]:
+        outputs, inputs = linear.sizes
+        sizes = {"outputs": outputs, "inputs": inputs, "transposed": linear.is_transposed}
+        return {"weight": linear.weight, "bias": linear.bias, **sizes}
+
+    def _add_norm(self, norm: Norm) -> None:
+        weight_size = norm.weight.shape.numel() if norm.weight else norm.size
+        fields = norm._asdict() | {"rows": COUNT, "width": norm.x.width, "weight_size": weight_size}
+        kernel = library.load(self._target, norm.weight.dtype if norm.weight else self._dtype).norm
+        self._add_stage(kernel, args.NormArgs, fields, norm.sources, [norm.output], is_by_rows=True)
+
+    def _add_combine(self, combine: Combine) -> None:
+        terms = [
+            {
+                "scale": term.scale,
+                "factors": self._add_structs(args.Factor, [self._factor(factor) for factor in term.factors]),
+                "num_factors": len(term.factors),
+            }
+            for term in combine.terms
+        ]
+        fields = {"rows": COUNT, "width": combine.output.width, "output": combine.output}
+        fields |= {"terms": self._add_structs(args.Term, terms), "num_terms": len(terms)}
+        kernel = library.load(self._target, self._dtype).combine
+        self._add_stage(kernel, args.CombineArgs, fields, combine.sources, [combine.output], is_by_rows=True)
+
+    def _factor(self, factor: Factor) -> dict[str, Any]:
+        source = factor.source
+        fields = {"source": source, "stride": 0 if source.is_shared else source.width, "is_in_runs": True}
+        if not factor.is_in_order:
+            columns = np.full(padded(factor.columns.size), ABSENT, np.int32)
+            columns[: factor.columns.size] = factor.columns
+            columns = self._columns.setdefault(columns.tobytes(), columns)  # layers share them, and so the cache does
+            vectors = columns.reshape(-1, self._target.lanes)
+            runs = np.where(vectors[:, :1] == ABSENT, ABSENT, vectors[:, :1] + np.arange(self._target.lanes))
+            fields |= {"columns": columns.ctypes.data, "is_in_runs": bool((vectors == runs).all())}
+        return fields | {"function": FUNCTIONS[factor.function], "offset": factor.offset}
+
+    def _add_attention(self, attention: Attention) -> None:
+        spec, kernels = attention.spec, library.load(self._target, attention.spec.dtype)
+        pool, plan, slots, seed = (Symbol("attention", 4 * len(self.attentions) + index) for index in range(4))
+        self.attentions.append(attention)
+        if attention.new is not None:
+            key, value = attention.new
+            fields = {"pool": pool, "key": _heads(key, spec.key_dim), "value": _heads(value, spec.value_dim)}
+            fields |= {"slots": slots, "tokens": COUNT}
+            self._add_stage(kernels.write, args.WriteArgs, fields, attention.new, ["pool"], is_by_rows=True)
+        self._memory += bytes(2 * CACHE_LINE)
+        fields = {
+            "pool": pool,
+            "plan": plan,
+            "query": _heads(attention.query, spec.key_dim),
+            "group": spec.num_heads // spec.num_kv_heads,
+            **backend.scoring_fields(attention.scoring),
+            "sinks": attention.sinks,
+            "parts": PARTS,
+            "wide_output": attention.output,
+            "tasks_taken": TABLE._replace(offset=len(self._memory) - CACHE_LINE),
+            "seed": seed,
+        }
+        self._add_stage(kernels.attend, args.AttendArgs, fields, [attention.query, "pool"], [attention.output, PARTS])
+
+    def _add_stage(
+        self,
+        kernel: Kernel,
+        kind: type[ctypes.Structure],
+        fields: dict[str, Any],
+        reads: Sequence[Hashable],
+        writes: Sequence[Hashable],
+        is_by_rows: bool = False,
+    ) -> None:
+        """A stage waits for those whose memory it shares, unless in both each thread keeps to its own rows."""
+        read, written = ({self._places.get(each, each) for each in group} for group in (reads, writes))  # type: ignore[call-overload]
+        waits = any(
+            (read & old_written or written & (old_read | old_written)) and not (is_by_rows and was_by_rows)
+            for old_read, old_written, was_by_rows in self._unfinished
+        )
+        self._unfinished = [*([] if waits else self._unfinished), (read, written, is_by_rows)]
+        own_args = self._add_structs(kind, [fields | {"team": TEAM}])
+        self._stages.append({"kernel": kernel.address, "args": own_args, "waits": waits})
+
+    def _add_structs(self, kind: type[ctypes.Structure], array: list[dict[str, Any]]) -> Symbol:
+        start, size = len(self._memory), ctypes.sizeof(kind)
+        self._memory += bytes(size * len(array))
+        for index, fields in enumerate(array):
+            self._fill(start + index * size, kind, fields)
+        return TABLE._replace(offset=start)
+
+    def _fill(self, start: int, kind: type[ctypes.Structure], fields: dict[str, Any]) -> None:
+        for name, value in fields.items():
+            place = start + getattr(kind, name).offset
+            if isinstance(value, Weight):
+                self.weights.append(value)
+                value = Symbol("weights", len(self.weights) - 1)
+            elif isinstance(value, Rows):
+                value = self._places[value]
+            if isinstance(value, Symbol):
+                self._symbols.append((place // 8, value))
+                value = value.offset
+            if isinstance(value, dict):
+                self._fill(place, kind.__annotations__[name], value)
+            elif kind.__annotations__[name] is float:
+                self._memory[place : place + 4] = bytes(ctypes.c_float(value))
+            elif value is not None:
+                struct.pack_into("q", self._memory, place, value)
+
+
+def _heads(rows: Rows, dim: int) -> dict[str, Any]:
+    return {"wide": rows, "token_stride": rows.width, "head_stride": dim}
+
+
+def with_epilogues(operations: Sequence[Operation], outputs: Sequence[Rows]) -> list[Operation | Projection]:
+    """Turn each linear layer into a projection, which takes in a `Combine` that alone reads it, if it can."""
+    uses = Counter([*outputs, *(rows for operation in operations for rows in operation.sources)])
+    result: dict[Rows, Operation | Projection] = {}
+    linears: dict[Rows, Linear] = {}
+    for operation in operations:
+        if isinstance(operation, Linear) and operation.choices is None:
+            result[operation.output] = Projection(operation.output, operation)
+            if uses[operation.output] == 1:
+                linears[operation.output] = operation
+        elif isinstance(operation, Combine) and (projection := _as_epilogue(operation, linears)):
+            del result[projection.linear.output]
+            result[operation.output] = projection
+        else:
+            result[operation.output] = operation
+    return list(result.values())
+
+
+def _as_epilogue(combine: Combine, linears: dict[Rows, Linear]) -> Projection | None:
+    factors = [factor for term in combine.terms for factor in term.factors]
+    is_simple = all(factor.is_in_order and not factor.offset and not factor.source.is_shared for factor in factors)
+    if not is_simple or len(combine.sources) < len(factors):
+        return None
+    for term in reversed(combine.terms):
+        others = [other for other in combine.terms if other is not term]
+        if len(others) > 1 or any(other.scale != 1 or len(other.factors) != 1 for other in others):
+            continue
+        for factor in term.factors:
+            times, plus = [f for f in term.factors if f is not factor], [other.factors[0] for other in others]
+            if factor.source in linears and len(times) <= 1 and not any(f.function for f in (*times, *plus)):
+                operands = (group[0].source if group else None for group in (times, plus))
+                return Projection(combine.output, linears[factor.source], factor.function, term.scale, *operands)
+    return None

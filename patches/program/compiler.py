@@ -1,0 +1,188 @@
+"""Gives the modules of a view their programs, once for each state of autocast, and counts the weights that they fuse."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_paged.engine.forward_batch import AutocastState
+from hf_paged.engine.memory.layer_group import Layer
+from hf_paged.errors import is_out_of_memory
+from hf_paged.kernels.fused import PLAIN_TENSORS, Attention, Fusions, MismatchError, Rows, Weight, expert_linear
+from hf_paged.patches import compat
+from hf_paged.patches.model.foreign import is_foreign_class
+from hf_paged.patches.model.packed import AttentionCall, PackedForward, run_with
+from hf_paged.patches.model.view import leaving_no_trace, walk
+from hf_paged.patches.program import assembler
+from hf_paged.patches.program.graph import LOGITS, TOKENS, Graph, find_graphs
+from hf_paged.patches.program.linears import FusedLinear, is_plain_linear
+from hf_paged.patches.program.lowering import Fused, Lowering
+from hf_paged.patches.program.recording import Call, Recorder, recording
+from hf_paged.patches.program.replay import Replay
+from hf_paged.patches.program.rewrites import Rewriter
+
+logger = logging.getLogger("hf_paged")
+
+
+class Compiler:
+    """For a view whose layers all run on one device. Its caller keeps other compiling threads out."""
+
+    def __init__(
+        self,
+        root: PackedForward,
+        copy_root: Callable[[], PackedForward],  # with new objects for all the modules
+        input_ids: Tensor,
+        foreign: set[nn.Module],  # the modules that run foreign code
+        calls: Sequence[AttentionCall],
+        layers: Sequence[Layer],
+        fusions: Fusions,
+    ) -> None:
+        self.modules, self.copy_root, self.input_ids, self.foreign = walk(root), copy_root, input_ids, foreign
+        self.calls, self.layers, self.fusions, self.device = calls, layers, fusions, layers[0].spec.device
+        self.replays: dict[nn.Module, Replay] = {}
+        self._shares: dict[AutocastState, float] = {}
+        self._is_on = True
+        plain = [module for module in self.modules if is_plain_linear(module, fusions.dtypes)]
+        # One that has not run yet would run the same foreign code, such as a patch of its class.
+        self._linears = set(plain) if foreign.isdisjoint(plain) else set()
+        for module in self._linears:
+            module.forward = FusedLinear(module, fusions)
+
+    def fused_share(self, autocast: AutocastState) -> float:
+        """Compile for this thread's state of autocast, if that is new. Return the share of the weights that is fused."""
+        if autocast not in self._shares:
+            self._shares[autocast] = self._try_compiling(autocast) if self._is_on else 0.0
+        return self._shares[autocast]
+
+    def turn_off(self) -> None:
+        self._is_on, self._shares = False, {}
+        for replay in self.replays.values():
+            replay.programs = []
+        for module in self._linears:
+            vars(module).pop("forward", None)
+
+    def _try_compiling(self, autocast: AutocastState) -> float:
+        try:
+            return self._compile(autocast)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            logger.warning("hf_paged: the model runs unfused, as its forward cannot be recorded: %r", error)
+            return 0.0
+
+    def _compile(self, autocast: AutocastState) -> float:
+        eager, weights = self.foreign | {m for m in self.modules if not _has_plain_tensors(m)}, _weights(self.modules)
+        first, second = (self._record(eager, weights, autocast, *sizes) for sizes in zip(TOKENS, LOGITS, strict=True))
+        dtypes = {torch.float32, *(layer.spec.dtype for layer in self.layers), *dict(autocast).values()}
+        graphs = list(find_graphs(first, first.calls[0], second.calls[0]))
+        called = (each for call in first.calls if call.module in eager for each in call.body if isinstance(each, Call))
+        read = {id(p) for call in called if call.module in self._linears for p in call.module._parameters.values()}
+        for graph in graphs:
+            if graph.signature.module not in self._linears and _is_own(graph.signature.module):
+                read.update(id(weight.table[weight.name]) for weight in self._install(graph, Rewriter(dtypes)))
+        # A table of embeddings is looked up and not read through, and an encoder of images has not run.
+        ran = {call.module for call in first.calls if not isinstance(call.module, nn.Embedding)}
+        used = [
+            p for m in self.modules for p in m._parameters.values() if p is not None and (m in ran or id(p) in read)
+        ]
+        sizes = {id(parameter): parameter.numel() for parameter in used}
+        return sum(size for key, size in sizes.items() if key in read) / max(1, sum(sizes.values()))
+
+    def _record(
+        self, eager: set[nn.Module], weights: list[dict[str, Weight]], autocast: AutocastState, tokens: int, logits: int
+    ) -> Recorder:
+        """Record a copy, in which each place of a tied weight has a tensor of its own, as it may come to."""
+        recorder, root = Recorder(eager, self.device), self.copy_root()
+        kind = self.device.type
+        with (
+            leaving_no_trace(root),
+            torch.autocast(kind, dict(autocast).get(kind), bool(autocast), cache_enabled=False),
+        ):
+            for module, clone, own in zip(self.modules, walk(root), weights, strict=True):
+                _declare_tensors(recorder, clone, own)
+                is_experts = module not in eager and compat.is_standard_experts(clone)
+                forward = functools.partial(_experts, recorder, clone) if is_experts else clone.forward
+                clone.forward = recorder.wrap(module, forward)
+            positions = torch.arange(tokens, device=self.input_ids.device)
+            inputs = self.input_ids[None, :tokens].clone(), positions[None].clone(), positions[-logits:].clone()
+            with recording(recorder):
+                run_with(recorder, lambda: root.forward(*inputs))
+        if recorder.num_attentions != len(self.calls):
+            raise MismatchError("it calls its attention another number of times")
+        return recorder
+
+    def _install(self, graph: Graph, rewriter: Rewriter) -> list[Weight]:
+        lowering = Lowering(rewriter, self.fusions.dtypes, self._attention)
+        instructions, module = assembler.needed(lowering.lower(graph), graph), graph.signature.module
+        if not any(isinstance(instruction, Fused) for instruction in instructions):
+            return []
+        program = assembler.assemble(instructions, graph, self.fusions, self.device)
+        if module not in self.replays:
+            module.forward = self.replays[module] = Replay(module.forward, self.device)
+        self.replays[module].programs.append(program)
+        return list(assembler.weights_of(instructions))
+
+    def _attention(
+        self, number: int, output: Rows, query: Rows, key: Rows, value: Rows, sinks: Rows | None
+    ) -> Attention:
+        call = self.calls[number]
+        new, spec = (key, value) if call.writes else None, self.layers[call.layer].spec
+        return Attention(output, query, new, call.layer, spec, replace(call.scoring, sinks=None), sinks)
+
+
+def may_get_program(module: nn.Module) -> bool:
+    """Whether a module with no children gets a copy in the view. Those with buffers may keep state, and are shared."""
+    return bool(module._parameters) and not module._buffers and not is_foreign_class(type(module))
+
+
+def _is_own(module: nn.Module) -> bool:
+    return bool(module._modules) or may_get_program(module)
+
+
+def _weights(modules: list[nn.Module]) -> list[dict[str, Weight]]:
+    return [
+        {
+            name: Weight.at(table, name)
+            for table in (module._parameters, module._buffers)
+            for name, tensor in table.items()
+            if type(tensor) in PLAIN_TENSORS
+        }
+        for module in modules
+    ]
+
+
+def _declare_tensors(recorder: Recorder, clone: nn.Module, weights: dict[str, Weight]) -> None:
+    for kind in ("_parameters", "_buffers"):
+        if vars(clone)[kind]:
+            table = vars(clone)[kind] = dict(vars(clone)[kind])
+            for name in table.keys() & weights.keys():
+                data = table[name].data
+                table[name] = nn.Parameter(data, table[name].requires_grad) if kind == "_parameters" else data
+                recorder.declare(table[name], weights[name])
+    for value in vars(clone).values():
+        if type(value) in PLAIN_TENSORS:
+            recorder.declare(value, value)
+
+
+def _has_plain_tensors(module: nn.Module) -> bool:
+    tensors = (tensor for table in (module._parameters, module._buffers) for tensor in table.values())
+    return all(t is None or (type(t) in PLAIN_TENSORS and t.layout == torch.strided) for t in tensors)
+
+
+def _experts(recorder: Recorder, module: Any, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Transformers' interface for experts, with each projection as one node, and the module's own gate between."""
+
+    def project(inputs: Tensor, name: str) -> Tensor:
+        weight, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+        if torch.is_autocast_enabled(x.device.type):
+            inputs = inputs.to(torch.get_autocast_dtype(x.device.type))
+        args = inputs, top_k_index, weight.transpose(-2, -1) if module.is_transposed else weight, bias
+        return recorder.as_one_node(expert_linear, args, lambda: expert_linear(*args))
+
+    hidden = project(x[:, None], "gate_up_proj" if module.has_gate else "up_proj")
+    outputs = project(compat.apply_gate(module, hidden), "down_proj")
+    return (compat.apply_post_expert_norm(module, outputs, top_k_index) * top_k_weights[..., None]).sum(1).to(x.dtype)

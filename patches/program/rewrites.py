@@ -1,0 +1,131 @@
+"""Finds norms and GELUs in a graph by their structure, and drops what its outputs do not depend on."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from hf_paged.patches.program.graph import Graph, Signature, Value, values_in
+from hf_paged.patches.program.recording import ATTENTION, Node
+
+aten = torch.ops.aten
+NORM = "norm"  # the target of a node whose arguments are the input, eps, whether it is centered, a weight and a bias
+RESHAPES = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "alias", "detach", "clone"}
+
+
+def name_of(node: Node | None) -> str:
+    """The name of an ATen operator, in place or not. Other targets have none."""
+    if node is None or not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace != "aten":
+        return ""
+    return str(node.target.overloadpacket.__name__).removesuffix("_")
+
+
+class Rewriter:
+    """`dtypes` are those that the model computes in. Rounding to one of them is no part of its structure."""
+
+    def __init__(self, dtypes: set[torch.dtype]) -> None:
+        self.dtypes = dtypes
+
+    def rewrite(self, graph: Graph) -> list[Node]:
+        for node in graph.nodes:
+            if name_of(node) in RESHAPES - {"clone"} and node.outputs[0].dtype == node.args[0].dtype:
+                # These then hold for one token too, and for any strides.
+                node.target, node.args, node.kwargs = aten.reshape.default, (node.args[0], node.outputs[0].shape), {}
+        used = set(values_in([graph.signature.outputs, *((node.args, node.kwargs) for node in graph.nodes)]))
+        for node in graph.nodes:
+            if used.isdisjoint(values_in(node.outputs[1:])) and (norm := self._as_norm(node)):
+                node.target, node.args, node.kwargs, node.outputs = NORM, norm, {}, node.outputs[:1]
+            elif x := self._as_gelu_tanh(node):
+                node.target, node.args, node.kwargs = aten.gelu.default, (x,), {"approximate": "tanh"}
+        return _needed(graph)
+
+    def is_cast(self, node: Node | None) -> bool:
+        if node is None or name_of(node) != "_to_copy":
+            return False
+        source, result = node.args[0], node.outputs[0]
+        return {source.dtype, result.dtype} <= self.dtypes and source.device == result.device
+
+    def _operands(self, value: Any, name: str) -> tuple[Any, ...]:
+        """The arguments of the operator that made a value, casts aside, if that has this name and no options."""
+        node = self._uncast(value).node if isinstance(value, Value) else None
+        if node is None or name_of(node) != name or any(option is not None for option in node.kwargs.values()):
+            return ()
+        return tuple(node.args)
+
+    def _uncast(self, value: Value) -> Value:
+        while value.node is not None and self.is_cast(value.node):
+            value = value.node.args[0]
+        return value
+
+    def _is_same(self, first: Any, second: Any, depth: int = 3) -> bool:
+        """Whether two values are one, or are computed alike."""
+        if not (isinstance(first, Value) and isinstance(second, Value)):
+            return bool(first == second)
+        first, second = self._uncast(first), self._uncast(second)
+        if first is second or not depth or name_of(first.node) not in ("sub", "mean"):
+            return first is second
+        one, other = (self._operands(value, name_of(first.node)) for value in (first, second))
+        return len(one) == len(other) > 0 and all(
+            self._is_same(a, b, depth - 1) for a, b in zip(one, other, strict=True)
+        )
+
+    def _mean_of(self, value: Any) -> Value | None:
+        match self._operands(value, "mean"):
+            case (Value() as x, (int(axis),), True) if axis % len(x.shape) == len(x.shape) - 1:
+                return x
+        return None
+
+    def _as_norm(self, node: Node) -> tuple[Any, ...] | None:
+        x, name = node.args[0] if node.args else None, name_of(node)
+        if name in ("native_layer_norm", "_fused_rms_norm") and self._has_rows(x) and len(node.args[1]) == 1:
+            if name == "native_layer_norm":
+                return x, node.args[4], True, node.args[2], node.args[3]
+            return None if node.args[3] is None else (x, node.args[3], False, node.args[2], None)
+        for x, factor in (node.args, node.args[::-1]) if name == "mul" else ():
+            power = self._operands(factor, "pow")
+            roots = self._operands(factor, "rsqrt") or (power[:1] if power[1:] == (-0.5,) else ())
+            match self._operands(roots[0], "add") if roots and self._has_rows(x) else ():
+                case (mean, float(eps)) if self._is_square(self._mean_of(mean), x):
+                    match self._operands(x, "sub"):
+                        case (Value() as raw, center) if self._is_same(self._mean_of(center), raw):
+                            return raw, eps, True, None, None
+                    return x, eps, False, None, None
+        return None
+
+    def _has_rows(self, x: Any) -> bool:
+        return isinstance(x, Value) and x.dtype in self.dtypes and x.row_axis not in (None, len(x.shape) - 1)
+
+    def _is_square(self, square: Value | None, x: Value) -> bool:
+        operands = self._operands(square, "pow") or self._operands(square, "mul")
+        second = x if self._operands(square, "mul") else 2
+        return len(operands) == 2 and self._is_same(operands[0], x) and self._is_same(operands[1], second)
+
+    def _as_gelu_tanh(self, node: Node) -> Value | None:
+        """Match `0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))`."""
+        for half, gate in (node.args, node.args[::-1]) if name_of(node) == "mul" else ():
+            x = self._without(half, "mul", 0.5)
+            for inner in self._operands(self._without(gate, "add", 1), "tanh") if x else ():
+                match self._operands(self._without(inner, "mul", math.sqrt(2 / math.pi)), "add"):
+                    case (linear, cubic) if self._is_same(linear, x):
+                        cube = self._operands(self._without(cubic, "mul", 0.044715), "pow")
+                        if cube[1:] == (3,) and self._is_same(cube[0], x):
+                            return x
+        return None
+
+    def _without(self, value: Any, name: str, number: float) -> Value | None:
+        """The other operand, if a value was made by that operator and that number."""
+        operands = self._operands(value, name)
+        return operands[0] if operands[1:] == (number,) else None
+
+
+def _needed(graph: Graph) -> list[Node]:
+    def backwards() -> Iterator[Node]:
+        needed = set(values_in(graph.signature.outputs))
+        for node in reversed(graph.nodes):
+            has_effect = node.target is ATTENTION or isinstance(node.target, Signature)
+            if has_effect or not needed.isdisjoint(values_in(node.outputs)):
+                needed.update(values_in((node.args, node.kwargs)))
+                yield node
+
+    return list(backwards())[::-1]
