@@ -11,14 +11,14 @@ from benchmarks.engines import run_paged
 from hf_paged.core.scheduler import Scheduler
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.forward_batch import BatchKey
-from hf_paged.kernels.cpu.fusions import CpuFusions
+from hf_paged.kernels.cpu.fusions import Launcher
 from hf_paged.kernels.cpu.launch import Workspace
 from hf_paged.patches.model.fingerprint import Placement
 from hf_paged.patches.runtime import Runtime
 
 STAGES = {
     "Native kernels": (Workspace, "run"),
-    "Python that launches the blocks": (CpuFusions, "decoder_blocks"),
+    "Python that launches the tables": (Launcher, "__call__"),
     "The rest of the forward": (BatchKey, "run"),
     "Choosing tokens": (Engine, "_update"),
     "Scheduling, and growing the pool": (Scheduler, "schedule"),

@@ -74,7 +74,7 @@ class CpuFusions(Fusions):
 
     def product(self, linear: Linear, threads: int, pairs: bool | None = None) -> Callable[[Tensor], Tensor]:
         """Return one linear layer on the kernels, for a race."""
-        launcher = _Launcher(self, [linear], [linear.output], threads, pairs)
+        launcher = Launcher(self, [linear], [linear.output], threads, pairs)
         step = Step(_no_layer, {})
         return lambda x: launcher([x], len(x), step)[0]
 
@@ -99,7 +99,7 @@ class _CpuStretch:
 
     def __init__(self, fusions: CpuFusions, operations: Sequence[Operation], outputs: Sequence[Rows]) -> None:
         self.fusions, self.operations, self.outputs = fusions, operations, outputs
-        self.whole = _Launcher(fusions, operations, outputs)
+        self.whole = Launcher(fusions, operations, outputs)
         self.inputs = self.whole.inputs
         self._by_bucket: dict[tuple[int, int, bool], Stretch] = {}
 
@@ -125,12 +125,12 @@ class _CpuStretch:
             if for_torch:
                 parts += [Single(each, fusions.form(each, torch.device("cpu"))) for each in reversed(run)]
             else:
-                parts.append(_Launcher(fusions, run, [each.output for each in run if each.output in needed]))
+                parts.append(Launcher(fusions, run, [each.output for each in run if each.output in needed]))
             needed.update(rows for each in run for rows in each.sources)
         return Chain(parts[::-1], self.outputs)
 
 
-class _Launcher:
+class Launcher:
     """Runs a table: checks the tensors, finds their addresses, and keeps them alive meanwhile."""
 
     def __init__(

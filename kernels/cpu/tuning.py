@@ -45,7 +45,7 @@ def race_pairs(native: NativeProduct) -> bytes:
     """
     generator = torch.Generator().manual_seed(0)
     x, weight = (torch.randn(rows, 1024, generator=generator, device="cpu").bfloat16() for rows in (64, 256))
-    wide, paired = (partial(native(_linear(weight), 1, pairs), x) for pairs in (False, True))
+    wide, paired = (partial(native(linear_of(weight), 1, pairs), x) for pairs in (False, True))
     if not torch.allclose(paired().float(), wide().float(), rtol=2**-7, atol=1e-2):
         return b"wide"
     wide_seconds, paired_seconds = map(min, *[(_seconds(wide), _seconds(paired)) for _ in range(2 * ROUNDS)])
@@ -57,7 +57,7 @@ def race(linear: Linear, rows: int, native: NativeProduct) -> bytes | None:
     weight = launch.alias(linear.weight.read())
     outputs = max(256, SAMPLE_WEIGHT // linear.sizes[1] // 64 * 64)
     sample = weight[:, :outputs].contiguous() if linear.is_transposed else weight[:outputs]
-    linear, threads = _linear(sample, linear.is_transposed), launch.num_threads()
+    linear, threads = linear_of(sample, linear.is_transposed), launch.num_threads()
     x = sample.new_ones(rows, linear.x.width)
     parallel, serial = native(linear, threads), native(linear, 1)
     ours = theirs = float("inf")
@@ -71,7 +71,7 @@ def race(linear: Linear, rows: int, native: NativeProduct) -> bytes | None:
     return b"torch" if theirs * MARGIN < ours else b"native"
 
 
-def _linear(weight: Tensor, is_transposed: bool = False) -> Linear:
+def linear_of(weight: Tensor, is_transposed: bool = False) -> Linear:
     output, x = (Rows(width, weight.dtype) for width in (weight.T if is_transposed else weight).shape)
     return Linear(output, x, Weight.at({"weight": weight}, "weight"), None, is_transposed)
 

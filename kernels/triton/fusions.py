@@ -1,68 +1,50 @@
-"""A decoder block in few launches. Matrix products stay with PyTorch."""
+"""One launch for each norm, each sum of products and each projection of experts. Other products stay with PyTorch."""
 
+import functools
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from hf_paged.kernels.fused import DecoderBlock, Fusions, GatedMLP, Norm
-from hf_paged.kernels.interface import Batch, LayerKV
+from hf_paged.kernels.fused import Combine, Form, Fusions, Linear, Norm, Operation, Step
 from hf_paged.kernels.triton.backend import ELEMENTS_PER_PROGRAM
-from hf_paged.kernels.triton.elementwise import gated_activation_kernel, rms_norm_kernel, rotate_and_write_kernel
-from hf_paged.kernels.triton.pool import pool_arguments
+from hf_paged.kernels.triton.elementwise import combine_kernel, norm_kernel
+from hf_paged.kernels.triton.experts import experts_kernel
 from hf_paged.kernels.triton.runtime import ceil_div, launch, padded
+
+FEW_CHOICES = 16  # for each expert, on average. With no more, the smallest tile of rows does
 
 
 class TritonFusions(Fusions):
-    """Needs a `TritonBackend`: `decoder_block` writes keys and values in that backend's layout."""
-
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return _rms_norm(x, norm, residual=None)
-
-    def gated_mlp(self, x: Tensor, mlp: GatedMLP) -> Tensor:
-        gate, up = self.linear(x, mlp.gate), self.linear(x, mlp.up)
-        num_tokens, dim = gate.shape
-        hidden = torch.empty_like(gate)
-        launch(
-            gated_activation_kernel,
-            (num_tokens, ceil_div(dim, ELEMENTS_PER_PROGRAM)),
-            x.device,
-            output=hidden,
-            gate=gate,
-            up=up,
-            ACTIVATION=mlp.activation,
-            DIM=dim,
-            TILE=min(padded(dim), ELEMENTS_PER_PROGRAM),
-        )
-        return self.linear(hidden, mlp.down)
-
-    def decoder_block(
-        self, x: Tensor, block: DecoderBlock, cos: Tensor, sin: Tensor, kv: LayerKV, batch: Batch
-    ) -> Tensor:
-        query, key, value = self.project_heads(x, block)
-        query = _rotate_and_write(query, key, value, block, cos, sin, kv, batch)
-        attended = self.backend.attend(query, kv, batch, block.scoring)
-        hidden = self.linear(attended.flatten(1), block.output)
-        normed = _rms_norm(hidden, block.mlp_norm, residual=x)
-        return hidden.add_(self.gated_mlp(normed, block.mlp))
+    def form(self, operation: Operation, device: torch.device) -> Form:
+        match operation:
+            case Norm():
+                return functools.partial(_norm, operation)
+            case Combine():
+                return _Combination(operation, device)
+            case Linear() if operation.choices is not None:
+                return functools.partial(_experts, operation)
+        return super().form(operation, device)
 
 
-def _rms_norm(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
-    """Normalize `x`, after adding `residual` to it in place."""
-    num_rows, dim = x.shape
-    width = padded(dim)
-    tile_rows = ceil_div(ELEMENTS_PER_PROGRAM, width)
-    output = torch.empty_like(x)
+def _norm(norm: Norm, tensors: list[Tensor], count: int, step: Step) -> Tensor:
+    (x,), width = tensors, padded(norm.size)
+    output = x.new_empty(count, norm.output.width, dtype=norm.output.dtype)
+    num_rows, tile_rows = x.numel() // norm.size, ceil_div(ELEMENTS_PER_PROGRAM, width)
     launch(
-        rms_norm_kernel,
+        norm_kernel,
         (ceil_div(num_rows, tile_rows),),
         x.device,
         output=output,
         x=x,
-        residual=residual,
-        weight=norm.weight,
+        weight=norm.weight and norm.weight.read(),
+        bias=norm.bias and norm.bias.read(),
         eps=float(norm.eps),
+        weight_offset=float(norm.weight_offset),
         num_rows=num_rows,
-        WEIGHT_OFFSET=norm.weight_offset,
-        DIM=dim,
+        IS_CENTERED=norm.is_centered,
+        WEIGHT_ROWS=norm.weight.shape.numel() // norm.size if norm.weight else 1,
+        SIZE=norm.size,
         WIDTH=width,
         TILE_ROWS=tile_rows,
         num_warps=min(max(width // 512, 4), 16),
@@ -70,40 +52,58 @@ def _rms_norm(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
     return output
 
 
-def _rotate_and_write(
-    query: Tensor, key: Tensor, value: Tensor, block: DecoderBlock, cos: Tensor, sin: Tensor, kv: LayerKV, batch: Batch
-) -> Tensor:
-    """Store the rotated keys and the values, and return the rotated queries."""
-    num_tokens, heads, dim = query.shape
-    kv_heads = key.shape[1]
-    tile_rows = ceil_div(ELEMENTS_PER_PROGRAM, padded(dim))
-    query_norm, key_norm = block.query_norm, block.key_norm
-    rotated = torch.empty_like(query)
+class _Combination:
+    """Layers that combine alike have the same constants, and so share one compiled kernel."""
+
+    def __init__(self, combine: Combine, device: torch.device) -> None:
+        terms = [term for term in combine.terms if term.factors and term.scale]
+        factors = [factor for term in terms for factor in term.factors]
+        tables = {factor.columns.tobytes(): factor.columns for factor in factors if not factor.is_in_order}
+        self.output = combine.output
+        self.places = [combine.sources.index(factor.source) for factor in factors]
+        self.arguments = {
+            "STRIDES": tuple(0 if factor.source.is_shared else factor.source.width for factor in factors),
+            "TABLES": tuple(-1 if f.is_in_order else list(tables).index(f.columns.tobytes()) for f in factors),
+            "FUNCTIONS": tuple(factor.function or "" for factor in factors),
+            "OFFSETS": tuple(float(factor.offset) for factor in factors),
+            "SCALES": tuple(scale for term in terms for scale in [0.0] * (len(term.factors) - 1) + [float(term.scale)]),
+            "columns": torch.from_numpy(np.stack(list(tables.values()))).to(device) if tables else None,
+            "CONSTANT": float(sum(term.scale for term in combine.terms if not term.factors)),
+            "WIDTH": combine.output.width,
+        }
+
+    def __call__(self, tensors: list[Tensor], count: int, step: Step) -> Tensor:
+        width = self.output.width
+        output = tensors[0].new_empty(count, width, dtype=self.output.dtype)
+        tile = min(padded(width), ELEMENTS_PER_PROGRAM // 2)
+        sources = tuple(tensors[place] for place in self.places)
+        grid = count, ceil_div(width, tile)
+        launch(combine_kernel, grid, output.device, output=output, sources=sources, TILE=tile, **self.arguments)
+        return output
+
+
+def _experts(linear: Linear, tensors: list[Tensor], count: int, step: Step) -> Tensor:
+    x, choices = tensors[0].to(linear.output.dtype), tensors[1].flatten()
+    num_experts, (outputs, inputs) = linear.weight.shape[0], linear.sizes
+    experts, order = choices.sort()
+    starts = torch.searchsorted(experts, torch.arange(num_experts + 1, dtype=experts.dtype, device=x.device))
+    output, tile_columns = x.new_zeros(count, linear.output.width), 64
     launch(
-        rotate_and_write_kernel,
-        (ceil_div(num_tokens * heads, tile_rows) + ceil_div(num_tokens * kv_heads, tile_rows),),
-        query.device,
-        rotated_query=rotated,
-        **pool_arguments(kv, key, value),
-        query=query,
-        key=key,
-        value=value,
-        cos=cos.contiguous(),
-        sin=sin.contiguous(),
-        slots=batch.slots,
-        query_weight=query_norm.weight if query_norm else None,
-        key_weight=key_norm.weight if key_norm else None,
-        query_eps=float(query_norm.eps) if query_norm else None,
-        key_eps=float(key_norm.eps) if key_norm else None,
-        num_tokens=num_tokens,
-        QUERY_WEIGHT_OFFSET=bool(query_norm and query_norm.weight_offset),
-        KEY_WEIGHT_OFFSET=bool(key_norm and key_norm.weight_offset),
-        HEADS=heads,
-        KV_HEADS=kv_heads,
-        BLOCK_SIZE=batch.block_size,
-        DIM=dim,
-        WIDTH=padded(dim),
-        TILE_ROWS=tile_rows,
-        enable_fp_fusion=False,  # a fused multiply-add would skip a rounding that the model makes
+        experts_kernel,
+        (ceil_div(outputs, tile_columns), num_experts),
+        x.device,
+        output=output,
+        x=x,
+        weight=linear.weight.read(),
+        bias=linear.bias and linear.bias.read(),
+        order=order,
+        starts=starts,
+        CHOICES_PER_INPUT=len(choices) * inputs // x.numel(),
+        IS_TRANSPOSED=linear.is_transposed,
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        TILE_ROWS=16 if len(choices) <= FEW_CHOICES * num_experts else 64,
+        TILE_COLUMNS=tile_columns,
+        TILE_DEPTH=32 if x.dtype == torch.float32 else 64,
     )
-    return rotated
+    return output

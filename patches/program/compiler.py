@@ -116,6 +116,7 @@ class Compiler:
         return recorder
 
     def _install(self, graph: Graph, rewriter: Rewriter) -> list[Weight]:
+        graph = rewriter.rewrite(graph)
         lowering = Lowering(rewriter, self.fusions.dtypes, self._attention)
         instructions, module = assembler.needed(lowering.lower(graph), graph), graph.signature.module
         if not any(isinstance(instruction, Fused) for instruction in instructions):

@@ -91,10 +91,11 @@ def multiply(first: Expression, second: Expression) -> Expression:
 
 
 def join(parts: list[Expression], joining: Callable[[list[np.ndarray]], np.ndarray]) -> Expression:
-    """Concatenate or stack expressions that have no constant term."""
+    """Put expressions that have no constant term into one tensor, as `joining` does with arrays."""
     gaps = [np.full(part.shape, ABSENT, np.int32) for part in parts]
 
     def widened(index: int) -> Expression:
         return parts[index].rearranged(lambda columns: joining([*gaps[:index], columns, *gaps[index + 1 :]]))
 
-    return add(map(widened, range(len(parts))))
+    shape, terms = add(map(widened, range(len(parts))))
+    return Expression(shape, tuple(term for term in terms if (term.factors[0].columns != ABSENT).any()))

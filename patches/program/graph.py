@@ -6,7 +6,7 @@ within that get graphs of their own.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +35,7 @@ class Size:
 Shape = tuple[int | Size, ...]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Value:
     """A tensor of a graph."""
 
@@ -44,7 +44,7 @@ class Value:
     device: torch.device
     is_contiguous: bool = True
     origin: Weight | Tensor | None = None
-    node: Node | None = field(default=None, repr=False)  # which makes it
+    node: Node | None = None  # which makes it
 
     @property
     def row_axis(self) -> int | None:

@@ -81,7 +81,7 @@ class Lowering:
         self._uses: Counter[Value] = Counter()
 
     def lower(self, graph: Graph) -> list[Instruction]:
-        nodes = self.rewriter.rewrite(graph)
+        nodes = graph.nodes
         self._uses.update(values_in([graph.signature.outputs, *((node.args, node.kwargs) for node in nodes)]))
         for node in nodes:
             results = self._lower(node)
@@ -110,6 +110,8 @@ class Lowering:
             return None
         elif name in REARRANGING:
             return self._rearrange(node)
+        elif name == "slice_scatter":
+            result = self._scatter(node)
         elif name in ("cat", "stack"):
             result = self._join(node)
         else:
@@ -127,7 +129,8 @@ class Lowering:
             _count(value) if value.row_axis is not None else None for value in (*inputs, *outputs) if not value.is_fixed
         }
         is_float = all(value.dtype in self.rewriter.dtypes for value in inputs) or node.target is expert_linear
-        has_size = all(0 not in value.shape for value in (*inputs, *outputs))
+        may_be_empty = name_of(node) in ("slice", "cat")  # as is the part of a head that is not rotated
+        has_size = may_be_empty or all(0 not in value.shape for value in (*inputs, *outputs))
         return len(counts) == len({x.device for x in (*inputs, *outputs)}) == 1 and is_float and has_size
 
     # Between tensors, expressions and rows
@@ -178,7 +181,11 @@ class Lowering:
         for value in values_in(tree):
             if value in self._fused and value not in self._exported:
                 self._exported.add(value)
-                self.instructions.append(ToTensor(self._rows(value), value))
+                if 0 in value.shape:
+                    options = {"dtype": value.dtype, "device": value.device}
+                    self.instructions.append(Node(torch.ops.aten.empty.memory_format, (value.shape,), options, [value]))
+                else:
+                    self.instructions.append(ToTensor(self._rows(value), value))
 
     # Operations of their own
 
@@ -221,7 +228,8 @@ class Lowering:
         is_flipped = False
         while (node := value.node) is not None:
             name, rank = name_of(node), len(value.shape)
-            if name == "t" or (name == "transpose" and {axis % rank for axis in node.args[1:]} == {rank - 2, rank - 1}):
+            swaps = name == "transpose" and {axis % rank for axis in node.args[1:]} == {rank - 2, rank - 1}
+            if swaps or (name == "t" and rank == 2) or (name == "permute" and node.args[1] == (1, 0)):
                 is_flipped = not is_flipped
             elif not (self.rewriter.is_cast(node) or (name == "reshape" and node.args[0].shape == value.shape)):
                 return None
@@ -260,13 +268,29 @@ class Lowering:
         return [self._fused[source].rearranged(functools.partial(moved, index)) for index in range(len(node.outputs))]
 
     def _join(self, node: Node) -> Expression | None:
-        values, axis = node.args[0], node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
-        if any(value.row_axis is None or value.row_axis != values[0].row_axis for value in values):
+        values = [value for value in node.args[0] if 0 not in value.shape]
+        axis = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
+        if not values or any(value.row_axis is None or value.row_axis != values[0].row_axis for value in values):
             return None
-        parts = [self._expression(value) for value in values]
-        parts = [self._computed(p, value) if p.has_constant else p for p, value in zip(parts, values, strict=True)]
         joining = np.stack if name_of(node) == "stack" else np.concatenate
-        return expressions.join(parts, lambda arrays: joining(arrays, axis))
+        return expressions.join(self._parts(values), lambda arrays: joining(arrays, axis))
+
+    def _scatter(self, node: Node) -> Expression | None:
+        whole, part, axis, *bounds = node.args
+        if axis % len(whole.shape) == whole.row_axis or not all(type(bound) is int for bound in bounds):
+            return None
+        place = (slice(None),) * (axis % len(whole.shape)) + (slice(*bounds),)
+
+        def overwritten(arrays: list[np.ndarray]) -> np.ndarray:
+            columns = arrays[0].copy()
+            columns[place] = arrays[1]
+            return columns
+
+        return expressions.join(self._parts([whole, part]), overwritten) if len(bounds) > 1 else None
+
+    def _parts(self, values: list[Value]) -> list[Expression]:
+        parts = [self._expression(value) for value in values]
+        return [self._computed(p, value) if p.has_constant else p for p, value in zip(parts, values, strict=True)]
 
     def _arithmetic(self, node: Node) -> Expression | None:
         name, output = name_of(node), node.outputs[0]
@@ -280,6 +304,8 @@ class Lowering:
         match name, node.args:
             case _, (Value() as x,) if name in FUNCTIONS:
                 return self._apply(FUNCTIONS[name], x, output)
+            case "copy", (_, Value() as x):
+                return self._operand(x, output)
             case "neg", (x,):
                 return self._operand(x, output).scaled(-1)
             case "pow", (Value() as x, 2 | 3 as power):

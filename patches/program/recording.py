@@ -1,9 +1,10 @@
 """Records one forward as a tree of module calls, whose leaves are ATen operations.
 
 A module is *eager* if a recording cannot stand for its own code: that reads a value on the host, draws random
-numbers, writes through a view, or computes with tensors that torch cannot see into. Attention is a single node.
+numbers, writes through a view other than a slice, or computes with tensors that torch cannot see into. Attention is a single node.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from hf_paged.engine.forward_batch import AutocastState, autocast_state
@@ -24,7 +25,6 @@ ATTENTION = "attention"  # the target of a node whose arguments are the call's n
 # These hand a tensor's memory to code that no operator stands for.
 HOST_READS = {"tolist", "numpy", "data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__", "__repr__"}
 UNRECORDABLE_TAGS = {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
-UNRECORDABLE_NAMES = ("empty", "new_empty", "as_strided")  # an empty tensor is for a kernel that torch does not know
 
 
 @dataclass(eq=False)
@@ -33,6 +33,7 @@ class Memory:
 
     born: int
     is_lasting: bool  # it outlives the forward
+    is_blank: bool = False  # made by `empty`, and not written to by any operator
     writes: int = 0
     writers: list["Call"] = field(default_factory=list)  # those that were open at the last write
 
@@ -49,6 +50,7 @@ class Traced:
     writes: int
     last_read: int = 0
     origin: Weight | Tensor | None = None  # if the forward did not make it
+    slice_of: tuple[weakref.ref[Tensor], tuple[Any, ...]] | None = None  # a tensor, and the arguments of `slice`
 
 
 @dataclass(eq=False)
@@ -122,6 +124,8 @@ class Recorder(TorchDispatchMode):
                 made.remove(self._by_tensor[leaf])
         with self._paused():
             call.outputs = [self._find(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves], spec
+        if any(isinstance(output, Traced) and output.memory.is_blank for output in call.outputs[0]):
+            self.eager.add(call.module)
         return tree_unflatten(leaves, spec) if has_changed else result
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
@@ -159,13 +163,23 @@ class Recorder(TorchDispatchMode):
             node = Node(func, self._read_all(args), self._read_all(kwargs), [])
             result = func(*args, **kwargs)
             self._add_outputs(node, result)
+            if func is torch.ops.aten.slice.Tensor:
+                node.outputs[0].slice_of = weakref.ref(args[0]), node.args
+            elif func._schema.is_mutable and isinstance(node.args[0], Traced):
+                self._write_back(node.args[0], node.outputs[0])
         return result
 
     def _add_outputs(self, node: Node, result: Any) -> None:
         call = self._open[-1]
         shares = node.target.is_view or node.target._schema.is_mutable
         memory = node.args[0].memory if shares and node.args and isinstance(node.args[0], Traced) else None
-        if memory is not None and not node.target.is_view:
+        if memory is not None and node.target is torch.ops.aten.copy_.default:
+            memory.is_blank = False
+        if not node.target.is_view and any(isinstance(x, Traced) and x.memory.is_blank for x in tree_leaves(node.args)):
+            self.eager.add(call.module)  # a kernel that torch does not know may have filled it
+        if "empty" in node.target.__name__:
+            memory = Memory(len(self.traced), is_lasting=False, is_blank=True)
+        elif memory is not None and not node.target.is_view:
             memory.writes, memory.writers = memory.writes + 1, list(self._open)
             for each in self._open:
                 each.writes_to_inputs |= memory.born < each.lifetime.start
@@ -176,6 +190,15 @@ class Recorder(TorchDispatchMode):
             if output is not None and not isinstance(output, Tensor):
                 self.eager.add(call.module)
         call.body.append(node)
+
+    def _write_back(self, before: Traced, after: Traced | None) -> None:
+        """Record a write to a slice as a new value of the tensor that it was cut from."""
+        while before.slice_of is not None and (tensor := before.slice_of[0]()) is not None:
+            whole, *bounds = before.slice_of[1]
+            if self._by_tensor[tensor] is not whole:
+                return
+            whole.last_read, part, before, after = len(self.traced), after, whole, self._add(tensor, whole.memory)
+            self._open[-1].body.append(Node(torch.ops.aten.slice_scatter.default, (whole, part, *bounds), {}, [after]))
 
     def _has_stranger(self, args: Any) -> bool:
         if isinstance(args, tuple | list):
@@ -239,7 +262,7 @@ class _HostReads(TorchFunctionMode):
 
 
 def _is_recordable(func: Any, args: Any) -> bool:
-    if not UNRECORDABLE_TAGS.isdisjoint(func.tags) or func.__name__.startswith(UNRECORDABLE_NAMES):
+    if not UNRECORDABLE_TAGS.isdisjoint(func.tags) or func.__name__.startswith("as_strided"):
         return False
     if func is torch.ops.aten.index.Tensor:  # a mask selects as many as its values say
         return all(index is None or index.dtype not in (torch.bool, torch.uint8) for index in args[1])

@@ -163,12 +163,12 @@ def torch_action(node: Node) -> Action:
 def module_action(node: Node) -> Action:
     """Call an eager module. It gets copies, which it may write to, and its results must be of the recorded kind."""
     signature: Signature = node.target
-    inputs = list(values_in(signature.inputs))
+    inputs = list(values_in(node.args))
     places = [place for place, output in enumerate(signature.outputs) if isinstance(output, Value)]
 
     def compute(tensors: list[Tensor], run: Run) -> list[Tensor]:
         copies = [_laid_out(tensor.clone(), value) for tensor, value in zip(tensors, inputs, strict=True)]
-        args, kwargs = tree_unflatten(_filled(signature.inputs, copies[::-1], run), signature.input_spec)
+        args, kwargs = tree_unflatten(_filled(node.args, copies[::-1], run), signature.input_spec)
         if signature.attentions:
             run.handler.count = signature.attentions.start
         before = run.handler.count

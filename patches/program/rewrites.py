@@ -1,4 +1,4 @@
-"""Finds norms and GELUs in a graph by their structure, and drops what its outputs do not depend on."""
+"""Finds norms and GELUs in a graph by their structure, and drops what is repeated or not needed."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from hf_paged.patches.program.recording import ATTENTION, Node
 
 aten = torch.ops.aten
 NORM = "norm"  # the target of a node whose arguments are the input, eps, whether it is centered, a weight and a bias
-RESHAPES = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "alias", "detach", "clone"}
+RESHAPES = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "alias", "detach"}
 
 
 def name_of(node: Node | None) -> str:
@@ -27,18 +27,22 @@ class Rewriter:
     def __init__(self, dtypes: set[torch.dtype]) -> None:
         self.dtypes = dtypes
 
-    def rewrite(self, graph: Graph) -> list[Node]:
+    def rewrite(self, graph: Graph) -> Graph:
         for node in graph.nodes:
-            if name_of(node) in RESHAPES - {"clone"} and node.outputs[0].dtype == node.args[0].dtype:
+            if name_of(node) in RESHAPES and node.outputs[0].dtype == node.args[0].dtype:
                 # These then hold for one token too, and for any strides.
                 node.target, node.args, node.kwargs = aten.reshape.default, (node.args[0], node.outputs[0].shape), {}
+            elif name_of(node) in ("new_empty", "new_zeros", "empty_like", "zeros_like"):  # which read no value
+                options = {"dtype": node.outputs[0].dtype, "device": node.outputs[0].device}
+                node.target, node.args, node.kwargs = aten.zeros.default, (node.outputs[0].shape,), options
+        graph = _without_repeats(graph)
         used = set(values_in([graph.signature.outputs, *((node.args, node.kwargs) for node in graph.nodes)]))
         for node in graph.nodes:
             if used.isdisjoint(values_in(node.outputs[1:])) and (norm := self._as_norm(node)):
                 node.target, node.args, node.kwargs, node.outputs = NORM, norm, {}, node.outputs[:1]
             elif x := self._as_gelu_tanh(node):
                 node.target, node.args, node.kwargs = aten.gelu.default, (x,), {"approximate": "tanh"}
-        return _needed(graph)
+        return graph._replace(nodes=_needed(graph))
 
     def is_cast(self, node: Node | None) -> bool:
         if node is None or name_of(node) != "_to_copy":
@@ -58,17 +62,10 @@ class Rewriter:
             value = value.node.args[0]
         return value
 
-    def _is_same(self, first: Any, second: Any, depth: int = 3) -> bool:
-        """Whether two values are one, or are computed alike."""
-        if not (isinstance(first, Value) and isinstance(second, Value)):
-            return bool(first == second)
-        first, second = self._uncast(first), self._uncast(second)
-        if first is second or not depth or name_of(first.node) not in ("sub", "mean"):
-            return first is second
-        one, other = (self._operands(value, name_of(first.node)) for value in (first, second))
-        return len(one) == len(other) > 0 and all(
-            self._is_same(a, b, depth - 1) for a, b in zip(one, other, strict=True)
-        )
+    def _is_same(self, first: Any, second: Any) -> bool:
+        if isinstance(first, Value) and isinstance(second, Value):
+            return self._uncast(first) is self._uncast(second)
+        return bool(first == second)
 
     def _mean_of(self, value: Any) -> Value | None:
         match self._operands(value, "mean"):
@@ -117,6 +114,27 @@ class Rewriter:
         """The other operand, if a value was made by that operator and that number."""
         operands = self._operands(value, name)
         return operands[0] if operands[1:] == (number,) else None
+
+
+def _without_repeats(graph: Graph) -> Graph:
+    """Compute once what several layers compute alike, such as their copies of the angles of a rotation."""
+    earlier: dict[str, Node] = {}
+    replacements: dict[Value, Value] = {}
+    nodes = []
+
+    def replaced(tree: Any) -> Any:
+        if isinstance(tree, tuple):
+            return tuple(map(replaced, tree))
+        return replacements.get(tree, tree) if isinstance(tree, Value) else tree
+
+    for node in graph.nodes:
+        node.args, node.kwargs = replaced(node.args), {name: replaced(item) for name, item in node.kwargs.items()}
+        first = earlier.setdefault(repr((node.target, node.args, node.kwargs)), node) if name_of(node) else node
+        if first is node:
+            nodes.append(node)
+        else:
+            replacements.update(zip(values_in(node.outputs), values_in(first.outputs), strict=True))
+    return Graph(graph.signature._replace(outputs=replaced(graph.signature.outputs)), nodes)
 
 
 def _needed(graph: Graph) -> list[Node]:
