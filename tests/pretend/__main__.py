@@ -12,11 +12,12 @@ def install():
     import torch
 
     if torch.backends.cuda.is_built():
-        raise RuntimeError("it has CUDA kernels of its own")
+        print("the pretend CUDA device cannot be set up on this torch: it has CUDA kernels of its own")
+        sys.exit(CANNOT_SET_UP)
     # Libraries that ask at import whether there is a GPU would go on to ask the driver.
     import transformers.models.llama.modeling_llama  # noqa: F401
 
-    from hf_paged.patches.foreign import UTILITIES
+    from hf_paged.patches.model.foreign import UTILITIES
     from tests.pretend import cuda, kernels, machine, operators
 
     UTILITIES.append("tests.pretend")  # it stands for torch's own code
@@ -29,11 +30,7 @@ def install():
 
 
 def main():
-    try:
-        machine = install()
-    except Exception as error:
-        print(f"the pretend CUDA device cannot be set up on this torch: {error!r}")
-        sys.exit(CANNOT_SET_UP)
+    machine = install()
     del sys.argv[0]
     if sys.argv[0] == "--interpret":
         machine.interprets = True
