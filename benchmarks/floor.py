@@ -33,7 +33,9 @@ def measure(dtype: torch.dtype = torch.bfloat16) -> tuple[float, float]:
     """Bytes read per second and operations per second: the best of torch and our kernels, in `dtype` or float32."""
     ours = CpuFusions(CpuBackend(), dtype).product
     cold, row = torch.ones(COLD_ROWS, SIDE), torch.ones(1, SIDE)
-    bandwidth = cold.nbytes / min(_best_seconds(cold.sum), _best_seconds(partial(ours(linear_of(cold), num_threads()), row)))
+    bandwidth = cold.nbytes / min(
+        _best_seconds(cold.sum), _best_seconds(partial(ours(linear_of(cold), num_threads()), row))
+    )
     products = []
     for each in {dtype, torch.float32}:
         x, weight = torch.ones(SIDE // 2, SIDE, dtype=each), torch.ones(SIDE, SIDE, dtype=each)

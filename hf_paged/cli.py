@@ -6,14 +6,24 @@ import time
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from transformers.models.auto import modeling_auto
 from transformers.utils import logging
 
 import hf_paged
+from hf_paged.check import check
 from hf_paged.options import format_bytes
 from hf_paged.patches.compat import CACHE
 from hf_paged.patches.runtime import require_runtime
 
+AUTO_CLASSES = {
+    transformers.AutoModelForSpeechSeq2Seq: modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
+    transformers.AutoModelForSeq2SeqLM: modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    AutoModelForCausalLM: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    transformers.AutoModelForImageTextToText: modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    transformers.AutoModelForMultimodalLM: modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+}
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPICS = ("the tides", "a compiler", "sourdough", "compound interest", "a volcano", "the violin", "vaccines", "chess")
 REQUESTS = (
@@ -34,22 +44,27 @@ def main(argv: list[str] | None = None) -> int:
     demo_parser.set_defaults(run=demo)
     check_parser = commands.add_parser("check", help="show a model's route and backend, and compare it with stock")
     check_parser.add_argument("model", help="a name on the Hub or a folder")
-    check_parser.set_defaults(run=check)
+    check_parser.set_defaults(run=print_check)
     for command in (demo_parser, check_parser):
         command.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
         command.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+        command.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
     arguments = parser.parse_args(argv)
     logging.disable_progress_bar()
     try:
-        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype).to(arguments.device)
-    except (OSError, ValueError, RuntimeError, AssertionError) as error:
-        print(f"hf-paged: cannot load {arguments.model!r} on {arguments.device}: {error}", file=sys.stderr)
+        options = {"dtype": arguments.dtype, "trust_remote_code": arguments.trust_remote_code}
+        model = _model_class(arguments.model).from_pretrained(arguments.model, **options).to(arguments.device)
+    except (OSError, ImportError, ValueError, RuntimeError, AssertionError) as error:
+        cause = str(error).replace("the argument `trust_remote_code=True`", "--trust-remote-code")
+        print(f"hf-paged: cannot load {arguments.model!r} on {arguments.device}: {cause}", file=sys.stderr)
         return 2
     return int(arguments.run(model, arguments))
 
 
 def demo(model: Any, arguments: argparse.Namespace) -> int:
-    tokenizer = AutoTokenizer.from_pretrained(arguments.model, padding_side="left")
+    tokenizer = AutoTokenizer.from_pretrained(
+        arguments.model, padding_side="left", trust_remote_code=arguments.trust_remote_code
+    )
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     texts = prompts = [request.format(topic) for topic in TOPICS for request in REQUESTS]
     if tokenizer.chat_template:
@@ -92,34 +107,29 @@ def demo(model: Any, arguments: argparse.Namespace) -> int:
     return 0
 
 
-def check(model: Any, arguments: argparse.Namespace) -> int:
+def print_check(model: Any, arguments: argparse.Namespace) -> int:
     """Exits with 1 if the output differs from stock's by more than rounding explains."""
-    size = model.get_input_embeddings().weight.shape[0]
-    input_ids = torch.randint(min(size, 1000), (3, 40), generator=torch.Generator().manual_seed(0)).to(model.device)
-    mask = (torch.arange(40) >= torch.tensor([[0], [19], [35]])).long().to(model.device)
-    call = {"input_ids": input_ids, "attention_mask": mask, "max_new_tokens": 12, "do_sample": False, "num_beams": 1}
-    scored = call | {"return_dict_in_generate": True, "output_logits": True}
-    stock = model.generate(**scored)
-    hf_paged.enable(model)
-    tokens = model.generate(**call)
-    stats = hf_paged.stats(model)
-    paged = model.generate(**scored)
-
-    # Logits are compared for as long as a row has had the same tokens.
-    steps = min(len(stock.logits), len(paged.logits))
-    expected, actual = (torch.stack(output.logits[:steps], dim=1) for output in (stock, paged))
-    differs = (stock.sequences[:, 39 : 39 + steps] != paged.sequences[:, 39 : 39 + steps]).cumsum(1) > 0
-    error = float((actual - expected)[~differs].nan_to_num(torch.inf).abs().max() / expected.std())
-    same = torch.equal(tokens, stock.sequences)
-    matches = same and error < 1e-2 if arguments.dtype == "float32" else error < 1.0
-    print(f"model    {arguments.model} ({model.config.model_type}, {arguments.dtype}, {model.device})")
-    print(f"route    {stats.route}")
-    print(f"backend  {stats.backend or 'none: the model attends by itself'}")
-    print(f"why      {stats.reason or 'its structure and a numerical probe allow a packed forward'}")
-    print(f"tokens   {'identical to' if same else 'differ from'} stock's, on a padded greedy batch")
-    print(f"logits   differ by at most {error:.1e} of their standard deviation")
-    print(f"result   {'matches stock' if matches else 'DOES NOT MATCH stock'}")
+    try:
+        lines, matches = check(model)
+    except hf_paged.UnsupportedError as error:
+        print(f"hf-paged: cannot check {arguments.model!r}: {error}", file=sys.stderr)
+        return 2
+    print(f"model    {arguments.model} ({type(model).__name__}, {arguments.dtype}, {model.device})")
+    for name, line in lines.items():
+        print(f"{name:9}{line}")
     return 0 if matches else 1
+
+
+def _model_class(name: str) -> Any:
+    """The class that a checkpoint was saved from, if that can generate, or else the one for its kind of model."""
+    settings, _ = PreTrainedConfig.get_config_dict(name)
+    saved = [getattr(transformers, each, None) for each in settings.get("architectures") or ()]
+    return [
+        *(auto for auto in AUTO_CLASSES if auto.__name__ in settings.get("auto_map", ())),
+        *(kind for kind in saved if kind is not None and kind.can_generate()),
+        *(auto for auto, model_types in AUTO_CLASSES.items() if settings.get("model_type") in model_types),
+        AutoModelForCausalLM,  # which also finds the base of an adapter
+    ][0]
 
 
 def _positive(text: str) -> int:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import dropout, scaled_dot_product_attention
 
 from hf_paged.kernels.interface import Backend, Batch, LayerKV, Scoring
 
@@ -79,6 +79,7 @@ class Group:
 
 class ReferenceBackend(Backend):
     name = "reference"
+    drops_out = True
 
     def attend(self, query: Tensor, kv: LayerKV, batch: Batch, scoring: Scoring) -> Tensor:
         key = "gathered groups", scoring.window, query.dtype
@@ -120,7 +121,7 @@ def _attend(queries: Tensor, kv: LayerKV, group: Group, scoring: Scoring) -> Ten
     """Take and return `[sequence, token, head, dim]`."""
     count, new, heads, _ = queries.shape
     kv_heads = kv.keys.shape[1]
-    if scoring.softcap or scoring.sinks is not None:  # SDPA has neither
+    if scoring.softcap or scoring.sinks is not None or scoring.dropout:  # SDPA has only the last, on some devices
         keys, values = (group.gather(pool, 1) for pool in kv)
         return _weigh_values(queries, keys, values, group.bias, scoring)
     if new == 1:
@@ -146,7 +147,7 @@ def _weigh_values(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, s
     if scoring.sinks is not None:
         sinks = scoring.sinks.to(exact).view(keys.shape[1], -1, 1, 1)
         scores = torch.cat([scores, sinks.expand(*scores.shape[:4], 1)], dim=-1)
-    weights = scores.softmax(dim=-1)[..., : keys.shape[2]]
+    weights = dropout(scores.softmax(dim=-1)[..., : keys.shape[2]], scoring.dropout)
     return torch.einsum("shgqk,shkd->sqhgd", weights, values.to(exact)).flatten(2, 3).to(queries.dtype)
 
 

@@ -213,6 +213,10 @@ def _why_cache(runtime: Runtime, call: GenerateCall, prepared: PreparedModel) ->
     config, model = call.config, runtime.model
     if call.loop == LOOPS["assisted_generation"]:
         return "decoding is assisted. Leave out assistant_model and prompt_lookup_num_tokens"
+    if runtime.options.route == "lockstep" and prepared.packed.has_dropout:
+        return (
+            "route='lockstep' repeats stock's draws, and the kernels draw dropout in another order. Call model.eval()"
+        )
     if call.model_arguments.get("inputs_embeds") is not None:
         return "the model is given inputs_embeds. Pass input_ids where you can"
     for name in ("output_attentions", "output_hidden_states"):

@@ -48,7 +48,7 @@ class PreparedModel:
     batch_key: BatchKey
     state: object  # equal whenever the same tokens give the same KV
     weights: Fingerprint
-    salt: bytes | None  # for its requests; None without a prefix cache
+    salt: bytes | None  # for its requests; None if they share no prefix
     may_share_prefixes: bool  # False if foreign code was not tried, so that what it computes now must not be shared
     fused: float  # the share of the weights that fused kernels read
 
@@ -157,9 +157,8 @@ class Runtime:
             self._forget_prefixes_if_changed(engine, packed, weights)
             autocast = autocast_state(dict.fromkeys(layer.spec.device.type for layer in packed.layers))
             fused = packed.compiler.fused_share(autocast) if packed.compiler and hook is None else 0.0
-            salt = (
-                hashlib.sha256(repr((self._epoch, autocast)).encode()).digest() if self.options.prefix_cache else None
-            )
+            shares = self.options.prefix_cache and not packed.has_dropout
+            salt = hashlib.sha256(repr((self._epoch, autocast)).encode()).digest() if shares else None
         may_share_prefixes = reruns_foreign_code or verdict.behaviour is None
         batch_key, state = BatchKey(packed, autocast), (packed, weights, autocast)
         return PreparedModel(packed, engine, batch_key, state, weights, salt, may_share_prefixes, fused)

@@ -18,9 +18,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import hf_paged
-from tests.support.models import VOCAB, batch
+from tests.support.models import VOCAB, batch, count_fallbacks
 
 MAX_PARAMETERS = 30_000_000
+WELL_FUSED = 0.9
 SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab",
     256: "max_position_embeddings n_positions max_seq_len max_target_positions",
@@ -71,6 +72,7 @@ class Result(NamedTuple):
     reason: str | None = None
     error: float = 0.0  # the largest difference in logits, over their standard deviation
     same_tokens: bool = True
+    fused: float = 0.0
 
     @property
     def right(self):
@@ -143,8 +145,13 @@ def examine(model_type):
     logits = model.generate(**call(), return_dict_in_generate=True, output_logits=True).logits
     assert hf_paged.stats(model).backend == stats.backend
     assert hf_paged.stats(model).route == stats.route.replace("continuous", "lockstep")
+    assert stats.route != "continuous" or count_fallbacks(model) == 0
     error = max(float((a - b).abs().max() / b.std()) for a, b in zip(logits, expected.logits, strict=True))
-    return Result(stats.route, stats.backend, stats.reason, error, torch.equal(tokens, expected.sequences))
+    return Result(stats.route, stats.backend, stats.reason, error, torch.equal(tokens, expected.sequences), stats.fused)
+
+
+def _share(result):
+    return f" ({result.fused:.0%})" if result.route == "continuous" and result.fused < 0.995 else ""
 
 
 def render(results):
@@ -157,14 +164,15 @@ def render(results):
             "some layers keep state other than keys",
         ):
             reason = start + " and values" * start.endswith("keys") if reason.startswith(start) else reason
-        routes[result.route]["" if result.route == "skipped" else reason].append(f"`{name}`")
+        routes[result.route]["" if result.route == "skipped" else reason].append(f"`{name}`" + _share(result))
     counts = {route: sum(map(len, routes[route].values())) for route in ("continuous", "cache", "stock", "skipped")}
     worst = max(result.error for result in results.values())
     summary = (
         f"`python -m tests.sweep docs/models.md` writes this page. It shrinks each causal LM type of Transformers "
         f"{transformers.__version__} to tiny, large-valued random fp32 weights, generates from a padded batch with "
         f"blocks of 4 and chunked prefill, and compares tokens and logits with stock's. Of {len(results)} types, "
-        f"**{counts['continuous']} run on the tuned CPU backend, and {sum(not r.right for r in results.values())} are "
+        f"**{counts['continuous']} run on the tuned CPU backend, {sum(r.fused >= WELL_FUSED for r in results.values())} "
+        f"have at least {WELL_FUSED:.0%} of their weights read by fused kernels, and {sum(not r.right for r in results.values())} are "
         f"wrong**; the largest difference is {worst:.0e} of the logits' standard deviation. hf_paged does not read "
         "this list: it [probes](routes.md#models) the model that you give it. `hf-paged check MODEL` shows the result."
     )
@@ -176,6 +184,7 @@ def render(results):
     ):
         lines += [f"## {title} ({counts[route]})", ""]
         if route == "continuous":
+            lines += ["The share of the weights that is fused stands beside a type if it is below 100%.", ""]
             lines += [textwrap.fill(", ".join(routes[route][""]), 120, break_on_hyphens=False), ""]
         else:
             rows = [f"| {reason} | {', '.join(names)} |" for reason, names in sorted(routes[route].items())]

@@ -78,7 +78,7 @@ class Setup:
 
 
 class SimulatedModel:
-    vocab_size, max_positions = sys.maxsize, None
+    vocab_size, max_positions, has_dropout = sys.maxsize, None, False
 
     def addresses(self) -> list[int]:
         return []

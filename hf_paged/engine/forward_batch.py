@@ -53,6 +53,10 @@ class Model(Protocol):
     def max_positions(self) -> int | None:
         """The size of a learned position table."""
 
+    @property
+    def has_dropout(self) -> bool:
+        """If so, each row draws its own, and shares no KV with a row that has the same tokens."""
+
     def addresses(self) -> list[int]:
         """Where its parameters lie now. It is the same list for as long as none has moved."""
 

@@ -44,7 +44,7 @@ class ForcedRows:
         """Append tokens to each row, and return the logits of the last `num_wanted` of them, if there are any."""
         lengths, handle = [len(sequence.tokens) for sequence in self.sequences], None
         try:
-            sources = self._append(tokens, num_wanted, publishes)
+            sources = self._append(tokens, num_wanted, publishes, forks=not batch_key.model.has_dropout)
             is_computed = [bool(new) and sources[row] == row for row, new in enumerate(tokens)]
             decoder = ForcedDecoder(list(compress(self.groups, is_computed)), lengths, self._if_lost)
             handle = self.engine.submit(Request(tokens, decoder, batch_key))
@@ -62,15 +62,15 @@ class ForcedRows:
         return [results[source] if wanted else None for source, wanted in zip(sources, num_wanted, strict=True)]
 
     @exclusive
-    def _append(self, tokens: list[list[int]], num_wanted: list[int], publishes: bool) -> list[int]:
-        """Return the row that each is computed as. A new row that repeats an earlier one is forked from that."""
+    def _append(self, tokens: list[list[int]], num_wanted: list[int], publishes: bool, forks: bool) -> list[int]:
+        """Return the row that each is computed as. With `forks`, a new row that repeats another is forked from that."""
         firsts: dict[tuple[int, ...], int] = {}
         sources = list(range(len(tokens)))
         for row, (group, new) in enumerate(zip(self.groups, tokens, strict=True)):
             (sequence,) = group.sequences
             if not sequence.tokens:
                 sequence.num_prompt_tokens = len(new)
-                sources[row] = firsts.setdefault((num_wanted[row], *new), row)
+                sources[row] = firsts.setdefault((num_wanted[row], *new), row) if forks else row
             sequence.tokens += new
             sequence.publishes &= publishes
             sequence.num_wanted = max(1, num_wanted[row])

@@ -81,7 +81,7 @@ class CpuBackend(Backend):
             parts=space.buffers[0],
             output=address(output),
             tasks_taken=space.tasks_taken,
-            seed=draw_seed(scoring),
+            seed=scoring.draw_seed(),
         )
         space.run(library.load(self.target, query.dtype).attend, addressof(attend_args))
         return output
@@ -279,10 +279,6 @@ def attention_scratch(pool: args.KVPool, schedule: AttentionTasks, group: int) -
 def scoring_fields(scoring: Scoring) -> dict[str, float]:
     softcap, window = scoring.softcap or 0.0, scoring.window or NO_WINDOW
     return {"scale": scoring.scale, "softcap": softcap, "window": window, "dropout": scoring.dropout}
-
-
-def draw_seed(scoring: Scoring) -> int:
-    return int(torch.randint(2**62, (), device="cpu")) if scoring.dropout else 0
 
 
 def _float32_sinks(scoring: Scoring, heads: int) -> Tensor | None:

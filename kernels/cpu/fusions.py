@@ -194,7 +194,7 @@ class _AttentionSymbols:
         key = id(batch), pool.kind, operation.spec, operation.scoring.window
         plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(operation, pool, batch))
         self._pools.append(pool)
-        self.symbols += addressof(pool.struct), *plan[2], backend.draw_seed(operation.scoring)
+        self.symbols += addressof(pool.struct), *plan[2], operation.scoring.draw_seed()
 
     def _plan(
         self, operation: Attention, pool: _DescribedPool, batch: Batch

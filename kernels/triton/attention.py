@@ -37,7 +37,7 @@ def _find_tile(
 
 # Triton compiles anew when an integer becomes 1 or a multiple of 16, or a pointer's alignment changes.
 @triton.jit(
-    do_not_specialize=["table_stride", "num_seqs", "num_tokens", "prefix_len", "short_len", "window"],
+    do_not_specialize=["table_stride", "num_seqs", "num_tokens", "prefix_len", "short_len", "window", "seed"],
     do_not_specialize_on_alignment=["log_sums", "addresses", "query_starts", "context_lens", "block_tables", "sinks"],
 )
 def attention_kernel(
@@ -58,9 +58,11 @@ def attention_kernel(
     prefix_len: tl.tensor,
     short_len: tl.tensor,
     scale: tl.tensor,
-    window: tl.tensor,  # this and the next two may be None, which removes their code
+    window: tl.tensor,  # this and the next four may be None, which removes their code
     softcap: tl.tensor,
     sinks: tl.tensor,
+    dropout: tl.tensor,
+    seed: tl.tensor,
     ALIGNED: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -171,6 +173,9 @@ def attention_kernel(
             weights = tl.exp2(scores - new_best[:, None])
             shrink = tl.exp2(best - new_best)
             total = total * shrink + tl.sum(weights, 1)
+            if dropout is not None:
+                draws = tl.rand(seed, ((tokens * HEADS + heads) << 32)[:, None] + places[None, :])
+                weights = tl.where(draws >= dropout, weights / (1.0 - dropout), 0.0)
             weighted = dot(rounded(weights, v.dtype), v, weighted * shrink[:, None])
             best = new_best
 

@@ -36,6 +36,7 @@ MIN_CAPABILITY = (8, 0)  # older GPUs have no bfloat16 and no asynchronous copie
 class TritonBackend(Backend):
     name = "triton"
     capturable = True
+    drops_out = True
 
     def __init__(self) -> None:
         self._tiles: dict[LayerSpec, Tiles] = {}  # for the layers whose first choice the device refused
@@ -201,6 +202,8 @@ def _run_pass(
         window=scoring.window or None,
         softcap=float(scoring.softcap) if scoring.softcap else None,
         sinks=None if plan.mode == "prefix" else scoring.sinks,  # a sink counts once
+        dropout=float(scoring.dropout) or None,
+        seed=scoring.draw_seed() or None,
         HEADS=heads,
         GROUP=heads // kv_heads,
         BLOCK_SIZE=batch.block_size,

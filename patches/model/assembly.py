@@ -22,12 +22,17 @@ from hf_paged.patches.program.compiler import Compiler, may_get_program
 from hf_paged.patches.program.graph import TOKENS
 from hf_paged.patches.sharding import is_sharded
 
+CALL_EVAL = "Call model.eval() to generate"
+
 
 def stock_layers(model: PreTrainedModel) -> list[Any]:
     return DynamicCache(config=model.config.get_text_config(decoder=True)).layers
 
 
-def assemble(model: PreTrainedModel, options: Options, audit: Audit) -> PackedModel:
+def assemble(model: PreTrainedModel, options: Options, audit: Audit, has_dropout: bool = False) -> PackedModel:
+    """Without `has_dropout`, that of the attention is left out."""
+    if has_dropout and is_sharded(model):
+        raise NotPageable("it is in train mode with dropout, which all its ranks must draw alike", CALL_EVAL)
     view = make_view(model, ATTENTION_NAME, copies=may_get_program)
     applies_softcap = compat.attention_name(model.config.get_text_config(decoder=True)) != "sdpa"
     input_ids = ordinary_tokens(model, 3)[None].to(input_device(model))
@@ -36,15 +41,13 @@ def assemble(model: PreTrainedModel, options: Options, audit: Audit) -> PackedMo
     selects = compat.selects_logits(model)
     is_spread = len({parameter.device for parameter in model.parameters() if not parameter.is_meta}) > 1
     last = {"logits_to_keep": [1] if is_spread else positions[0, 1:2]} if selects else {}
-    survey, before = Survey(applies_softcap), _random_state(model)
+    survey, before = Survey(applies_softcap, has_dropout), _random_state(model)
     output = audit.run(lambda: run_view(view, survey, input_ids, positions, use_cache=False, **last))
     if not survey.calls:
         raise NotPageable("it does not use Transformers' attention interface")
     # Only in train mode, since another thread's draws would look the same. The audit sees those of foreign code.
     if is_training(model) and not all(map(torch.equal, before, _random_state(model))):
-        raise NotPageable(
-            "its forward draws random numbers, as dropout does in train mode", "Call model.eval() to generate"
-        )
+        raise NotPageable("in train mode it draws random numbers other than by dropout", CALL_EVAL)
 
     def logits_at(cache_length: int) -> Tensor:
         arguments = {CACHE: _EmptyCache(cache_length), "use_cache": True, **last}
@@ -79,6 +82,7 @@ def assemble(model: PreTrainedModel, options: Options, audit: Audit) -> PackedMo
         max_positions,
         selects,
         is_spread,
+        has_dropout,
         type(output),
         compiler,
         Placement(walk(model)),
@@ -91,6 +95,10 @@ def _layer(survey: Survey, index: int, options: Options) -> Layer:
     scorings = [call.scoring for call in survey.calls if call.layer == index]
     softcap, sinks = any(s.softcap for s in scorings), any(s.sinks is not None for s in scorings)
     backend = select_backend(options.backend, spec, options.tokens_per_block, window, softcap=softcap, sinks=sinks)
+    if any(scoring.dropout for scoring in scorings) and not backend.drops_out:
+        raise NotPageable(
+            f"it is in train mode with attention dropout, which backend {backend.name!r} lacks", CALL_EVAL
+        )
     return Layer(spec, backend, attention_kind(window))
 
 

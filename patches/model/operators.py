@@ -148,7 +148,7 @@ def _is_attention(func: Any) -> bool:
 def _foreign_caller() -> FrameType | None:
     """The frame that asked for the operator under way, if it is foreign."""
     frame: FrameType | None = sys._getframe(2)
-    while frame is not None and str(frame.f_globals.get("__name__")).startswith(("torch.", __name__)):
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(("torch.", __package__)):
         frame = frame.f_back
     return frame if frame is not None and foreign.is_foreign_code(frame.f_code, frame.f_globals) else None
 

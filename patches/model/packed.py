@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
@@ -67,6 +67,7 @@ class PackedModel:
     max_positions: int | None
     selects_logits: bool  # whether `logits_to_keep` takes indices
     is_spread: bool  # over several devices
+    has_dropout: bool
     output_type: type
     compiler: Fuser | None
     placement: Placement
@@ -136,7 +137,7 @@ class PagedHandler:
 
         scoring = call.scoring
         if scoring.sinks is not None:  # a parameter, which may have been replaced
-            scoring = type(scoring)(scoring.scale, scoring.window, scoring.softcap, arguments["s_aux"].detach())
+            scoring = replace(scoring, sinks=arguments["s_aux"].detach())
         new = (by_token(key), by_token(value)) if call.writes else None
         return self.batch.attend(call.layer, by_token(query), new, scoring).to(attention_dtype(value))
 

@@ -27,6 +27,7 @@ from hf_paged.patches import compat
 from hf_paged.patches.compat import shallow_copy
 from hf_paged.patches.model.assembly import assemble, input_device, ordinary_tokens, stock_layers
 from hf_paged.patches.model.audit import Audit
+from hf_paged.patches.model.dropout import without_dropout
 from hf_paged.patches.model.inventory import Inventory
 from hf_paged.patches.model.operators import Lengths, Operators
 from hf_paged.patches.model.packed import ATTENTION_NAME, MaskUsedError, PackedModel, run_view
@@ -58,7 +59,7 @@ def probe(model: PreTrainedModel, options: Options, world: World, audit: Audit) 
 
 def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit) -> PackedModel:
     try:
-        with leaving_no_trace(model):
+        with leaving_no_trace(model), without_dropout(model) as dropout:
             _check_structure(model)
             packed = assemble(model, options, audit)
             in_view = set(audit.foreign)
@@ -69,7 +70,11 @@ def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit)
                     raise _bypassed(code)
             if world.any(audit.has_foreign_code):
                 _check_foreign_code(model, audit, inputs, packed)
-            _compare_fused(prompts, stock, packed, options, world)
+            is_fusion_right = _compare_fused(prompts, stock, packed, options, world)
+            if dropout.was_active:  # its programs are recorded at their first use, with the dropout in them
+                packed = assemble(model, options, audit, has_dropout=True)
+                if packed.compiler is not None and not is_fusion_right:
+                    packed.compiler.turn_off()
     except NotPageable:
         raise
     except MaskUsedError:
@@ -84,7 +89,7 @@ def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit)
 
 def behaviour(model: PreTrainedModel, inventory: Inventory) -> bytes:
     """A digest of the model's own logits for a few fixed tokens."""
-    with leaving_no_trace(model):
+    with leaving_no_trace(model), without_dropout(model):
         ids = ordinary_tokens(model, min(LENGTHS))[None].to(input_device(model))
         try:
             logits = _eager(model, inventory)(input_ids=ids, use_cache=False, return_dict=True).logits
@@ -103,7 +108,7 @@ class Batching(IntEnum):
 
 def try_batching(model: PreTrainedModel) -> Batching:
     """Compare a row alone with the same row beside another, and then with padding."""
-    with leaving_no_trace(model):
+    with leaving_no_trace(model), without_dropout(model):
         ids = ordinary_tokens(model, 2 * max(LENGTHS)).view(2, -1).to(input_device(model))
         view, mask, start = without_hooks(model), torch.ones_like(ids), max(LENGTHS) - min(LENGTHS)
         mask[1, :start] = 0
@@ -122,7 +127,7 @@ def _last_rows_agree(first: Any, second: Any, dtype: torch.dtype) -> bool:
     # A near tie may have made them choose different tokens, so a step counts only up to there.
     same = (first.sequences[-1, -NUM_STEPS:] == second.sequences[-1, -NUM_STEPS:]).cumprod(0)
     actual, expected = (torch.stack(output.logits[: 1 + int(same.sum())])[:, -1] for output in (first, second))
-    return float(_relative_error(actual, expected, dtype in TOLERANCE).max()) <= TOLERANCE.get(dtype, TOLERANCE_FP32)
+    return float(relative_error(actual, expected, dtype in TOLERANCE).max()) <= TOLERANCE.get(dtype, TOLERANCE_FP32)
 
 
 def _check_structure(model: PreTrainedModel) -> None:
@@ -209,17 +214,20 @@ class _EachTokenAlone:
         return own[0].transpose(0, 1).contiguous()
 
 
-def _compare_fused(prompts: list[list[int]], stock: Any, packed: PackedModel, options: Options, world: World) -> None:
-    """A program that is wrong costs the model its fusions, and not its route."""
-    if packed.compiler is None:
-        return _compare(prompts, stock, packed, options, world)
-    packed.compiler.fused_share(())
+def _compare_fused(prompts: list[list[int]], stock: Any, packed: PackedModel, options: Options, world: World) -> bool:
+    """Return whether the programs are right. One that is wrong costs the model its fusions, and not its route."""
+    if packed.compiler is not None:
+        packed.compiler.fused_share(())
     try:
         _compare(prompts, stock, packed, options, world)
     except NotPageable as refusal:
+        if packed.compiler is None:
+            raise
         packed.compiler.turn_off()
         _compare(prompts, stock, packed, options, world)
         logger.warning("hf_paged: the model runs unfused, since with fusions %s. Please report this", refusal.cause)
+        return False
+    return True
 
 
 def _compare(prompts: list[list[int]], stock: Any, packed: PackedModel, options: Options, world: World) -> None:
@@ -239,11 +247,11 @@ def _compare(prompts: list[list[int]], stock: Any, packed: PackedModel, options:
 
     actual = torch.cat([logits for step in ours for logits in step if logits is not None])
     tolerance = max(TOLERANCE.get(dtype, 0.0) for dtype in (actual.dtype, *(la.spec.dtype for la in packed.layers)))
-    errors = _relative_error(actual, torch.cat(stock.logits), half_precision=bool(tolerance))
+    errors = relative_error(actual, torch.cat(stock.logits), half_precision=bool(tolerance))
     error = float(errors.median() if tolerance else errors.max())
     tolerance = tolerance or TOLERANCE_FP32 * (1 if product_error(actual.device) < 1e-5 else 10)  # as under TF32
     assert echo is not None
-    if not float(_relative_error(echo[:1], actual[1:2])) <= tolerance / 3:
+    if not float(relative_error(echo[:1], actual[1:2])) <= tolerance / 3:
         raise NotPageable(
             "its logits depend on where a sequence lies in a packed batch", CHECK_WEIGHTS, rests_on_weights=True
         )
@@ -252,7 +260,7 @@ def _compare(prompts: list[list[int]], stock: Any, packed: PackedModel, options:
         raise NotPageable(cause, CHECK_WEIGHTS, rests_on_weights=True)
 
 
-def _relative_error(actual: Tensor, expected: Tensor, half_precision: bool = False) -> Tensor:
+def relative_error(actual: Tensor, expected: Tensor, half_precision: bool = False) -> Tensor:
     actual, expected = actual.cpu().double(), expected.cpu().double()
     banned = (expected < -1e4) & (actual < -1e4)  # some models rule tokens out with a huge negative logit
     actual, expected = actual.masked_fill(banned, 0.0), expected.masked_fill(banned, 0.0)

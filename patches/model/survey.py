@@ -1,6 +1,6 @@
 """Learns a model's attention from one short forward: shapes, windows, shared KV, and anything we cannot do."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ class Survey:
     """An attention handler that runs dense attention on one sequence, and records each call in order."""
 
     applies_softcap: bool
+    applies_dropout: bool  # in the calls that it records. Its own attention has none
     calls: list[AttentionCall] = field(default_factory=list)
     layers: list[tuple[LayerSpec, int | None]] = field(default_factory=list)  # each with its window
     limits: dict[int, str] = field(default_factory=dict)  # lengths past which we would differ from stock, and why
@@ -42,7 +43,7 @@ class Survey:
 
     def fresh(self) -> "Survey":
         """One for further forwards, that already knows these masks."""
-        return Survey(self.applies_softcap, _windows=self._windows)
+        return Survey(self.applies_softcap, self.applies_dropout, _windows=self._windows)
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
         if query.ndim != 4 or len(query) != 1 or not query.shape[2] == key.shape[2] == value.shape[2]:
@@ -59,14 +60,12 @@ class Survey:
             self.layers.append((spec, scoring.window))
             self._states.append((key, value))
         query, key, value = (states[0].transpose(0, 1).to(dtype).contiguous() for states in (query, key, value))
-        return dense_attention(query, key, value, scoring).contiguous()
+        return dense_attention(query, key, value, replace(scoring, dropout=0.0)).contiguous()
 
     def _scoring(self, query: Tensor, arguments: dict[str, Any]) -> Scoring:
         for name, value in arguments.items():
             if name not in HONOURED | PASSED_THROUGH and value is not None and value is not False:
                 raise NotPageable(f"its attention takes the argument {name!r}")
-        if arguments["dropout"]:
-            raise NotPageable("it is in train mode with attention dropout", "Call model.eval() to generate")
         if not isinstance(arguments["attention_mask"], MaskRule):
             raise NotPageable("it builds its own attention mask")
         rule = arguments["attention_mask"]
@@ -77,7 +76,8 @@ class Survey:
             self.limits[declared] = "its mask and its attention disagree about the sliding window"
         scale = query.shape[3] ** -0.5 if arguments["scaling"] is None else float(arguments["scaling"])
         softcap = arguments.get("softcap") if self.applies_softcap else None
-        return Scoring(scale, window, softcap, arguments.get("s_aux"))
+        dropout = float(arguments["dropout"] or 0.0) if self.applies_dropout else 0.0
+        return Scoring(scale, window, softcap, arguments.get("s_aux"), dropout)
 
     def _window(self, rule: MaskRule, device: torch.device) -> int | None:
         """Tell a causal, a sliding and a chunked mask apart, by asking about places near and far."""

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import hf_paged
 from hf_paged.engine import model_runner
 from hf_paged.kernels import selection
-from hf_paged.kernels.cpu.fusions import CpuFusions
+from hf_paged.kernels.cpu import table
 from hf_paged.kernels.reference import ReferenceBackend
 from tests import changing, differential
 from tests.support import ties
@@ -156,7 +156,7 @@ def test_a_backend_that_fails_its_self_check_steps_aside(monkeypatch):
 
 
 def test_fusions_that_fail_their_self_check_are_left_out(monkeypatch):
-    monkeypatch.setattr(CpuFusions, "decoder_block", lambda self, x, *rest: x)
+    monkeypatch.setitem(table.FUNCTIONS, "silu", table.FUNCTIONS["tanh"])
     selection.select_fusions.cache_clear()
     try:
         with pytest.warns(RuntimeWarning, match="self-check"):

@@ -1,7 +1,6 @@
 """Each argument and each kind of model gets stock's result, on the route that it should."""
 
 import copy
-import functools
 import logging
 
 import pytest
@@ -12,7 +11,7 @@ from transformers import DynamicCache, GenerationConfig
 
 import hf_paged
 from hf_paged.patches.compat import LOOPS
-from hf_paged.patches.model.probe import _relative_error
+from hf_paged.patches.model.probe import relative_error
 from hf_paged.patches.route import KNOWN_FIELDS
 from tests import sweep
 from tests.differential import Recorder
@@ -23,7 +22,6 @@ from tests.support.models import (
     batch,
     byte_tokenizer,
     check,
-    fused_modules,
     padded,
     pair,
     prompts,
@@ -227,7 +225,6 @@ def test_train_mode():
     assert_route(paged, "continuous" if keeps_cache else "cache")
     assert paged.training and paged.is_gradient_checkpointing
     check(*pair(tiny().train()), "continuous", **batch(9, 4))
-    check(*pair(tiny("gpt2").train()), "cache", **batch(9, 4))  # with the very same dropout
 
 
 def test_the_same_text_with_two_images():
@@ -279,82 +276,12 @@ def test_an_unknown_attention_argument_lowers_the_route():
     assert "novelty" in hf_paged.stats(paged).reason
 
 
-def has_shortcut(model):
-    return model._hf_paged.runtime.prepare().packed.shortcut is not None
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gemma"])
-def test_families_get_the_fused_block(family):
-    stock, paged = pair(tiny(family))
-    assert any(name.endswith("DecoderLayer") for name in fused_modules(paged))
-    assert has_shortcut(paged)
-    assert not any("forward" in vars(module) for module in list(paged.modules())[1:])
-    check(stock, paged, "lockstep", **batch(9, 4), **AS_DICT, output_logits=True)
-
-
-def test_blocks_whose_outputs_the_model_reads_are_not_run_as_one():
-    class Tapped(torch.nn.Module):
-        def __init__(self, layers):
-            super().__init__()
-            self.layers = layers
-
-        def forward(self, x, **arguments):
-            first = self.layers[0](x, **arguments)
-            return self.layers[1](first, **arguments) + first
-
-    model = tiny()
-    model.model.layers = torch.nn.ModuleList([Tapped(model.model.layers)])
-    stock, paged = pair(model)
-    assert "LlamaDecoderLayer" in fused_modules(paged)
-    check(stock, paged, **batch(9, 4))
-
-
-@pytest.mark.parametrize("change", ["nothing", "logits", "logits in place", "embeddings", "positions"])
-def test_a_forward_of_the_users_own_is_never_skipped(change):
-    """None of these changes shows on the probe's short input."""
-
-    class Decoder(transformers.LlamaModel):
-        def forward(self, input_ids=None, position_ids=None, inputs_embeds=None, **arguments):
-            x = self.embed_tokens(input_ids)
-            return super().forward(
-                inputs_embeds=x.clamp(max=1e4) if change == "embeddings" else x,
-                position_ids=position_ids.clamp(max=15) if change == "positions" else position_ids,
-                **arguments,
-            )
-
-    class Model(transformers.LlamaForCausalLM):
-        @functools.wraps(transformers.LlamaForCausalLM.forward)
-        def forward(self, **arguments):
-            output = super().forward(**arguments)
-            if change.startswith("logits"):
-                output.logits = output.logits.clamp(max=1e4) if change == "logits" else output.logits.clamp_(max=1e4)
-            return output
-
-    model = tiny()
-    model.__class__, model.model.__class__ = Model, Decoder
-    stock, paged = pair(model)
-    assert "LlamaDecoderLayer" in fused_modules(paged)
-    assert not has_shortcut(paged)
-    check(stock, paged, **batch(19, 4))
-
-
 def test_logits_far_from_zero_do_not_cost_a_model_its_route_in_half_precision():
     spread = torch.randn(2, 500, generator=torch.Generator().manual_seed(0))
     far = spread - 50
-    assert _relative_error(far * 1.01, far, half_precision=True).max() < 0.02 < _relative_error(far * 1.01, far).min()
-    assert _relative_error(far + spread.flip(0) / 2, far, half_precision=True).min() > 0.4
-    assert _relative_error(spread + 0.5, spread, half_precision=True).min() > 0.4
-
-
-def test_a_clamp_that_no_probe_reaches_prevents_fusion():
-    class Clamped(transformers.models.llama.modeling_llama.LlamaMLP):
-        def forward(self, x):
-            return super().forward(x).clamp(max=1e4)
-
-    model = tiny()
-    for layer in model.model.layers:
-        layer.mlp.__class__ = Clamped
-    assert fused_modules(hf_paged.enable(model)) == {"Linear", "LlamaRMSNorm"}
+    assert relative_error(far * 1.01, far, half_precision=True).max() < 0.02 < relative_error(far * 1.01, far).min()
+    assert relative_error(far + spread.flip(0) / 2, far, half_precision=True).min() > 0.4
+    assert relative_error(spread + 0.5, spread, half_precision=True).min() > 0.4
 
 
 ON_KERNELS = """mixtral qwen2_moe qwen3_moe gemma3_text gemma3n_text gemma4_text phi phi3 gpt_neox opt olmo olmo2
@@ -376,3 +303,4 @@ def test_model_types(kind, route):
     result = sweep.examine(kind)
     assert (result.route, result.backend) == (route, "cpu" if route == "continuous" else None), result.reason
     assert result.right
+    assert result.fused >= (sweep.WELL_FUSED if route == "continuous" else 0)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_paged.kernels.conformance import check_backend, check_copy, check_fusions, make_problem, product_error
-from hf_paged.kernels.fused import Fusions
+from hf_paged.kernels.fused import Fusions, Norm
 from hf_paged.kernels.interface import LayerSpec, Scoring
 from hf_paged.kernels.reference import ReferenceBackend
 from hf_paged.kernels.selection import load_backend
@@ -34,11 +34,12 @@ class Inexact(ReferenceBackend):
 
 class Skewed(Fusions):
     def __init__(self, factor: float) -> None:
-        super().__init__(ReferenceBackend())
+        super().__init__(ReferenceBackend(), torch.float32)
         self.factor = factor
 
-    def decoder_block(self, *arguments: Any) -> Tensor:
-        return super().decoder_block(*arguments) * self.factor
+    def form(self, operation: Any, device: torch.device) -> Any:
+        form = super().form(operation, device)
+        return lambda *arguments: form(*arguments) * (self.factor if isinstance(operation, Norm) else 1)
 
 
 def test_the_product_error_follows_the_present_settings() -> None:
@@ -69,7 +70,7 @@ def test_the_default_device_is_never_used() -> None:
     with torch.device("meta"):
         check_backend(ReferenceBackend(), SPEC, 16, LENGTHS, Scoring(0.2, sinks=torch.ones(4, device=CPU)), shared=32)
         check_copy(ReferenceBackend(), SPEC, 16)
-        check_fusions(Fusions(ReferenceBackend()), SPEC, 16)
+        check_fusions(Fusions(ReferenceBackend(), torch.float32), SPEC, 16)
         assert product_error(CPU) < 1e-6
 
 

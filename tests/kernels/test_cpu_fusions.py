@@ -1,125 +1,145 @@
 """The CPU fusions against their plain forms, which are computed in float64."""
 
-from pathlib import Path
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
-from torch import Tensor
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from hf_paged.kernels.conformance import make_problem
 from hf_paged.kernels.cpu import tuning
 from hf_paged.kernels.cpu.backend import CpuBackend
-from hf_paged.kernels.cpu.fusions import CpuFusions, torch_linear
-from hf_paged.kernels.fused import Activation, GatedMLP, Linear
-from tests.kernels.cpu_support import PLAIN, Maker, assert_close, check_block, check_linear, exact, native, spec_for
-
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("transposed", "threads"), [(False, 1), (True, 1), (False, 2), (True, 2)])
-def test_linear(dtype: torch.dtype, transposed: bool, threads: int, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr("hf_paged.kernels.cpu.fusions.num_threads", lambda: threads)
-    check_linear(native(), dtype, transposed)
+from hf_paged.kernels.cpu.fusions import CpuFusions
+from hf_paged.kernels.fused import FUNCTIONS, MismatchError
+from tests.kernels import operations
+from tests.kernels.cpu_support import check_linear, native, spec_for
+from tests.kernels.operations import DTYPES, PLAIN, Maker, assert_close, check, check_blocks, some, term, whole
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("weight_offset", [False, True])
-def test_rms_norm(dtype: torch.dtype, weight_offset: bool) -> None:
-    make = Maker(dtype)
-    for rows, size in [(1, 3), (5, 20), (70, 576)]:
-        x, norm = make.normal(rows, size, scale=30), make.norm(size, weight_offset)
-        assert_close(native().rms_norm(x, norm), PLAIN.rms_norm(exact(x), exact(norm)), dtype)
+@pytest.fixture(params=[1, 2], ids="{} threads".format)
+def threads(request, monkeypatch):
+    monkeypatch.setattr("hf_paged.kernels.cpu.fusions.num_threads", lambda: request.param)
+    monkeypatch.setattr("hf_paged.kernels.cpu.fusions.MIN_PARALLEL_WORK", 0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
-def test_gated_mlp(dtype: torch.dtype, activation: Activation) -> None:
-    make = Maker(dtype)
-    for rows, size, hidden in [(1, 64, 128), (7, 10, 37), (200, 48, 700)]:
-        x, mlp = make.normal(rows, size), make.mlp(size, hidden, activation, bias=rows > 1)
-        assert_close(native().gated_mlp(x, mlp), PLAIN.gated_mlp(exact(x), exact(mlp)), dtype)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_linear(dtype, transposed, threads):
+    check_linear(native(dtype), transposed)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
-def test_activations_hold_over_a_wide_range(activation: Activation) -> None:
-    one = Linear(torch.ones(1, 1), None)
-    mlp = GatedMLP(one, Linear(torch.zeros(1, 1), torch.ones(1)), one, activation)
-    x = torch.cat([torch.linspace(-120, 120, 2001), torch.tensor([-1e9, 1e9, torch.nan])])[:, None]
-    assert_close(native().gated_mlp(x, mlp), PLAIN.gated_mlp(exact(x), exact(mlp)), torch.float32, slack=0.05)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_experts(dtype, transposed, threads):
+    for count in (1, 7, 40, 300):  # the last gives an expert more than one block of rows
+        for sizes in ((40, 72), (128, 64), (5, 3)):
+            check(
+                native(dtype),
+                count,
+                partial(operations.both_projections_of_experts, transposed=transposed, sizes=sizes),
+            )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("build", [operations.every_norm, operations.every_combination])
+def test_norms_and_combinations(dtype, build, threads):
+    for count in (1, 5):
+        check(native(dtype), count, build)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_activations_hold_over_a_wide_range(function):
+    check(native(), 1, partial(operations.every_function, function=function), slack=0.05)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("extras", [False, True])
 @pytest.mark.parametrize("lengths", [[(1, 900)], [(1, 20), (150, 170), (1, 1), (9, 9)]])
 @pytest.mark.parametrize(("heads", "size", "hidden"), [((6, 2, 64), 96, 160), ((2, 2, 6), 20, 11)])
-def test_decoder_block(
-    dtype: torch.dtype, extras: bool, lengths: list[tuple[int, int]], heads: tuple[int, ...], size: int, hidden: int
-) -> None:
-    check_block(native(), spec_for(*heads, dtype), size, hidden, lengths, extras)
+def test_decoder_blocks(dtype, extras, lengths, heads, size, hidden, threads):
+    check_blocks(native(dtype), spec_for(*heads, dtype), size, hidden, lengths, extras)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(seed=st.integers(0, 2**32), count=st.sampled_from([1, 2, 13, 50]))
+def test_any_table_keeps_its_buffers_and_threads_apart(seed, count):
+    """Buffers are used again, barriers are left out and sums become epilogues, all by who reads what."""
+
+    def build(make):
+        rng = np.random.default_rng(seed)
+        made = [make.rows(96), make.rows(96)]
+        for kind in rng.integers(0, 7, 14):
+            x, y, z = (made[-index] for index in rng.integers(1, min(5, len(made)) + 1, 3))
+            if kind < 3:
+                made.append(make.linear(x, 96, bias=kind == 0, transposed=kind == 1))
+            elif kind == 3:
+                made.append(make.norm(x))
+            elif kind == 4:
+                made.append(make.combine(term(whole(x), scale=0.5), term(whole(y))))
+            elif kind == 5:
+                made.append(make.combine(term(whole(x, "tanh"), whole(y)), term(whole(z))))
+            else:
+                made.append(make.combine(term(some(x, np.arange(96)[::-1]))))
+        return list(dict.fromkeys([made[-1], made[rng.integers(2, len(made))]]))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hf_paged.kernels.cpu.fusions.num_threads", lambda: 2)
+        check(native(), count, build, slack=10)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_outputs_round_as_torch_does(dtype: torch.dtype) -> None:
+def test_outputs_round_as_torch_does(dtype):
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]
     x = x[~(x.abs() < 1e-30)][:, None]  # NaN and infinities stay
-    layer = Linear(torch.full((1, 1), 1.5, dtype=dtype), None)
-    torch.testing.assert_close(native().linear(x, layer), (x.float() * 1.5).to(dtype), atol=0, rtol=0, equal_nan=True)
+    actual = native(dtype).product(tuning.linear_of(torch.full((1, 1), 1.5, dtype=dtype)), 1)(x)
+    torch.testing.assert_close(actual, (x.float() * 1.5).to(dtype), atol=0, rtol=0, equal_nan=True)
 
 
-def test_weights_are_read_in_place() -> None:
-    make, fusions, spec = Maker(torch.float32), native(), spec_for(2, 1, 8, torch.float32)
-    block, problem = make.block(16, 32, spec), make_problem(fusions.backend, spec, 16, [(3, 3)])
-    x, angles = make.normal(3, 16), make.normal(3, 8)
-    arguments = x, block, angles.cos(), angles.sin(), problem.kv, problem.batch
-    assert not torch.equal(fusions.decoder_block(*arguments), x)
-    block.output.weight.zero_()
-    block.mlp.down.weight.zero_()
-    assert torch.equal(fusions.decoder_block(*arguments), x)
+def test_weights_are_read_in_place():
+    make = Maker(torch.float32, 3)
+    run, step = make.compile(native(), make.linear(make.rows(16), 8)), operations.step_on([], None)
+    assert run(step)[0].all()
+    make.weights[0].zero_()
+    assert not run(step)[0].any()
 
 
-def test_what_the_kernels_cannot_read_takes_the_plain_form() -> None:
-    make, fusions = Maker(torch.float32), native()
-    x, layer = make.normal(3, 16), make.linear(16, 8)
-    strided = Linear(make.normal(8, 32)[:, ::2], None)
-    for inputs, weights in [(x, strided), (make.normal(16, 3).T, layer), (x[None], layer), (exact(x), exact(layer))]:
-        assert torch.equal(fusions.linear(inputs, weights), PLAIN.linear(inputs, weights))
-    with pytest.raises(RuntimeError, match="shapes"):
-        fusions.linear(make.normal(3, 15), layer)
+@pytest.mark.parametrize("change", [lambda t: t.T.contiguous().T, lambda t: t[:, :-1], lambda t: t.to("meta")])
+def test_what_the_kernels_cannot_read_is_a_mismatch(change):
+    make = Maker(torch.float32, 3)
+    run = make.compile(native(), make.linear(make.rows(16), 8))
+    make.operations[0].weight.table["weight"] = change(make.weights[0])
+    with pytest.raises(MismatchError, match="the weight"):
+        run()
 
 
-def test_defaults_and_autocast_have_no_effect() -> None:
-    make, fusions = Maker(torch.float32), CpuFusions(CpuBackend())
-    x, layer = make.normal(8, 512), make.linear(512, 256)
-    with torch.device("meta"), torch.autocast("cpu"):
-        actual = fusions.linear(x, layer)
-    assert_close(actual, PLAIN.linear(exact(x), exact(layer)), torch.float32)
+def test_the_default_device_has_no_effect():
+    make, exact = Maker(torch.float32, 8), Maker(torch.float32, 8, is_exact=True)
+    run = make.compile(CpuFusions(CpuBackend(), torch.float32), make.linear(make.rows(512), 256))
+    with torch.device("meta"):
+        (actual,) = run()
+    assert_close(actual, exact.compile(PLAIN, exact.linear(exact.rows(512), 256))()[0], torch.float32)
 
 
-def test_a_timed_choice_is_remembered_and_followed(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
+def test_a_timed_choice_is_remembered_and_followed(monkeypatch, tmp_path):
     spec = spec_for(2, 1, 8, torch.float32)
-    check_block(native(), spec, 16, 32, [(20, 20)], False)  # loads the kernels before the cache moves
-    timings = []
+    check_blocks(native(), spec, 16, 32, [(20, 20)], False)  # loads the kernels before the cache moves
+    timings, products, linear = [], [], torch.nn.functional.linear
     monkeypatch.setenv("HF_PAGED_CACHE", str(tmp_path))
     monkeypatch.setattr("hf_paged.kernels.cpu.fusions.MIN_TIMED_WEIGHT", 0)
     monkeypatch.setattr(tuning, "race", lambda *args: timings.append(args) or b"torch")
-    monkeypatch.setattr(CpuFusions, "_prepare_launch", None)
-    monkeypatch.setattr(CpuFusions, "_native_linear", None)
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda x, *rest: products.append(x.dtype) or linear(x, *rest))
     for _ in range(2):
-        check_block(CpuFusions(CpuBackend()), spec, 16, 16, [(20, 20)], False)
+        check_blocks(CpuFusions(CpuBackend(), torch.float32), spec, 16, 16, [(20, 20)], False)
     assert len(timings) == 1
+    assert products.count(torch.float32) == 2 * 2 * 7
 
 
 @pytest.mark.parametrize(
     ("parallel", "serial", "theirs", "winner"),
     [(1, 2, 9, b"native"), (1, 2, 0.9, b"native"), (1, 2, 0.3, b"torch"), (6, 2, 3, None)],
 )
-def test_a_race_on_a_busy_machine_has_no_winner(
-    monkeypatch: pytest.MonkeyPatch, parallel: float, serial: float, theirs: float, winner: bytes | None
-) -> None:
-    def seconds(function: object, x: Tensor, layer: Linear, threads: int | None = None) -> float:
-        return {2: parallel, 1: serial, None: theirs}[threads]
-
-    monkeypatch.setattr(tuning, "_seconds", seconds)
+def test_a_race_on_a_busy_machine_has_no_winner(monkeypatch, parallel, serial, theirs, winner):
+    monkeypatch.setattr(tuning, "_seconds", lambda function, *_: {2: parallel, 1: serial, torch.mm: theirs}[function])
     monkeypatch.setattr(tuning.launch, "num_threads", lambda: 2)
-    assert tuning.race(torch.ones(8, 8), 16, native()._native_linear, torch_linear) == winner
+    assert tuning.race(tuning.linear_of(torch.ones(8, 8)), 16, lambda linear, threads: threads) == winner

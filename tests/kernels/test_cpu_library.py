@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,8 @@ from hf_paged.kernels.cpu.backend import CpuBackend
 from hf_paged.kernels.cpu.toolchain import cache, library
 from hf_paged.kernels.cpu.toolchain.library import Target
 from hf_paged.kernels.interface import Scoring
-from tests.kernels.cpu_support import MIXED, Maker, check_block, check_linear, native, spec_for
+from tests.kernels.cpu_support import MIXED, check_linear, native, spec_for
+from tests.kernels.operations import Maker, both_projections_of_experts, check, check_blocks, every_combination
 
 HOST = library.host()
 RUNNABLE = {
@@ -51,36 +53,34 @@ def test_other_vector_units(name: str) -> None:
         for block_size in (2, 16, 64):
             check_backend(backend, spec_for(*heads, dtype), block_size, MIXED, Scoring(0.2, 300, 6.0))
         for size, hidden in [(80, 200), (128, 288)]:
-            check_block(native(backend), spec_for(*heads, dtype), size, hidden, MIXED, extras=True)
+            check_blocks(native(dtype, backend), spec_for(*heads, dtype), size, hidden, MIXED, extras=True)
     for transposed in (False, True):
-        check_linear(native(backend), dtype, transposed)
+        check_linear(native(dtype, backend), transposed)
+        check(native(dtype, backend), 40, partial(both_projections_of_experts, transposed=transposed, sizes=(128, 64)))
+    check(native(dtype, backend), 3, every_combination)
 
 
 @pytest.mark.parametrize("name", FOREIGN)
 def test_other_machines_compile_without_runtime_helpers(objects: dict[str, bytes], name: str) -> None:
     assert objects[name].startswith(b"\x7fELF")
-    assert b"hf_paged_decoder_block" in objects[name]
+    assert b"hf_paged_run_table" in objects[name]
     assert not any(helper in objects[name] for helper in (b"__trunc", b"__extend", b"__gnu_", b"__aarch64_"))
 
 
 @pytest.mark.usefixtures("objects")
 def test_pairs_are_used_only_if_chosen_and_chosen_only_if_faster_and_right(monkeypatch: pytest.MonkeyPatch) -> None:
-    make, fusions = Maker(torch.bfloat16), native(CpuBackend(RUNNABLE["16 lanes"][0]))
-    x, mlp = make.normal(40, 128), make.mlp(128, 256)
-    paired = fusions.gated_mlp(x, mlp)
+    make, fusions = Maker(torch.bfloat16, 40), native(torch.bfloat16, CpuBackend(RUNNABLE["16 lanes"][0]))
+    run = make.compile(fusions, make.gated_mlp(make.rows(128), 256))
+    (paired,) = run()
     fusions.prefers_pairs = lambda *args: False
-    assert not torch.equal(fusions.gated_mlp(x, mlp), paired)  # pairs round the hidden layer
+    assert not torch.equal(run()[0], paired)  # pairs round the hidden layer
 
-    def wrong(x, layer, threads, pairs):
-        return fusions._native_linear(x.roll(1, 1) if pairs else x, layer, threads, pairs)
+    def marked(linear, threads, pairs, shift=0):
+        return lambda x, pairs=pairs: fusions.product(linear, threads, pairs)(x.roll(shift * pairs, 1))
 
-    for seconds, product, winner in [
-        (0.5, fusions._native_linear, b"pairs"),
-        (1, fusions._native_linear, b"wide"),
-        (0.5, wrong, b"wide"),
-    ]:
-        monkeypatch.setattr(tuning, "_seconds", lambda call, seconds=seconds: seconds if call.args[-1] else 1)
-        assert tuning.race_pairs(product) == winner
+    for seconds, shift, winner in [(0.5, 0, b"pairs"), (1, 0, b"wide"), (0.5, 1, b"wide")]:
+        monkeypatch.setattr(tuning, "_seconds", lambda call, own=seconds: own if call.func.__defaults__[0] else 1)
+        assert tuning.race_pairs(partial(marked, shift=shift)) == winner
 
 
 @pytest.mark.skipif(not shutil.which("objdump") or not HOST.triple.startswith("x86_64"), reason="needs x86's objdump")

@@ -16,16 +16,24 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import hf_paged
 from hf_paged.kernels.conformance import make_problem
 from hf_paged.kernels.cpu import launch, tuning
-from hf_paged.kernels.cpu.fusions import torch_linear
 from hf_paged.kernels.cpu.toolchain import library
-from hf_paged.kernels.fused import Linear
+from hf_paged.kernels.fused import Linear, MismatchError
 from hf_paged.kernels.interface import LayerKV, Scoring
 from tests.kernels.children import in_child
-from tests.kernels.cpu_support import Maker, native, spec_for
+from tests.kernels.cpu_support import native, spec_for
+from tests.kernels.operations import Maker, step_on
 from tests.support.models import assert_route, tiny
 
-ENTRY_POINTS = ["write", "attend", "linear", "transposed", "rms_norm", "gated_mlp", "decoder_block", "decoder_blocks"]
 SPEC = spec_for(2, 1, 8, torch.float32)
+STRETCHES = {
+    "linear": lambda make: make.linear(make.rows(16), 8, bias=True),
+    "transposed": lambda make: make.linear(make.rows(16), 8, bias=True, transposed=True),
+    "experts": lambda make: make.experts(make.rows(16), make.given(torch.ones(3, 2, dtype=int)), 3, 16, 8, bias=True),
+    "norm": lambda make: make.norm(make.rows(16), is_centered=True),
+    "gated_mlp": lambda make: make.gated_mlp(make.rows(16), 32, bias=True),
+    "blocks": lambda make: make.blocks(16, 32, SPEC, extras=True),
+}
+ENTRY_POINTS = ["write", "attend", *STRETCHES]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -37,23 +45,21 @@ class Call:
     """One entry point, and arguments in which each tensor has a storage of its own."""
 
     def __init__(self, name: str) -> None:
-        make, self.fusions = Maker(torch.float32), native()
+        make, self.fusions = Maker(torch.float32, 3), native()
         backend = self.fusions.backend
         problem = make_problem(backend, SPEC, 16, [(3, 20)])
         backend.write(problem.kv, problem.key, problem.value, problem.batch)
-        kvs = [LayerKV(*(pool.nan_to_num() for pool in problem.kv)) for _ in range(2)]
-        blocks = [make.block(16, 32, SPEC, extras=True) for _ in range(2)]
-        x, cos, sin, batch = make.normal(3, 16), make.normal(3, 8), make.normal(3, 8), problem.batch
-        self.function, *self.arguments = {
-            "write": (backend.write, kvs[0], problem.key, problem.value, batch),
-            "attend": (backend.attend, problem.query, kvs[0], batch, Scoring(0.3, sinks=make.normal(2))),
-            "linear": (self.fusions.linear, x, make.linear(16, 8, bias=True)),
-            "transposed": (self.fusions.linear, x, make.linear(16, 8, bias=True, transposed=True)),
-            "rms_norm": (self.fusions.rms_norm, x, make.norm(16)),
-            "gated_mlp": (self.fusions.gated_mlp, x, make.mlp(16, 32, bias=True)),
-            "decoder_block": (self.fusions.decoder_block, x, blocks[0], cos, sin, kvs[0], batch),
-            "decoder_blocks": (self.fusions.decoder_blocks, x, blocks, cos, sin, kvs, batch),
-        }[name]
+        self.kvs = kvs = [LayerKV(*(pool.nan_to_num() for pool in problem.kv)) for _ in range(2)]
+        self.batch, self.step = problem.batch, step_on(kvs, problem.batch)
+        if name == "write":
+            self.function, *self.arguments = backend.write, kvs[0], problem.key, problem.value, self.batch
+        elif name == "attend":
+            scoring = Scoring(0.3, sinks=make.normal(2))
+            self.function, *self.arguments = backend.attend, problem.query, kvs[0], self.batch, scoring
+        else:
+            run = make.compile(self.fusions, STRETCHES[name](make))
+            self.function = lambda *_: run(self.step)[0]
+            self.arguments = [list(make.inputs.values()), make.weights, kvs if name == "blocks" else []]
         self.tensors = list(floats_in(self.arguments))
         for tensor in self.tensors:
             tensor.data = tensor.clone()
@@ -132,7 +138,7 @@ def test_storage_that_is_replaced_during_a_launch_lives_to_its_end(name: str) ->
         assert name == "write" or torch.equal(actual, expected)
 
 
-@pytest.mark.parametrize("name", ["attend", "linear", "transposed", "rms_norm", "gated_mlp"])
+@pytest.mark.parametrize("name", ["attend", "linear", "transposed", "norm", "gated_mlp"])
 @in_child
 def test_tensors_pruned_between_any_two_lines_give_the_old_result_or_an_error(name: str) -> None:
     expected, unchanged = Call(name)(), 0
@@ -145,7 +151,7 @@ def test_tensors_pruned_between_any_two_lines_give_the_old_result_or_an_error(na
 
         try:
             reached, actual = at_line(line, prune, call)
-        except (RuntimeError, ValueError):
+        except (RuntimeError, ValueError, MismatchError):
             continue
         if not reached:
             break
@@ -172,11 +178,10 @@ def test_a_storage_that_was_freed_or_cut_raises_and_works_once_refilled(name: st
         assert torch.equal(call(), expected)
 
 
-@pytest.mark.parametrize("name", ["decoder_block", "decoder_blocks"])
 @pytest.mark.parametrize("move", ["share_memory_", "resize_"])
 @in_child
-def test_a_storage_that_moved_in_place_is_followed(name: str, move: str) -> None:
-    call, unmoved = Call(name), Call(name)
+def test_a_storage_that_moved_in_place_is_followed(move: str) -> None:
+    call, unmoved = Call("blocks"), Call("blocks")
     call()
     unmoved()
     for tensor, twin in zip(call.tensors, unmoved.tensors, strict=True):
@@ -191,22 +196,22 @@ def test_a_storage_that_moved_in_place_is_followed(name: str, move: str) -> None
         assert torch.equal(call(), unmoved())
 
 
-def test_replaced_weights_and_pools_are_freed_with_their_blocks() -> None:
-    call = Call("decoder_blocks")
+def test_replaced_weights_and_pools_are_freed_with_the_scratch() -> None:
+    call = Call("blocks")
     call()
     storages = [watch(tensor) for tensor in call.tensors]
     for tensor in call.tensors:
         REPLACEMENTS["data"](tensor)
     assert not all(storage.expired() for storage in storages)
-    call.arguments[1].clear()
-    call.arguments[4].clear()
+    call.step.scratch.clear()
+    call.kvs.clear()
     assert all(storage.expired() for storage in storages)
 
 
 @in_child
 def test_a_step_keeps_its_own_plan() -> None:
-    call = Call("decoder_blocks")
-    expected, batch = call(), call.arguments[-1]
+    call = Call("blocks")
+    expected, batch = call(), call.batch
     batch.slots.fill_(2**30)
     batch.block_tables.fill_(2**30)
     for key in [key for key in batch.plans if key[0] != "cpu step"]:
@@ -216,7 +221,7 @@ def test_a_step_keeps_its_own_plan() -> None:
     assert litter and torch.equal(call(), expected)
 
 
-@pytest.mark.parametrize("name", ["write", "attend", "linear", "rms_norm", "gated_mlp", "decoder_blocks"])
+@pytest.mark.parametrize("name", ["write", "attend", "linear", "norm", "gated_mlp", "blocks"])
 @in_child
 def test_a_call_works_after_an_interrupt_at_any_line(name: str) -> None:
     def interrupt() -> None:
@@ -225,10 +230,9 @@ def test_a_call_works_after_an_interrupt_at_any_line(name: str) -> None:
     call = Call(name)
     expected = call()
     for line in itertools.count():
-        call.fusions.blocks.clear()
+        call.step.scratch.clear()
         call.fusions.pools.clear()
-        for argument in call.arguments:
-            getattr(argument, "plans", {}).clear()
+        call.batch.plans.clear()
         reached, _ = at_line(line, interrupt, call)
         assert torch.equal(call(), expected)
         if not reached:
@@ -238,21 +242,21 @@ def test_a_call_works_after_an_interrupt_at_any_line(name: str) -> None:
 
 @in_child
 def test_the_tuner_times_a_weight_as_it_was() -> None:
-    weight, product = torch.ones(64, 32), native()._native_linear
+    weight, product = torch.ones(64, 32), native().product
     storage = watch(weight)
 
-    def prune_and_multiply(x: Tensor, layer: Linear, threads: int) -> Tensor:
+    def prune_and_multiply(linear: Linear, threads: int) -> Callable[[Tensor], Tensor]:
         weight.data = torch.ones(1, 1)
-        assert not storage.expired() and product(x, layer, threads).eq(32).all()
-        return x
+        assert not storage.expired() and product(linear, threads)(torch.ones(2, 32)).eq(32).all()
+        return product(linear, threads)
 
-    assert tuning.race(weight, 16, prune_and_multiply, torch_linear) in (b"native", b"torch")
+    assert tuning.race(tuning.linear_of(weight), 16, prune_and_multiply) in (b"native", b"torch")
     weight.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="freed or cut"):
-        tuning.race(weight, 16, product, torch_linear)
+        tuning.race(tuning.linear_of(weight), 16, product)
 
 
-@pytest.mark.parametrize("name", ["write", "attend", "decoder_block", "decoder_blocks"])
+@pytest.mark.parametrize("name", ["write", "attend", "blocks"])
 @in_child
 def test_a_pool_whose_blocks_are_not_contiguous_is_refused(name: str) -> None:
     call = Call(name)
@@ -264,7 +268,7 @@ def test_a_pool_whose_blocks_are_not_contiguous_is_refused(name: str) -> None:
 
 
 @in_child
-def test_tensors_without_plain_memory_go_to_torch() -> None:
+def test_tensors_without_plain_memory_are_a_mismatch() -> None:
     class Wrapper(Tensor):
         @classmethod
         def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Tensor:
@@ -274,8 +278,10 @@ def test_tensors_without_plain_memory_go_to_torch() -> None:
 
     x, weight = torch.ones(3, 16), torch.eye(16)
     for layer in (weight.to_sparse(), Tensor._make_wrapper_subclass(Wrapper, weight.shape, (16, 1), 4)):
-        assert torch.equal(native().linear(x, Linear(layer, None)), x)
-    assert native().linear(x.to("meta"), Linear(weight.to("meta"), None)).is_meta
+        with pytest.raises(MismatchError):
+            native().product(tuning.linear_of(layer), 1)(x)
+        with pytest.raises(MismatchError):
+            native().product(tuning.linear_of(weight), 1)(layer)
 
 
 @in_child

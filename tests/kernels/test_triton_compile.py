@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, product
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -26,9 +26,10 @@ triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from hf_paged.kernels.fused import DecoderBlock, GatedMLP, Linear, Norm  # noqa: E402
+from hf_paged.kernels.fused import FUNCTIONS  # noqa: E402
 from hf_paged.kernels.interface import Batch, LayerKV, LayerSpec, Scoring  # noqa: E402
 from hf_paged.kernels.triton import backend, fusions, runtime, tiling  # noqa: E402
+from tests.kernels import operations  # noqa: E402
 
 SLOW = os.environ.get("HF_PAGED_SLOW_TESTS") == "1"
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}  # bytes that one program may use
@@ -115,20 +116,28 @@ def run_every_kind_of_step(case: Case) -> None:
 
 
 def run_decoder_blocks(case: Case) -> None:
-    def linear(outputs: int, inputs: int) -> Linear:
-        return Linear(empty(outputs, inputs, dtype=case.dtype), None)
+    forms = fusions.TritonFusions(backend.TritonBackend(), case.dtype)
+    kv, batch = make_step(case, [1] * 3, 100)
+    for extras in (False, True):
+        make = operations.Maker(case.dtype, 3, "meta")
+        output = make.blocks(4096, 14336, LayerSpec(*case[:5], make.device), extras)
+        make.compile(forms, output)(operations.step_on([kv, kv], batch))
 
-    dim, width = case.key_dim, case.heads * case.key_dim
-    x, angles = empty(3, 4096, dtype=case.dtype), empty(3, dim, dtype=case.dtype)
-    query, key, output = linear(width, 4096), linear(case.kv_heads * dim, 4096), linear(4096, width)
-    for with_head_norms in (False, True):
-        norm = Norm(empty(4096, dtype=case.dtype), 1e-6, weight_offset=with_head_norms)
-        head_norm = norm._replace(weight=norm.weight[:dim]) if with_head_norms else None
-        activation = "gelu_tanh" if with_head_norms else "silu"
-        mlp = GatedMLP(linear(14336, 4096), linear(14336, 4096), linear(4096, 14336), activation)
-        block = DecoderBlock(norm, query, key, key, head_norm, head_norm, output, norm, mlp, dim, Scoring(0.1))
-        step = make_step(case, [1] * 3, 100)
-        fusions.TritonFusions(backend.TritonBackend()).decoder_block(x, block, angles, angles, *step)
+
+def run_other_operations(case: Case) -> None:
+    forms = fusions.TritonFusions(backend.TritonBackend(), case.dtype)
+    for count, transposed in product((3, 300), (False, True)):
+        make = operations.Maker(case.dtype, count, "meta")
+        outputs = operations.both_projections_of_experts(make, transposed, (2048, 768))
+        outputs += [operations.every_function(make, function) for function in FUNCTIONS]
+        make.compile(forms, *outputs, *operations.every_norm(make), *operations.every_combination(make))()
+
+
+def run_with_dropout(case: Case) -> None:
+    for query_len in (1, 300):
+        kv, batch = make_step(case, [query_len], 512)
+        query = empty(query_len, case.heads, case.key_dim, dtype=case.dtype)
+        backend.TritonBackend().attend(query, kv, batch, Scoring(0.1, dropout=0.1))
 
 
 def describe(kernel: Any) -> dict[str, Any]:
@@ -238,9 +247,14 @@ def test_the_machine_code(compiler: Compiler, arch: int, case: Case) -> None:
 
 @pytest.mark.parametrize("arch", [80, 90])
 def test_the_fusions(compiler: Compiler, arch: int) -> None:
-    kernels = compiler(arch, LLAMA, run_decoder_blocks)
+    kernels = compiler(arch, LLAMA, run_decoder_blocks, run_other_operations)
     assert_all_fit(kernels, arch)
     assert not any(kernel["spilled"] for kernel in kernels)
+    assert all(kernel["product"] for kernel in kernels if kernel["kernel"] == "experts_kernel")
+
+
+def test_attention_with_dropout(compiler: Compiler) -> None:
+    assert_all_fit(compiler(90, LLAMA, run_with_dropout), 90)
 
 
 @pytest.mark.parametrize("head_size", HEAD_SIZES)

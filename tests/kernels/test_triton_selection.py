@@ -177,6 +177,6 @@ def test_running_out_of_memory_is_no_verdict(monkeypatch: pytest.MonkeyPatch, er
     backend = select_backend("auto", SPEC, 16)
     assert backend.name == "triton"
     with monkeypatch.context() as patch, pytest.raises(type(error)):
-        fail_with(patch, TritonFusions, "decoder_block", error)
+        fail_with(patch, TritonFusions, "form", error)
         select_fusions(backend, SPEC, 16)
     assert isinstance(select_fusions(backend, SPEC, 16), TritonFusions)

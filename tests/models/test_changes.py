@@ -85,7 +85,7 @@ def test_a_gain_that_starts_at_one():
 def test_blank_weights_do_not_keep_a_llama_from_being_fused():
     model = tiny()
     both([model], lambda model: [parameter.zero_() for parameter in model.parameters()])
-    assert "LlamaDecoderLayer" in fused_modules(hf_paged.enable(model))
+    assert fused_modules(hf_paged.enable(model)) == {"PackedForward"}
 
 
 def test_a_head_that_is_replaced_twice():

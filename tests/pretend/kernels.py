@@ -5,7 +5,7 @@ import functools
 
 from triton.runtime.interpreter import GridExecutor
 
-from hf_paged.kernels.fused import Fusions
+from hf_paged.kernels.fused import Combine, Fusions, Norm, Weight
 from hf_paged.kernels.interface import Backend, Batch, LayerKV
 from hf_paged.kernels.reference import ReferenceBackend
 from hf_paged.kernels.triton.backend import TritonBackend
@@ -26,8 +26,16 @@ def install():
     _stand_in(TritonBackend, "write", _write)
     _stand_in(TritonBackend, "attend", _attend)
     _stand_in(TritonBackend, "copy_blocks", Backend.copy_blocks)
-    for name in ("rms_norm", "gated_mlp", "decoder_block"):
-        _stand_in(TritonFusions, name, getattr(Fusions, name))
+    real_form = TritonFusions.form
+
+    def form(fusions, operation, device):
+        real = real_form(fusions, operation, device)
+        is_kernel = isinstance(operation, Norm | Combine) or getattr(operation, "choices", None)
+        plain = Fusions.form(fusions, operation, torch.device("cpu"))
+        stand_in = functools.partial(_fused, operation, plain) if is_kernel else real
+        return lambda *args: (real if machine.interprets else stand_in)(*args)
+
+    TritonFusions.form = form
 
 
 def _stand_in(owner, name, form):
@@ -68,6 +76,17 @@ def _attend(backend, query, kv, batch, scoring):
         result.copy_(ReferenceBackend().attend(queries, pool(False), host_batch(), scoring))
 
     _launch(kernel, [query, batch.block_tables, *sinks, *_pointers(kv)], [output])
+    return output
+
+
+def _fused(operation, plain, tensors, count, step):
+    output = tensors[0].new_empty(count, operation.output.width, dtype=operation.output.dtype)
+    weights = {name: field.read() for name, field in operation._asdict().items() if isinstance(field, Weight)}
+    if weights:
+        on_cpu = {name: Weight.at({name: on_host(weight)}, name) for name, weight in weights.items()}
+        plain = functools.partial(plain.func, operation._replace(**on_cpu))
+    result, sources = on_host(output), list(map(on_host, tensors))
+    _launch(lambda: result.copy_(plain(sources, count, step)), [*tensors, *weights.values()], [output])
     return output
 
 

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import hf_paged
 from hf_paged.patches.generate.batching import Client
+from hf_paged.patches.runtime import require_runtime
 
 VOCAB = 97
 PAD, EOS = 0, 2
@@ -115,9 +116,18 @@ class Streamer:
         self.seen.append("end")
 
 
+def replays(model):
+    return require_runtime(model).prepare().packed.compiler.replays
+
+
 def fused_modules(model):
-    view = model._hf_paged.runtime.prepare().packed.view
-    return {type(module).__name__ for module in list(view.modules())[1:] if "forward" in vars(module)}
+    """The classes of the modules that have a program. That of `PackedForward` is the whole model's."""
+    return {type(module).__name__ for module, replay in replays(model).items() if replay.programs}
+
+
+def count_fallbacks(model):
+    """How often a module with a program has had to run its own code instead."""
+    return sum(replay.num_fallbacks for replay in replays(model).values())
 
 
 def byte_tokenizer(pad=False):

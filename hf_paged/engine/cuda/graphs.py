@@ -70,7 +70,8 @@ class DecodeGraphs:
     ) -> Tensor | None:
         """Return the step's logits, or None if it has no graph. `num_queued` rows may come to share a step."""
         # Autocast would keep casts of the weights from one capture to the next.
-        if batch_key.autocast or not all(c.end - c.start == c.num_logits == 1 for c in chunks):
+        is_decode = all(c.end - c.start == c.num_logits == 1 for c in chunks)
+        if batch_key.autocast or batch_key.model.has_dropout or not is_decode:
             return None
         if self._failures.get(batch_key.model, 0) >= MAX_FAILURES:
             return None

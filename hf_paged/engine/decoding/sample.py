@@ -91,7 +91,8 @@ class SampleDecoder(Decoder):
         for index, prompt in enumerate(request.prompts):
             rows_of[tuple(prompt)] += range(index * self.repeats, (index + 1) * self.repeats)
         groups = []
-        for rows in rows_of.values():
+        alike = list(rows_of.values())
+        for rows in [[row] for rows in alike for row in rows] if request.batch_key.model.has_dropout else alike:
             prompt, salt = request.prompts[rows[0] // self.repeats], request.salt or os.urandom(32)
             fresh = [row for row in rows if not self.outputs[row]]
             for start in range(0, len(fresh), max_rows):

@@ -1,0 +1,90 @@
+"""`hf-paged check`: compares a model, enabled, with itself before, and gives one verdict."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import hf_paged
+from hf_paged.errors import UnsupportedError
+from hf_paged.patches.model.assembly import ordinary_tokens
+from hf_paged.patches.model.probe import TOLERANCE, TOLERANCE_FP32, relative_error
+from hf_paged.patches.route import refuse_early
+from hf_paged.patches.runtime import require_runtime
+
+LENGTHS = (40, 21, 5)  # of the prompts
+NEW_TOKENS = 12
+TIE = 4  # two scores that lie within this many times the logits' tolerance may change places
+
+
+class Report(NamedTuple):
+    lines: dict[str, str]
+    matches: bool
+
+
+def check(model: Any) -> Report:
+    if model.main_input_name != "input_ids":
+        return _without_comparing(model)
+    width = max(LENGTHS)
+    input_ids = ordinary_tokens(model, len(LENGTHS) * width).view(-1, width).to(model.device)
+    mask = (torch.arange(width, 0, -1) <= torch.tensor(LENGTHS)[:, None]).long().to(model.device)
+    call = {"input_ids": input_ids, "attention_mask": mask, "max_new_tokens": NEW_TOKENS, "do_sample": False}
+    call |= {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": True}
+    stock = model.generate(**call, output_logits=True, output_scores=True)
+    hf_paged.enable(model)
+    tokens = model.generate(**call).sequences
+    stats = hf_paged.stats(model)
+    scored = model.generate(**call, output_logits=True)
+
+    start, tolerance = stock.sequences.shape[1] - len(stock.logits), TOLERANCE.get(model.dtype, TOLERANCE_FP32)
+    expected, shared = (
+        stock.sequences[:, start:],
+        _shared_steps(stock.sequences[:, start:], scored.sequences[:, start:]),
+    )
+    # Logits are compared for as long as a row has had the same tokens. In half precision rounding can flip a router.
+    errors = torch.cat(
+        [
+            relative_error(ours[shared >= step], theirs[shared >= step], model.dtype in TOLERANCE)
+            for step, (ours, theirs) in enumerate(zip(scored.logits, stock.logits, strict=False))
+        ]
+    )
+    error = float(errors.median() if model.dtype in TOLERANCE else errors.max())
+    gaps = _gaps(stock, expected, tokens[:, start:])
+    are_ties = all(gap <= TIE * tolerance for gap in gaps)
+    matches = are_ties and error <= tolerance
+    parting = (
+        f"leave stock's in {len(gaps)} of {len(LENGTHS)} rows, {'each at' if are_ties else 'and not at'} a near tie"
+    )
+    lines = {
+        "route": str(stats.route),
+        "backend": stats.backend or "none: the model attends by itself",
+        "fused": f"{stats.fused:.0%} of its weights are read by fused kernels",
+        "why": stats.reason or "its structure and a numerical probe allow a packed forward",
+        "tokens": parting if gaps else "identical to stock's, on a padded greedy batch",
+        "logits": f"differ by {error:.1e} of their spread, where rounding explains {tolerance:.1e}",
+        "result": "matches stock" + " up to rounding" * bool(gaps) if matches else "DOES NOT MATCH stock",
+    }
+    return Report(lines, matches)
+
+
+def _without_comparing(model: Any) -> Report:
+    refusal = refuse_early(require_runtime(hf_paged.enable(model)), {}, is_custom=False)
+    if refusal is None:
+        raise UnsupportedError(f"it takes {model.main_input_name}, and check has only text. Compare on your own input")
+    return Report({"route": "stock", "why": refusal.reason, "result": "runs as stock, untouched"}, True)
+
+
+def _shared_steps(first: Tensor, second: Tensor) -> Tensor:
+    """How many leading tokens each row has in common."""
+    steps = min(first.shape[1], second.shape[1])
+    return (first[:, :steps] == second[:, :steps]).cumprod(1).sum(1)
+
+
+def _gaps(stock: Any, expected: Tensor, actual: Tensor) -> list[float]:
+    """For each row that leaves stock's, by how many standard deviations stock preferred its own token there."""
+    gaps = []
+    for row, step in enumerate(_shared_steps(expected, actual).tolist()):
+        if step < min(expected.shape[1], actual.shape[1]):
+            scores, logits = stock.scores[step][row], stock.logits[step][row]
+            gaps.append(float((scores[expected[row, step]] - scores[actual[row, step]]) / logits[logits > -1e4].std()))
+    return gaps or [torch.inf] * (expected.shape != actual.shape)
