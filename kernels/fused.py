@@ -91,7 +91,7 @@ class Linear(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """An RMS norm of each `size` columns, or if `is_centered` a layer norm. The weight and bias repeat along the row."""
+    """An RMS norm of each `size` columns, or if `is_centered` a layer norm. Weight and bias repeat along the row."""
 
     output: Rows
     x: Rows

@@ -167,12 +167,13 @@ def render(results):
         routes[result.route]["" if result.route == "skipped" else reason].append(f"`{name}`" + _share(result))
     counts = {route: sum(map(len, routes[route].values())) for route in ("continuous", "cache", "stock", "skipped")}
     worst = max(result.error for result in results.values())
+    num_fused = sum(result.fused >= WELL_FUSED for result in results.values())
     summary = (
         f"`python -m tests.sweep docs/models.md` writes this page. It shrinks each causal LM type of Transformers "
         f"{transformers.__version__} to tiny, large-valued random fp32 weights, generates from a padded batch with "
         f"blocks of 4 and chunked prefill, and compares tokens and logits with stock's. Of {len(results)} types, "
-        f"**{counts['continuous']} run on the tuned CPU backend, {sum(r.fused >= WELL_FUSED for r in results.values())} "
-        f"have at least {WELL_FUSED:.0%} of their weights read by fused kernels, and {sum(not r.right for r in results.values())} are "
+        f"**{counts['continuous']} run on the tuned CPU backend, {num_fused} have at least {WELL_FUSED:.0%} of their "
+        f"weights read by fused kernels, and {sum(not r.right for r in results.values())} are "
         f"wrong**; the largest difference is {worst:.0e} of the logits' standard deviation. hf_paged does not read "
         "this list: it [probes](routes.md#models) the model that you give it. `hf-paged check MODEL` shows the result."
     )

@@ -144,7 +144,8 @@ class Table:
     def _add_projection(self, projection: Projection) -> None:
         output, linear, function, scale, times, plus = projection
         # Logits are large, so they are written once, in the dtype that the caller wants.
-        is_narrow = output is linear.output and output not in self._read and output.dtype == linear.weight.dtype
+        is_final = output is linear.output and output in self.outputs and output not in self._read
+        is_narrow = is_final and output.dtype == linear.weight.dtype
         if is_narrow:
             self.output_dtypes[self.outputs.index(output)] = output.dtype
         fields = {"layer": self._layer(linear), "rows": COUNT, "x": linear.x, "times": times, "plus": plus}

@@ -1,4 +1,4 @@
-"""Gives the modules of a view their programs, once for each state of autocast, and counts the weights that they fuse."""
+"""Gives the modules of a view their programs, once for each state of autocast, and counts the fused weights."""
 
 import functools
 import logging
@@ -53,7 +53,7 @@ class Compiler:
             module.forward = FusedLinear(module, fusions)
 
     def fused_share(self, autocast: AutocastState) -> float:
-        """Compile for this thread's state of autocast, if that is new. Return the share of the weights that is fused."""
+        """Compile for this thread's state of autocast, if that is new. Return the fused share of the weights."""
         if autocast not in self._shares:
             self._shares[autocast] = self._try_compiling(autocast) if self._is_on else 0.0
         return self._shares[autocast]

@@ -1,7 +1,8 @@
 """Records one forward as a tree of module calls, whose leaves are ATen operations.
 
 A module is *eager* if a recording cannot stand for its own code: that reads a value on the host, draws random
-numbers, writes through a view other than a slice, or computes with tensors that torch cannot see into. Attention is a single node.
+numbers, writes through a view other than a slice, or computes with tensors that torch cannot see into.
+Attention is a single node.
 """
 
 import weakref

@@ -1,6 +1,7 @@
 """Each argument and each kind of model gets stock's result, on the route that it should."""
 
 import copy
+import functools
 import logging
 
 import pytest

@@ -69,7 +69,7 @@ def test_any_table_keeps_its_buffers_and_threads_apart(seed, count):
     def build(make):
         rng = np.random.default_rng(seed)
         made = [make.rows(96), make.rows(96)]
-        for kind in rng.integers(0, 7, 14):
+        for kind in rng.integers(0, 7, 14).tolist():
             x, y, z = (made[-index] for index in rng.integers(1, min(5, len(made)) + 1, 3))
             if kind < 3:
                 made.append(make.linear(x, 96, bias=kind == 0, transposed=kind == 1))

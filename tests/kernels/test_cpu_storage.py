@@ -209,16 +209,22 @@ def test_replaced_weights_and_pools_are_freed_with_the_scratch() -> None:
 
 
 @in_child
-def test_a_step_keeps_its_own_plan() -> None:
-    call = Call("blocks")
+def test_a_launch_keeps_its_own_plan() -> None:
+    call, run = Call("blocks"), launch.Workspace.run
     expected, batch = call(), call.batch
-    batch.slots.fill_(2**30)
-    batch.block_tables.fill_(2**30)
-    for key in [key for key in batch.plans if key[0] != "cpu step"]:
-        del batch.plans[key]  # as when another thread stores its own
-    gc.collect()
-    litter = [torch.full((size,), 2**30, dtype=torch.int32).numpy().copy() for size in range(1, 20) for _ in range(20)]
-    assert litter and torch.equal(call(), expected)
+
+    def spoil_and_run(*arguments: Any) -> None:
+        batch.slots.fill_(2**30)
+        batch.block_tables.fill_(2**30)
+        batch.plans.clear()  # as when another thread stores its own
+        gc.collect()
+        litter = [torch.full((n,), 2**30, dtype=torch.int32).numpy().copy() for n in range(1, 20) for _ in range(20)]
+        run(*arguments)
+        del litter
+
+    launch.Workspace.run = spoil_and_run
+    assert torch.equal(call(), expected)
+    assert not batch.plans
 
 
 @pytest.mark.parametrize("name", ["write", "attend", "linear", "norm", "gated_mlp", "blocks"])

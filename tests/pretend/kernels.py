@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import torch
 from triton.runtime.interpreter import GridExecutor
 
 from hf_paged.kernels.fused import Combine, Fusions, Norm, Weight

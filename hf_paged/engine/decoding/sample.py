@@ -91,8 +91,8 @@ class SampleDecoder(Decoder):
         for index, prompt in enumerate(request.prompts):
             rows_of[tuple(prompt)] += range(index * self.repeats, (index + 1) * self.repeats)
         groups = []
-        alike = list(rows_of.values())
-        for rows in [[row] for rows in alike for row in rows] if request.batch_key.model.has_dropout else alike:
+        each_alone = ([row] for row in range(len(self.outputs)))
+        for rows in each_alone if request.batch_key.model.has_dropout else rows_of.values():
             prompt, salt = request.prompts[rows[0] // self.repeats], request.salt or os.urandom(32)
             fresh = [row for row in rows if not self.outputs[row]]
             for start in range(0, len(fresh), max_rows):
