@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import hf_paged
+from hf_paged import api
 from hf_paged.errors import UnsupportedError
 from hf_paged.patches.model.assembly import ordinary_tokens
-from hf_paged.patches.model.probe import TOLERANCE, TOLERANCE_FP32, relative_error
+from hf_paged.patches.model.probe import TOLERANCE, TOLERANCE_FP32, precision, relative_error
 from hf_paged.patches.route import refuse_early
 from hf_paged.patches.runtime import require_runtime
 
@@ -31,12 +31,14 @@ def check(model: Any) -> Report:
     call = {"input_ids": input_ids, "attention_mask": mask, "max_new_tokens": NEW_TOKENS, "do_sample": False}
     call |= {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": True}
     stock = model.generate(**call, output_logits=True, output_scores=True)
-    hf_paged.enable(model)
+    api.enable(model)
     tokens = model.generate(**call).sequences
-    stats = hf_paged.stats(model)
+    stats = api.stats(model)
     scored = model.generate(**call, output_logits=True)
 
-    start, tolerance = stock.sequences.shape[1] - len(stock.logits), TOLERANCE.get(model.dtype, TOLERANCE_FP32)
+    with torch.no_grad():
+        dtype = precision(model)
+    start, tolerance = stock.sequences.shape[1] - len(stock.logits), TOLERANCE.get(dtype, TOLERANCE_FP32)
     expected, shared = (
         stock.sequences[:, start:],
         _shared_steps(stock.sequences[:, start:], scored.sequences[:, start:]),
@@ -44,11 +46,11 @@ def check(model: Any) -> Report:
     # Logits are compared for as long as a row has had the same tokens. In half precision rounding can flip a router.
     errors = torch.cat(
         [
-            relative_error(ours[shared >= step], theirs[shared >= step], model.dtype in TOLERANCE)
+            relative_error(ours[shared >= step], theirs[shared >= step], dtype in TOLERANCE)
             for step, (ours, theirs) in enumerate(zip(scored.logits, stock.logits, strict=False))
         ]
     )
-    error = float(errors.median() if model.dtype in TOLERANCE else errors.max())
+    error = float(errors.median() if dtype in TOLERANCE else errors.max())
     gaps = _gaps(stock, expected, tokens[:, start:])
     are_ties = all(gap <= TIE * tolerance for gap in gaps)
     matches = are_ties and error <= tolerance
@@ -68,7 +70,7 @@ def check(model: Any) -> Report:
 
 
 def _without_comparing(model: Any) -> Report:
-    refusal = refuse_early(require_runtime(hf_paged.enable(model)), {}, is_custom=False)
+    refusal = refuse_early(require_runtime(api.enable(model)), {}, is_custom=False)
     if refusal is None:
         raise UnsupportedError(f"it takes {model.main_input_name}, and check has only text. Compare on your own input")
     return Report({"route": "stock", "why": refusal.reason, "result": "runs as stock, untouched"}, True)

@@ -57,6 +57,28 @@ def shallow_copy(module: M) -> M:
     return clone
 
 
+def is_quantized_linear(layer: nn.Module) -> bool:
+    """torchao, quanto and bitsandbytes have their own kinds of weight, compressed-tensors a scheme, others integers."""
+    if not isinstance(layer, nn.Linear):
+        return isinstance(layer, torch.ao.nn.quantized.dynamic.Linear)
+    weight = getattr(layer, "weight", None)
+    if weight is None or type(weight).__module__.startswith("torch.distributed"):
+        return False
+    is_plain = type(weight) in (nn.Parameter, Tensor) and weight.is_floating_point() and weight.itemsize > 1
+    return not is_plain or hasattr(layer, "quantization_scheme")
+
+
+def stored(table: Any) -> dict[str, Any]:
+    """A module's parameters or buffers where they lie. compressed-tensors wraps those dicts, to move them on use."""
+    return getattr(table, "offloaded_values", table)
+
+
+def finish_loading(model: PreTrainedModel) -> None:
+    """compressed-tensors unpacks a checkpoint at its first forward, in a hook that then removes itself."""
+    if handle := vars(model).get("ct_decompress_hook"):
+        model._forward_pre_hooks[handle.id](model, ())
+
+
 def resolve_config(model: PreTrainedModel, config: GenerationConfig, fields: dict[str, Any]) -> GenerationConfig:
     return model._prepare_generation_config(config, **fields)[0]
 

@@ -126,6 +126,7 @@ def prepare_model(runtime: Runtime, after_refuse_early: bool = False) -> Prepare
     """Return the model as it runs on the kernels now, unless the options rule those out."""
     if runtime.options.route == "cache":
         return Refusal(ASKED_FOR_CACHE)
+    compat.finish_loading(runtime.model)
     return runtime.prepare_after_check() if after_refuse_early else runtime.prepare()
 
 

@@ -58,6 +58,9 @@ def _summary(value: Any) -> Any:
             return None
         data = value.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1).view(torch.uint8)
         return f"{value.dtype} {tuple(value.shape)} {_digest(data.numpy())}"
+    if isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):  # quantized, in ordinary tensors
+        names, settings = value.__tensor_flatten__()
+        return type(value).__name__, repr(settings), [(name, getattr(value, name)) for name in names]
     if type(value) is OrderedDict and not value:
         return "empty"  # a module has a dozen tables of hooks
     if type(value) in (dict, list) and len(value) >= LARGE:

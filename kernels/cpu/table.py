@@ -209,6 +209,7 @@ class Table:
         spec, kernels = attention.spec, library.load(self._target, attention.spec.dtype)
         pool, plan, slots, seed = (Symbol("attention", 4 * len(self.attentions) + index) for index in range(4))
         self.attentions.append(attention)
+        fields: dict[str, Any]
         if attention.new is not None:
             key, value = attention.new
             fields = {"pool": pool, "key": _heads(key, spec.key_dim), "value": _heads(value, spec.value_dim)}

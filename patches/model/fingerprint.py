@@ -20,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 from tqdm import TMonitor
 
+from hf_paged.patches.compat import stored
 from hf_paged.patches.model.foreign import global_hook_tables, hook_tables
 from hf_paged.patches.model.inventory import Inventory
 
@@ -79,7 +80,8 @@ class Placement:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self.num_moves = 0
-        slots = [(m._parameters, name) for m in modules for name, p in m._parameters.items() if p is not None]
+        tables = [stored(module._parameters) for module in modules]
+        slots = [(table, name) for table in tables for name, parameter in table.items() if parameter is not None]
         self._tables, self._names = [table for table, _ in slots], [name for _, name in slots]
         self._is_plain = all(type(table[name]) is nn.Parameter for table, name in slots)
         self._hooks = [*global_hook_tables(), *(table for module in modules for table in hook_tables(module))]

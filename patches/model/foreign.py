@@ -27,7 +27,8 @@ UTILITIES = [
     *("numpy", "triton", "huggingface_hub", "safetensors", "tokenizers", "packaging", "regex", "tqdm"),
     *("typing_extensions", "importlib_metadata", "_frozen_importlib", "_frozen_importlib_external"),
 ]
-HOOK_AUTHORS = ("transformers", "accelerate", "trl", "torch.distributed")  # whose hooks take any batch
+# Whose hooks take any batch.
+HOOK_AUTHORS = ("transformers", "accelerate", "trl", "torch.distributed", "optimum.quanto.nn")
 
 
 def _within(module: str, packages: Iterable[str]) -> bool:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from hf_paged.patches.compat import BOOKKEEPING
+from hf_paged.patches.compat import BOOKKEEPING, stored
 from hf_paged.patches.model import foreign
 
 PLAIN = {bool, int, float, complex, str, bytes, type(None), range, torch.dtype, torch.device, torch.Size}
@@ -188,9 +188,9 @@ class Inventory:
     def _add_module(self, module: nn.Module) -> None:
         state = vars(module)
         self.modules.append(module)
-        self.parameter_tables += [module._parameters] if module._parameters else []
-        self.buffer_tables += [module._buffers] if module._buffers else []
-        self.containers += [state, module._parameters, module._buffers]
+        self.parameter_tables += [stored(module._parameters)] if module._parameters else []
+        self.buffer_tables += [stored(module._buffers)] if module._buffers else []
+        self.containers += [state, stored(module._parameters), stored(module._buffers)]
         # The tables of tensors are read at each call. To hold their values would keep replaced weights alive.
         self._views += [module._modules.values(), module._parameters.keys(), module._buffers.keys()]
         self._states.append(state)

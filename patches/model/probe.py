@@ -31,6 +31,7 @@ from hf_paged.patches.model.dropout import without_dropout
 from hf_paged.patches.model.inventory import Inventory
 from hf_paged.patches.model.operators import Lengths, Operators
 from hf_paged.patches.model.packed import ATTENTION_NAME, MaskUsedError, PackedModel, run_view
+from hf_paged.patches.model.quantized import check_per_token, rounds_activations
 from hf_paged.patches.model.survey import NO_REMEDY, NotPageable
 from hf_paged.patches.model.view import leaving_no_trace, make_view, without_hooks
 from hf_paged.patches.sharding import other_sharding
@@ -70,7 +71,8 @@ def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit)
                     raise _bypassed(code)
             if world.any(audit.has_foreign_code):
                 _check_foreign_code(model, audit, inputs, packed)
-            is_fusion_right = _compare_fused(prompts, stock, packed, options, world)
+            check_per_token(model)
+            is_fusion_right = _compare_fused(prompts, stock, packed, precision(model), options, world)
             if dropout.was_active:  # its programs are recorded at their first use, with the dropout in them
                 packed = assemble(model, options, audit, has_dropout=True)
                 if packed.compiler is not None and not is_fusion_right:
@@ -85,6 +87,11 @@ def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit)
         detail = str(error).partition("\n")[0].rstrip(".")
         raise NotPageable(f"a forward on packed tokens fails with {type(error).__name__}: {detail}") from None
     return packed
+
+
+def precision(model: PreTrainedModel) -> torch.dtype:
+    """The dtype by whose tolerance a model is judged. Activations of 8 bits are as coarse as bfloat16."""
+    return torch.bfloat16 if model.dtype not in TOLERANCE and rounds_activations(model) else model.dtype
 
 
 def behaviour(model: PreTrainedModel, inventory: Inventory) -> bytes:
@@ -117,7 +124,7 @@ def try_batching(model: PreTrainedModel) -> Batching:
             alone = _generate(view, {"input_ids": ids[1:, start:], "attention_mask": mask[1:, start:]})
             for batching, first in ((Batching.EQUAL_LENGTHS, start), (Batching.PADDED, 0)):
                 together = _generate(view, {"input_ids": ids[:, first:], "attention_mask": mask[:, first:]})
-                if not _last_rows_agree(together, alone, model.dtype):
+                if not _last_rows_agree(together, alone, precision(model)):
                     break
                 best = batching
     return best
@@ -214,23 +221,27 @@ class _EachTokenAlone:
         return own[0].transpose(0, 1).contiguous()
 
 
-def _compare_fused(prompts: list[list[int]], stock: Any, packed: PackedModel, options: Options, world: World) -> bool:
+def _compare_fused(
+    prompts: list[list[int]], stock: Any, packed: PackedModel, dtype: torch.dtype, options: Options, world: World
+) -> bool:
     """Return whether the programs are right. One that is wrong costs the model its fusions, and not its route."""
     if packed.compiler is not None:
         packed.compiler.fused_share(())
     try:
-        _compare(prompts, stock, packed, options, world)
+        _compare(prompts, stock, packed, dtype, options, world)
     except NotPageable as refusal:
         if packed.compiler is None:
             raise
         packed.compiler.turn_off()
-        _compare(prompts, stock, packed, options, world)
+        _compare(prompts, stock, packed, dtype, options, world)
         logger.warning("hf_paged: the model runs unfused, since with fusions %s. Please report this", refusal.cause)
         return False
     return True
 
 
-def _compare(prompts: list[list[int]], stock: Any, packed: PackedModel, options: Options, world: World) -> None:
+def _compare(
+    prompts: list[list[int]], stock: Any, packed: PackedModel, dtype: torch.dtype, options: Options, world: World
+) -> None:
     """Feed the tokens of stock's `generate` through a small engine of our own."""
     width = max(map(len, prompts))
     private = Options(block_size=options.block_size, prefix_cache=False)
@@ -246,7 +257,8 @@ def _compare(prompts: list[list[int]], stock: Any, packed: PackedModel, options:
         rows.close()
 
     actual = torch.cat([logits for step in ours for logits in step if logits is not None])
-    tolerance = max(TOLERANCE.get(dtype, 0.0) for dtype in (actual.dtype, *(la.spec.dtype for la in packed.layers)))
+    dtypes = dtype, actual.dtype, *(layer.spec.dtype for layer in packed.layers)
+    tolerance = max(TOLERANCE.get(each, 0.0) for each in dtypes)
     errors = relative_error(actual, torch.cat(stock.logits), half_precision=bool(tolerance))
     error = float(errors.median() if tolerance else errors.max())
     tolerance = tolerance or TOLERANCE_FP32 * (1 if product_error(actual.device) < 1e-5 else 10)  # as under TF32

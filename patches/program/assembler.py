@@ -31,7 +31,7 @@ def assemble(instructions: list[Instruction], graph: Graph, fusions: Fusions, de
         if isinstance(group, list):
             operations = [fused.operation for fused in group]
             stretch = fusions.compile(operations, [each.output for each in operations if each.output in later], device)
-            actions.append(replay.stretch_action(stretch, group[0].count))
+            actions.append(replay.stretch_action(stretch, group[0].num_rows))
         elif isinstance(group, ToRows):
             actions.append(replay.import_action(*group))
         elif isinstance(group, ToTensor):
@@ -60,7 +60,7 @@ def _with_stretches(instructions: list[Instruction]) -> Iterator[list[Fused] | N
     made: set[Rows] = set()
     for instruction in instructions:
         if isinstance(instruction, Fused):
-            ends = bool(stretch) and instruction.count != stretch[0].count
+            ends = bool(stretch) and instruction.num_rows != stretch[0].num_rows
         else:
             ends = _calls_module(instruction) or not made.isdisjoint(_inputs(instruction))
         if ends and stretch:

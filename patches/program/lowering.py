@@ -49,7 +49,7 @@ MAX_SUMMED = 16  # terms into which a sum over an axis is written out
 
 class Fused(NamedTuple):
     operation: Operation
-    count: Size
+    num_rows: Size
 
 
 class ToRows(NamedTuple):
@@ -148,7 +148,7 @@ class Lowering:
         if node is not None and name_of(node) == "add" and not node.kwargs and _is_number(node.args[1]):
             is_weight = self._weight_behind(node.args[0]) is not None and value.dtype in self.rewriter.dtypes
             return self._expression(node.args[0]).shifted(node.args[1]) if is_weight else None
-        return node and self._view(node)
+        return None if node is None else self._view(node)
 
     def _import(self, value: Value) -> Expression:
         rows = Rows(math.prod(value.row_shape), value.dtype, value.is_fixed)
