@@ -4,9 +4,11 @@ import copy
 import json
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from datasets import Dataset
 
 import hf_paged
@@ -54,16 +56,27 @@ def evaluate(
 
 
 def train_grpo(
-    model: Any, tokenizer: Any, prompts: list[Any], folder: Path, steps: int, max_new_tokens: int = 64
+    model: Any,
+    tokenizer: Any,
+    prompts: list[Any],
+    folder: Path,
+    steps: int,
+    max_new_tokens: int = 64,
+    has_lora: bool = False,
 ) -> list[Rollout]:
-    """A few steps, each on 8 samples of one prompt. Returns the calls of `generate`."""
+    """A few steps, each on 8 samples of one prompt. Returns the calls of `generate`.
+
+    With `has_lora`, an adapter on all the linear layers is trained, and the rollouts run under bf16 autocast.
+    """
+    from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
 
     rollouts, generate = [], model.generate
 
     def timed(*args: Any, **kwargs: Any) -> Any:
         start = time.perf_counter()
-        output = generate(*args, **kwargs)
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=has_lora):
+            output = generate(*args, **kwargs)
         rollouts.append(Rollout(output[:, kwargs["input_ids"].shape[1] :].tolist(), time.perf_counter() - start))
         return output
 
@@ -80,7 +93,9 @@ def train_grpo(
         **{"bf16": False, "report_to": "none", "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True},
     )
     model.generate = timed
-    GRPOTrainer(model, reward, config, Dataset.from_dict({"prompt": prompts}), processing_class=tokenizer).train()
+    adapter = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM") if has_lora else None
+    dataset = Dataset.from_dict({"prompt": prompts})
+    GRPOTrainer(model, reward, config, dataset, processing_class=tokenizer, peft_config=adapter).train()
     model.generate = generate
     return rollouts
 
@@ -105,10 +120,11 @@ def main() -> None:
                 answers[name] = evaluate(model, tokenizer, problems, Path(folder), batch_size)
                 results[name][f"lm-eval seconds, batch size {batch_size}"] = time.perf_counter() - start
                 results[name]["lm-eval answers as stock's"] = answers[name] == answers["stock"]
-        for name, model in models.items():
-            rollouts = train_grpo(model, tokenizer, chats, Path(folder), arguments.steps)
+        for has_lora, (name, model) in product((False, True), models.items()):
+            rollouts = train_grpo(model, tokenizer, chats, Path(folder), arguments.steps, has_lora=has_lora)
             tokens = sum(token != tokenizer.pad_token_id for r in rollouts for row in r.tokens for token in row)
-            results[name]["GRPO rollout tokens/s"] = tokens / sum(rollout.seconds for rollout in rollouts)
+            title = "GRPO rollout tokens/s" + ", LoRA under autocast" * has_lora
+            results[name][title] = tokens / sum(rollout.seconds for rollout in rollouts)
     print(report.table(["", *models], [[key, *(results[name][key] for name in models)] for key in results["stock"]]))
     report.save(arguments, results)
 

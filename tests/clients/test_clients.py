@@ -47,6 +47,16 @@ def test_grpo(tmp_path):
     assert stats.computed_tokens < stats.prompt_tokens + stats.generated_tokens - 3 * 7 * 10  # each prompt once
 
 
+def test_grpo_with_lora_under_autocast_stays_fused(tmp_path):
+    pytest.importorskip("trl")
+    paged, questions = hf_paged.enable(text_model()), [question for question, _ in PROBLEMS]
+    rollouts = clients.train_grpo(paged, byte_tokenizer(pad=True), questions, tmp_path, 3, 8, has_lora=True)
+    assert len(rollouts) == 3
+    assert_route(paged, "continuous")
+    assert hf_paged.stats(paged).fused == 1
+    assert any("lora_B" in name and weight.any() for name, weight in paged.named_parameters())
+
+
 def test_xgrammar():
     xgrammar = pytest.importorskip("xgrammar")
     stock, paged = pair(text_model(), num_blocks=10)

@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 import hf_paged
 from hf_paged.engine.cuda import capture, graphs
 from hf_paged.engine.memory import kv_cache
-from hf_paged.patches.model import packed
+from hf_paged.patches.runtime import unwrap
 from tests.gpu.support import ENDLESS, SCORED, check, graphs_of, on_gpu, pair
 from tests.support import models
 from tests.support.models import tiny
@@ -79,10 +80,33 @@ def test_a_capture_that_runs_out_of_memory_is_tried_again_at_the_next_call(monke
     assert len(attempts) == 5
 
 
-def test_a_few_rows_of_experts_are_replayed():
-    stock, paged = pair(tiny("qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=16))
-    check(stock, paged, **on_gpu(9, 3), max_new_tokens=4)
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
+def test_experts_are_replayed_for_any_number_of_rows(implementation):
+    stock, paged = pair(experts(implementation))
+    check(stock, paged, **on_gpu(*range(2, 14)), max_new_tokens=3, eos_token_id=999)
     assert graphs_of(paged)
+    assert hf_paged.stats(paged).fused == 1
+    assert models.count_fallbacks(paged) == 0
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "gpt_neox", "lora"])
+def test_each_familys_program_is_replayed(family):
+    model = (
+        get_peft_model(tiny(), LoraConfig(r=4, init_lora_weights=False)).eval() if family == "lora" else tiny(family)
+    )
+    stock, paged = pair(model)
+    check(stock, paged, **on_gpu(9, 3), max_new_tokens=4)
+    assert graphs_of(unwrap(paged))
+    assert hf_paged.stats(paged).fused == 1
+    assert models.count_fallbacks(paged) == 0
+
+
+def test_dropout_is_drawn_anew_at_each_step_and_so_not_captured():
+    _, paged = pair(tiny(attention_dropout=0.3).train())
+    rows = paged.generate(on_gpu(9)["input_ids"].repeat(6, 1), **ENDLESS).tolist()
+    models.assert_route(paged, "continuous", "triton")
+    assert len(set(map(tuple, rows))) > 1
+    assert not graphs_of(paged)
 
 
 class Waiting(torch.nn.Module):
@@ -109,8 +133,8 @@ def experts(implementation):
 
 SYNCING = {
     "dynamic RoPE": lambda: tiny(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}),
-    "a loop over experts": lambda: experts("eager"),
-    "a sync within an operator": lambda: experts("grouped_mm"),
+    "a loop over experts": lambda: tiny("jetmoe", kv_channels=8, num_local_experts=2, num_experts_per_tok=2),
+    "a sync within an operator": lambda: waiting(torch.nonzero),
     "synchronize": lambda: waiting(lambda x: torch.cuda.synchronize()),
     "an upload": lambda: waiting(lambda x: torch.ones(2).to(x.device, non_blocking=True)),
     "a new tensor": lambda: waiting(lambda x: torch.tensor([1.0], device=x.device)),
@@ -121,7 +145,6 @@ SYNCING = {
 def test_a_forward_that_syncs_never_begins_a_capture(cause, monkeypatch, caplog):
     begun = []
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: begun.append(1))
-    monkeypatch.setattr(packed, "FEW_TOKENS", 0)
     stock, paged = pair(SYNCING[cause]())
     with caplog.at_level(logging.WARNING, "hf_paged"):
         for _ in range(2):
