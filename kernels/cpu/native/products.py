@@ -9,6 +9,7 @@ from hf_paged.kernels.cpu.native.args import PANEL_FLOATS, PRODUCT_SCRATCH, Line
 from hf_paged.kernels.cpu.native.rows import copy_scaled
 from hf_paged.kernels.cpu.native.team import own_scratch
 from hf_paged.kernels.cpu.native.tiles import (
+    CACHE_LINE,
     DOT_COLUMNS,
     DOT_ROWS,
     PANEL_WIDTH,
@@ -22,13 +23,15 @@ from hf_paged.kernels.cpu.native.tiles import (
 )
 from hf_paged.kernels.cpu.toolchain.language import kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, ModelDtypePtr
-from hf_paged.kernels.cpu.toolchain.settings import LANES, PAIRS
-from hf_paged.kernels.cpu.toolchain.vectors import as_model_dtype, load_some, prefetch, splat, store
+from hf_paged.kernels.cpu.toolchain.settings import DTYPE_BYTES, LANES, PAIRS
+from hf_paged.kernels.cpu.toolchain.vectors import as_model_dtype, load, load_some, pair, splat, store
 
 PANEL_DEPTH = PANEL_FLOATS // PANEL_WIDTH
 FEW_ROWS = 12
 SOME_ROWS = 48  # up to here, packing takes enough of the time that a panel should stay in the L1 cache
 SHALLOW_DEPTH = 288 if PANEL_WIDTH <= 16 else 128
+TRANSPOSED_DEPTH = 128  # more rows of a transposed weight, a large power of two apart, would crowd a few cache sets
+TRANSPOSED_AHEAD = max(PANEL_WIDTH, CACHE_LINE // DTYPE_BYTES)
 STREAM_DEPTH = 8  # rows of a transposed weight that are read side by side
 
 
@@ -101,11 +104,19 @@ def pack(panel: FloatPtr, weight: ModelDtypePtr, stride: int, columns: int, dept
 
 
 @kernel
-def pack_transposed(panel: FloatPtr, weight: ModelDtypePtr, stride: int, columns: int, depth: int) -> None:
-    for k in range(depth):
-        prefetch(weight + (k * stride + 2 * PANEL_WIDTH))
-        for column in range(0, columns, LANES):
-            store(panel + (k * PANEL_WIDTH + column), load_some(weight + (k * stride + column), columns - column))
+def pack_transposed(panel: FloatPtr, weight: ModelDtypePtr, stride: int, columns: int, depth: int, packing: int) -> None:
+    if columns < PANEL_WIDTH:
+        for k in range(depth):
+            for column in range(0, columns, LANES):
+                store(panel + (k * PANEL_WIDTH + column), load_some(weight + (k * stride + column), columns - column))
+        return
+    for k in range(depth >> packing - 1):
+        row = weight + k * packing * stride
+        for column in range(0, PANEL_WIDTH, LANES):
+            value = load(row + column)
+            if PAIRS and packing == 2:
+                value = pair(value, load(row + (stride + column)))
+            store(panel + (k * PANEL_WIDTH + column), value)
 
 
 @kernel
@@ -130,39 +141,44 @@ def by_panels(
     panel: FloatPtr,
     rounded: bool,
 ) -> None:
+    """`count` is whole panels, or less than one. Panels go in the order of memory, and each prefetches a later one."""
     inputs = layer.inputs
     outputs = layer.outputs
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     low = rows // tiles  # tiles of like height
     taller = rows % tiles
-    step = 0 if layer.transposed else (PANEL_WIDTH + tiles - 1) // tiles  # the tiles prefetch the next panel
-    for column in range(0, count, PANEL_WIDTH):
-        columns = min(PANEL_WIDTH, count - column)
-        target = out + column
-        whole = columns == PANEL_WIDTH and rows > FEW_ROWS and inputs % UNROLL == 0
-        packing = 2 if whole and rounded and not layer.transposed else 1
-        source = panel + PRODUCT_SCRATCH if packing == 2 else x
-        width = inputs // packing
-        limit = packing * (SHALLOW_DEPTH if rows <= SOME_ROWS else PANEL_DEPTH)
-        for k in range(0, inputs, limit):
-            depth = min(limit, inputs - k)
-            if layer.transposed:
-                pack_transposed(panel, matrix + (k * outputs + first + column), outputs, columns, depth)
-            else:
-                pack(panel, matrix + ((first + column) * inputs + k), inputs, columns, depth, packing)
+    columns = min(PANEL_WIDTH, count)
+    whole = columns == PANEL_WIDTH and rows > FEW_ROWS and inputs % UNROLL == 0
+    packing = 2 if whole and rounded else 1
+    source = panel + PRODUCT_SCRATCH if packing == 2 else x
+    width = inputs // packing
+    limit = TRANSPOSED_DEPTH if layer.transposed else packing * (SHALLOW_DEPTH if rows <= SOME_ROWS else PANEL_DEPTH)
+    across = (count + PANEL_WIDTH - 1) // PANEL_WIDTH
+    down = (inputs + limit - 1) // limit
+    step = 0 if layer.transposed else (PANEL_WIDTH + tiles - 1) // tiles  # the tiles share the next panel's prefetch
+    for index in range(across * down):
+        column = PANEL_WIDTH * (index % across if layer.transposed else index // down)
+        k = limit * (index // across if layer.transposed else index % down)
+        depth = min(limit, inputs - k)
+        if layer.transposed:
+            weight = matrix + (k * outputs + first + column)
+            pack_transposed(panel, weight, outputs, columns, depth, packing)
+            ahead = weight + (TRANSPOSED_AHEAD + (limit * outputs - count if column + TRANSPOSED_AHEAD >= count else 0))
+        else:
+            pack(panel, matrix + ((first + column) * inputs + k), inputs, columns, depth, packing)
             ahead = matrix + ((first + column + PANEL_WIDTH) * inputs + k * PANEL_WIDTH)
-            if not whole:
-                multiply(target, stride, x + k, inputs, panel, PANEL_WIDTH, rows, columns, depth, k > 0, ahead, step)
-                continue
-            c = target
-            a = source + k // packing
-            steps = depth // packing
-            for tile in range(tiles):
-                height = low + (tile < taller)
-                panel_tile(c, stride, a, width, panel, height, steps, k > 0, ahead, step * packing, packing)
-                c = c + height * stride
-                a = a + height * width
-                ahead = ahead + depth * step
+        c = out + column
+        if not whole:
+            multiply(c, stride, x + k, inputs, panel, PANEL_WIDTH, rows, columns, depth, k > 0, ahead, step)
+            continue
+        a = source + k // packing
+        for tile in range(tiles):
+            height = low + (tile < taller)
+            gap = outputs if layer.transposed and tile < 2 else 2 * step
+            panel_tile(c, stride, a, width, panel, height, depth >> packing - 1, k > 0, ahead, gap, packing)
+            c = c + height * stride
+            a = a + height * width
+            ahead = ahead + depth // 2 * gap
 
 
 @kernel
@@ -191,4 +207,7 @@ def product(
         elif layer.inputs % LANES == 0:
             done = count & -LANES if count % DOT_COLUMNS else count
             stream(out, stride, x, rows, layer, matrix, first, done)
-    by_panels(out + done, stride, x, rows, layer, matrix, first + done, count - done, panel, rounded)
+    while done < count:
+        part = (count - done) & -PANEL_WIDTH or count - done
+        by_panels(out + done, stride, x, rows, layer, matrix, first + done, part, panel, rounded)
+        done += part

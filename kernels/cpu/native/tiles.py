@@ -175,14 +175,15 @@ def _panel_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
     b = _Matrix(builder, args[4], I64(PANEL_WIDTH))
     num_rows, depth, add, ahead, ahead_stride, packing = args[5:]
     for numbers in _cases(builder, packing, (1, 2) if PAIRS else (1,)):
-        # At least three tiles share the prefetching of the next panel.
-        size = -(-PANEL_WIDTH // 3) * UNROLL * numbers * DTYPE_BYTES
+        runs = UNROLL * numbers // 2
         operation = emit.multiply_add if numbers == 1 else emit.multiply_add_pairs
         for rows in _cases(builder, num_rows, range(TILE_ROWS - 2, TILE_ROWS + 1)):
             iterations = builder.udiv(depth, I64(UNROLL))
             with _sums(builder, c, rows, TILE_VECTORS, add) as sums, cgutils.for_range(builder, iterations) as loop:
                 first = builder.mul(loop.index, I64(UNROLL))
-                _prefetch(builder, ahead, ahead_stride, first, size)
+                for run in range(runs):
+                    place = builder.add(builder.mul(loop.index, I64(runs)), I64(run))
+                    _prefetch(builder, ahead, ahead_stride, place, PANEL_WIDTH * DTYPE_BYTES)
                 for offset in range(UNROLL):
                     _add_outer_product(builder, sums, a, b, builder.add(first, I64(offset)), operation)
 
@@ -203,7 +204,8 @@ def panel_tile(
 ) -> None:
     """Multiply as `outer_tile` does, for 4 to 6 rows, a whole panel's width and a multiple of `UNROLL` steps.
 
-    With a `packing` of 2, each float of `a` and of the panel is a pair of bfloat16.
+    With a `packing` of 2, each float of `a` and of the panel is a pair of bfloat16. For every two inputs it prefetches
+    a run of `PANEL_WIDTH` elements, so two tiles are enough for a whole panel.
     """
 
 
