@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scoring
 
-Function = Literal["silu", "gelu", "gelu_tanh", "tanh", "sigmoid", "relu"]
+Function = Literal["silu", "gelu", "gelu_tanh", "tanh", "sigmoid", "relu", "reciprocal"]
 FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -24,6 +24,7 @@ FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
     "relu": torch.relu,
+    "reciprocal": torch.reciprocal,
 }
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 PLAIN_TENSORS = (nn.Parameter, Tensor)
@@ -31,7 +32,7 @@ ABSENT = -1  # in place of a column: the factor is zero there
 
 
 class MismatchError(Exception):
-    """A tensor is not of the kind that a program was made for, so the model's own code must run."""
+    """The model's own code must run: a tensor is not what a program was made for, or a router has a tie."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,6 +137,18 @@ class Combine(NamedTuple):
         return list(dict.fromkeys(factor.source for term in self.terms for factor in term.factors))
 
 
+class Ranking(NamedTuple):
+    """What a router makes of a row: its softmax, or the values or the places of as many of its largest as fit."""
+
+    output: Rows
+    x: Rows
+    kind: Literal["softmax", "values", "places"]
+
+    @property
+    def sources(self) -> list[Rows]:
+        return [self.x]
+
+
 class Attention(NamedTuple):
     output: Rows
     query: Rows
@@ -150,7 +163,7 @@ class Attention(NamedTuple):
         return [self.query, *(self.new or ()), *filter(None, [self.sinks])]
 
 
-Operation = Linear | Norm | Combine | Attention
+Operation = Linear | Norm | Combine | Ranking | Attention
 
 
 class Step(NamedTuple):
@@ -192,6 +205,8 @@ class Fusions:
                 factors = [factor for term in operation.terms for factor in term.factors]
                 tables = {id(factor): torch.from_numpy(factor.columns).long().to(device) for factor in factors}
                 return functools.partial(_combine, operation, tables)
+            case Ranking():
+                return functools.partial(_ranking, operation)
             case Attention():
                 return functools.partial(_attention, operation, self.backend)
 
@@ -290,6 +305,13 @@ def _combine(operation: Combine, tables: dict[int, Tensor], tensors: list[Tensor
             product = (values + factor.offset).masked_fill(columns == ABSENT, 0.0) * product
         total = total + product
     return total.to(operation.output.dtype)
+
+
+def _ranking(operation: Ranking, tensors: list[Tensor], count: int, step: Step) -> Tensor:
+    if operation.kind == "softmax":
+        return _wide(tensors[0]).softmax(1).to(operation.output.dtype)
+    values, places = tensors[0].topk(operation.output.width)
+    return places if operation.kind == "places" else values.to(operation.output.dtype)
 
 
 def _attention(operation: Attention, backend: Backend, tensors: list[Tensor], count: int, step: Step) -> Tensor:

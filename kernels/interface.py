@@ -67,9 +67,10 @@ class Scoring:
     sinks: Tensor | None = None  # [num_heads]: one more logit in each softmax, with no value
     dropout: float = 0.0  # the chance that a weight is cleared, which only backends with `drops_out` honour
 
-    def draw_seed(self) -> int:
-        """For the dropout of one launch, from torch's generator. It always takes 64 bits, and so the same kernel."""
-        return int(torch.randint(2**32, 2**62, (), device="cpu")) if self.dropout else 0
+
+def draw_seed() -> int:
+    """For the dropout of one launch, from torch's generator. It always takes 64 bits, and so the same kernel."""
+    return int(torch.randint(2**32, 2**62, (), device="cpu"))
 
 
 class Backend(ABC):

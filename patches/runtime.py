@@ -156,7 +156,7 @@ class Runtime:
             engine = self._engine_for(packed)
             self._forget_prefixes_if_changed(engine, packed, weights)
             autocast = autocast_state(dict.fromkeys(layer.spec.device.type for layer in packed.layers))
-            fused = packed.compiler.fused_share(autocast) if packed.compiler and hook is None else 0.0
+            fused = packed.fuse(autocast) if hook is None else 0.0
             shares = self.options.prefix_cache and not packed.has_dropout
             salt = hashlib.sha256(repr((self._epoch, autocast)).encode()).digest() if shares else None
         may_share_prefixes = reruns_foreign_code or verdict.behaviour is None

@@ -14,7 +14,7 @@ from hf_paged.core.blocks import ceil_div
 from hf_paged.kernels.cpu.launch import Workspace, address, alias, alias_pool, in_memory, num_threads, padded
 from hf_paged.kernels.cpu.native import args
 from hf_paged.kernels.cpu.toolchain import library
-from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scoring
+from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scoring, draw_seed
 
 NO_WINDOW = 2**31 - 1
 MIN_PARALLEL_WRITE = 16  # tokens
@@ -81,7 +81,7 @@ class CpuBackend(Backend):
             parts=space.buffers[0],
             output=address(output),
             tasks_taken=space.tasks_taken,
-            seed=scoring.draw_seed(),
+            seed=draw_seed() if scoring.dropout else 0,
         )
         space.run(library.load(self.target, query.dtype).attend, addressof(attend_args))
         return output

@@ -6,13 +6,14 @@ from itertools import groupby
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hf_paged.kernels.cpu import backend, launch, tuning
 from hf_paged.kernels.cpu.launch import Storages, Workspace, address, alias, num_threads, padded
 from hf_paged.kernels.cpu.native import args
-from hf_paged.kernels.cpu.table import Table
+from hf_paged.kernels.cpu.table import HAS_TIE, Table
 from hf_paged.kernels.fused import (
     FLOATS,
     PLAIN_TENSORS,
@@ -28,7 +29,7 @@ from hf_paged.kernels.fused import (
     Stretch,
     Weight,
 )
-from hf_paged.kernels.interface import Batch, LayerKV
+from hf_paged.kernels.interface import Batch, LayerKV, draw_seed
 
 MIN_PARALLEL_WORK = 2**14  # numbers read or written
 MAX_UNTIMED_ROWS = 4  # so few rows only wait for memory, and one table saves more than any product could
@@ -173,8 +174,13 @@ class Launcher:
             threads, max(per_thread, attention.per_thread), attention.parts, *buffers, pair_room=pair_room
         )
         addresses = [*space.buffers[1:], *map(address, held), *map(address, outputs), *attention.symbols, *weights]
-        linked = table.link(space.team, count, space.buffers[0], addresses)
-        space.run(table.entry_point, linked.ctypes.data)
+        linked = table.template.copy()
+        start = linked.ctypes.data
+        symbols = np.array([start, space.team, count, space.buffers[0], *addresses], np.int64)
+        linked[table.symbol_words] += symbols[table.symbol_indices]
+        space.run(table.entry_point, start)
+        if linked[HAS_TIE] and self.fusions.dtype == torch.float32:  # half precision is full of ties, as stock's is
+            raise MismatchError("a router has a tie")
         return outputs
 
 
@@ -194,7 +200,7 @@ class _AttentionSymbols:
         key = id(batch), pool.kind, operation.spec, operation.scoring.window
         plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(operation, pool, batch))
         self._pools.append(pool)
-        self.symbols += addressof(pool.struct), *plan[2], operation.scoring.draw_seed()
+        self.symbols += addressof(pool.struct), *plan[2], draw_seed() if operation.scoring.dropout else 0
 
     def _plan(
         self, operation: Attention, pool: _DescribedPool, batch: Batch

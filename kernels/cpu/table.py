@@ -27,6 +27,7 @@ from hf_paged.kernels.fused import (
     Linear,
     Norm,
     Operation,
+    Ranking,
     Rows,
     Weight,
     last_uses,
@@ -40,8 +41,11 @@ FUNCTIONS: dict[Function | None, int] = {
     "tanh": args.TANH,
     "sigmoid": args.SIGMOID,
     "relu": args.RELU,
+    "reciprocal": args.RECIPROCAL,
 }
+RANKINGS = {"softmax": args.SOFTMAX, "values": args.VALUES, "places": args.PLACES}
 CACHE_LINE = 4 * args.MAX_LANES
+HAS_TIE = ctypes.sizeof(args.TableArgs) // 8  # the word of a table in which its rankings report
 
 
 class Symbol(NamedTuple):
@@ -52,7 +56,7 @@ class Symbol(NamedTuple):
     offset: int = 0
 
 
-GROUPS = ("launch", "buffers", "tensors", "attention", "weights")  # in the order of `Table.link`
+GROUPS = ("launch", "buffers", "tensors", "attention", "weights")  # in the order in which a launch lists them
 TABLE, TEAM, COUNT, PARTS = (Symbol("launch", index) for index in range(4))
 
 
@@ -89,7 +93,7 @@ class Table:
 
         self._target, self._dtype, self._read = target, dtype, read
         self._places = {rows: Symbol("tensors", index) for index, rows in enumerate([*self.inputs, *outputs])}
-        self._memory = bytearray(ctypes.sizeof(args.TableArgs))
+        self._memory = bytearray(8 * HAS_TIE + 8)
         self._symbols: list[tuple[int, Symbol]] = []  # by word
         self._columns: dict[bytes, np.ndarray] = {}
         self._stages: list[dict[str, Any]] = []
@@ -100,16 +104,10 @@ class Table:
 
         sizes = 4, len(self.buffer_widths), len(self.inputs) + len(outputs), 4 * len(self.attentions)
         starts = dict(zip(GROUPS, np.cumsum([0, *sizes]), strict=True))
-        self._template = np.frombuffer(bytes(self._memory), np.int64)
-        self._words = np.array([word for word, _ in self._symbols])
-        self._sources = np.array([starts[symbol.group] + symbol.index for _, symbol in self._symbols])
+        self.template = np.frombuffer(bytes(self._memory), np.int64)
+        self.symbol_words = np.array([word for word, _ in self._symbols])
+        self.symbol_indices = np.array([starts[symbol.group] + symbol.index for _, symbol in self._symbols])
         del self._memory, self._symbols, self._stages, self._unfinished
-
-    def link(self, team: int, count: int, parts: int, addresses: list[int]) -> np.ndarray:
-        """Return a copy that can run. `addresses` has the other groups of symbols, one after another."""
-        table = self._template.copy()
-        table[self._words] += np.array([table.ctypes.data, team, count, parts, *addresses], np.int64)[self._sources]
-        return table
 
     def _lay_out(self, operations: list[Operation | Projection]) -> None:
         """Give each result a buffer, and add its stages. A buffer keeps its width, and so the threads their rows."""
@@ -136,6 +134,8 @@ class Table:
                     self._add_norm(operation)
                 case Combine():
                     self._add_combine(operation)
+                case Ranking():
+                    self._add_ranking(operation)
                 case Attention():
                     self._add_attention(operation)
             for rows in finished:
@@ -204,6 +204,13 @@ class Table:
             runs = np.where(vectors[:, :1] == ABSENT, ABSENT, vectors[:, :1] + np.arange(self._target.lanes))
             fields |= {"columns": columns.ctypes.data, "is_in_runs": bool((vectors == runs).all())}
         return fields | {"function": FUNCTIONS[factor.function], "offset": factor.offset}
+
+    def _add_ranking(self, ranking: Ranking) -> None:
+        output, x, kind = ranking
+        fields = {"kind": RANKINGS[kind], "rows": COUNT, "width": x.width, "output_width": output.width, "x": x}
+        fields |= {"output": output, "has_tie": TABLE._replace(offset=8 * HAS_TIE)}
+        kernel = library.load(self._target, self._dtype).ranking
+        self._add_stage(kernel, args.RankingArgs, fields, [x], [output], is_by_rows=True)
 
     def _add_attention(self, attention: Attention) -> None:
         spec, kernels = attention.spec, library.load(self._target, attention.spec.dtype)

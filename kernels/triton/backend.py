@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scoring
+from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scoring, draw_seed
 from hf_paged.kernels.triton.attention import attention_kernel, merge_kernel
 from hf_paged.kernels.triton.pool import addresses_of, copy_kernel, is_aligned, pool_arguments, write_kernel
 from hf_paged.kernels.triton.runtime import INTERPRETED, ceil_div, describe_gpu, launch, padded
@@ -203,7 +203,7 @@ def _run_pass(
         softcap=float(scoring.softcap) if scoring.softcap else None,
         sinks=None if plan.mode == "prefix" else scoring.sinks,  # a sink counts once
         dropout=float(scoring.dropout) or None,
-        seed=scoring.draw_seed() or None,
+        seed=draw_seed() if scoring.dropout else None,
         HEADS=heads,
         GROUP=heads // kv_heads,
         BLOCK_SIZE=batch.block_size,

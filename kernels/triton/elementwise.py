@@ -54,6 +54,8 @@ def _activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
         x = tanh(x)
     elif FUNCTION == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif FUNCTION == "reciprocal":
+        x = 1.0 / x
     return x
 
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
@@ -50,7 +50,7 @@ class PackedForward(nn.Module):
 class Fuser(Protocol):
     """Puts programs in place of the forwards of a view."""
 
-    def fused_share(self, autocast: AutocastState) -> float: ...
+    def compile(self, autocast: AutocastState) -> float: ...
 
     def turn_off(self) -> None: ...
 
@@ -72,6 +72,7 @@ class PackedModel:
     compiler: Fuser | None
     placement: Placement
     expert_configs: list[Any]  # of the view, where its experts have a better form for a few tokens
+    _fused_shares: dict[AutocastState, float] = field(default_factory=dict)
 
     @property
     def backend(self) -> str:
@@ -81,6 +82,17 @@ class PackedModel:
     def widest_window(self) -> int:
         """0 if no layer has a sliding window."""
         return max((layer.kind.size for layer in self.layers if isinstance(layer.kind, SlidingWindow)), default=0)
+
+    def fuse(self, autocast: AutocastState) -> float:
+        """Compile for a state of autocast, if that is new. Return the share of the weights that fused kernels read."""
+        if autocast not in self._fused_shares:
+            self._fused_shares[autocast] = self.compiler.compile(autocast) if self.compiler else 0.0
+        return self._fused_shares[autocast]
+
+    def turn_fusion_off(self) -> None:
+        self._fused_shares.clear()
+        if self.compiler:
+            self.compiler.turn_off()
 
     def addresses(self) -> list[int]:
         return self.placement.read()

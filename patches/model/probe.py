@@ -75,8 +75,8 @@ def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit)
             is_fusion_right = _compare_fused(prompts, stock, packed, precision(model), options, world)
             if dropout.was_active:  # its programs are recorded at their first use, with the dropout in them
                 packed = assemble(model, options, audit, has_dropout=True)
-                if packed.compiler is not None and not is_fusion_right:
-                    packed.compiler.turn_off()
+                if not is_fusion_right:
+                    packed.turn_fusion_off()
     except NotPageable:
         raise
     except MaskUsedError:
@@ -225,14 +225,13 @@ def _compare_fused(
     prompts: list[list[int]], stock: Any, packed: PackedModel, dtype: torch.dtype, options: Options, world: World
 ) -> bool:
     """Return whether the programs are right. One that is wrong costs the model its fusions, and not its route."""
-    if packed.compiler is not None:
-        packed.compiler.fused_share(())
+    packed.fuse(())
     try:
         _compare(prompts, stock, packed, dtype, options, world)
     except NotPageable as refusal:
         if packed.compiler is None:
             raise
-        packed.compiler.turn_off()
+        packed.turn_fusion_off()
         _compare(prompts, stock, packed, dtype, options, world)
         logger.warning("hf_paged: the model runs unfused, since with fusions %s. Please report this", refusal.cause)
         return False

@@ -44,7 +44,6 @@ class Compiler:
         self.modules, self.copy_root, self.input_ids, self.foreign = walk(root), copy_root, input_ids, foreign
         self.calls, self.layers, self.fusions, self.device = calls, layers, fusions, layers[0].spec.device
         self.replays: dict[nn.Module, Replay] = {}
-        self._shares: dict[AutocastState, float] = {}
         self._is_on = True
         plain = [module for module in self.modules if is_plain_linear(module, fusions.dtypes)]
         # One that has not run yet would run the same foreign code, such as a patch of its class.
@@ -52,27 +51,22 @@ class Compiler:
         for module in self._linears:
             module.forward = FusedLinear(module, fusions)
 
-    def fused_share(self, autocast: AutocastState) -> float:
-        """Compile for this thread's state of autocast, if that is new. Return the fused share of the weights."""
-        if autocast not in self._shares:
-            self._shares[autocast] = self._try_compiling(autocast) if self._is_on else 0.0
-        return self._shares[autocast]
-
-    def turn_off(self) -> None:
-        self._is_on, self._shares = False, {}
-        for replay in self.replays.values():
-            replay.programs = []
-        for module in self._linears:
-            vars(module).pop("forward", None)
-
-    def _try_compiling(self, autocast: AutocastState) -> float:
+    def compile(self, autocast: AutocastState) -> float:
+        """Return the fused share of the weights."""
         try:
-            return self._compile(autocast)
+            return self._compile(autocast) if self._is_on else 0.0
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             logger.warning("hf_paged: the model runs unfused, as its forward cannot be recorded: %r", error)
             return 0.0
+
+    def turn_off(self) -> None:
+        self._is_on = False
+        for replay in self.replays.values():
+            replay.programs = []
+        for module in self._linears:
+            vars(module).pop("forward", None)
 
     def _compile(self, autocast: AutocastState) -> float:
         eager, weights = self.foreign | {m for m in self.modules if not _has_plain_tensors(m)}, _weights(self.modules)

@@ -21,6 +21,7 @@ from hf_paged.kernels.fused import (
     Linear,
     Norm,
     Operation,
+    Ranking,
     Rows,
     Weight,
     expert_linear,
@@ -44,6 +45,7 @@ REARRANGING = {
     "split_with_sizes",
     "unbind",
 }
+MAX_RANKED = 512  # numbers in a row: a router's, and not a vocabulary
 MAX_SUMMED = 16  # terms into which a sum over an axis is written out
 
 
@@ -102,6 +104,8 @@ class Lowering:
         if node.target is NORM:
             return [self._norm(node)]
         inputs, name = list(values_in((node.args, node.kwargs))), name_of(node)
+        if name in ("_softmax", "topk") and inputs[0] in self._fused:
+            return self._ranking(node)
         if not self._is_by_rows(node, inputs):
             return None
         if node.target is expert_linear or name in ("mm", "addmm"):
@@ -202,6 +206,16 @@ class Lowering:
         if weight is not None:
             result = self._multiply(result, self._operand(weight, output), output)
         return result if bias is None else self._add(result, self._operand(bias, output), output)
+
+    def _ranking(self, node: Node) -> list[Expression] | None:
+        x, is_softmax = node.args[0], name_of(node) == "_softmax"
+        axis, *options = node.args[1:2] if is_softmax else node.args[2:] or (-1,)
+        is_whole_row = x.shape[-1] == math.prod(x.row_shape) <= MAX_RANKED and axis in (-1, len(x.shape) - 1)
+        is_usual = all(options) and not node.kwargs and x.dtype in self.rewriter.dtypes  # the largest, in order
+        if not (is_whole_row and is_usual and node.outputs[0].shape[-1] in range(1, MAX_RANKED + 1)):
+            return None
+        kinds = zip(node.outputs, ("softmax",) if is_softmax else ("values", "places"), strict=True)
+        return [self._result(Ranking(_new_rows(y), self._rows(x), cast(Any, kind)), y) for y, kind in kinds]
 
     def _linear(self, node: Node) -> Expression | None:
         (output,) = node.outputs
@@ -318,6 +332,9 @@ class Lowering:
                 return self._operand(x, output).shifted(number if name == "add" else -number)
             case "mul", (Value() as x, Value() as y):
                 return self._multiply(self._operand(x, output), self._operand(y, output), output)
+            case "div", (Value() as x, Value() as y) if y in self._fused:
+                inverse = cast(Expression, self._apply("reciprocal", y, y)).broadcast(output.row_shape)
+                return self._multiply(self._operand(x, output), inverse, output)
             case "add" | "sub", (Value() as x, Value() as y):
                 second = self._operand(y, output).scaled(1 if name == "add" else -1)
                 return self._add(self._operand(x, output), second, output)

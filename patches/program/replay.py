@@ -117,7 +117,13 @@ def _laid_out(tensor: Tensor, value: Value) -> Tensor:
 
 
 def origin_action(value: Value, origin: Weight | Tensor) -> Action:
-    return Action([], [value], lambda tensors, run: [origin.read() if isinstance(origin, Weight) else origin])
+    def look_up(tensors: list[Tensor], run: Run) -> list[Any]:
+        found = [origin.table.get(origin.name) if isinstance(origin, Weight) else origin]
+        if not _matches([value], found, run):
+            raise MismatchError("a weight has been replaced by another kind of tensor")
+        return found
+
+    return Action([], [value], look_up)
 
 
 def stretch_action(stretch: Stretch, count: Size) -> Action:

@@ -7,7 +7,20 @@ import numpy as np
 import torch
 
 from hf_paged.kernels.conformance import make_problem
-from hf_paged.kernels.fused import ABSENT, Attention, Combine, Factor, Fusions, Linear, Norm, Rows, Step, Term, Weight
+from hf_paged.kernels.fused import (
+    ABSENT,
+    Attention,
+    Combine,
+    Factor,
+    Fusions,
+    Linear,
+    Norm,
+    Ranking,
+    Rows,
+    Step,
+    Term,
+    Weight,
+)
 from hf_paged.kernels.interface import LayerKV, Scoring
 from hf_paged.kernels.reference import ReferenceBackend
 
@@ -127,7 +140,7 @@ def step_on(kvs, batch):
 
 def assert_close(actual, expected, dtype, slack=1.0):
     tolerance = TOLERANCE[dtype] * slack
-    torch.testing.assert_close(actual.cpu().double(), expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+    torch.testing.assert_close(actual.cpu().double(), expected.double(), atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
 def check(fusions, count, build, device="cpu", steps=(None, None), slack=1.0):
@@ -179,8 +192,18 @@ def every_combination(make):
     ]
 
 
+def every_ranking(make):
+    outputs = []
+    for width, count in ((1, 1), (6, 2), (70, 8)):
+        x = make.given(torch.rand(make.count, width, generator=make.generator).argsort(1) / 4 - 9)
+        outputs += [make.add(Ranking, width, x, "softmax")] + [
+            make.add(Ranking, count, x, k) for k in ("values", "places")
+        ]
+    return outputs
+
+
 def every_function(make, function):
-    values = torch.cat([torch.linspace(-120, 120, 2001), torch.tensor([-6e4, 6e4, torch.nan])]).to(make.rounding)
+    values = torch.cat([torch.linspace(-120, 120, 2000), torch.tensor([-6e4, 6e4, torch.nan])]).to(make.rounding)
     return make.combine(term(whole(make.given(values.expand(make.count, -1).contiguous()), function)))
 
 

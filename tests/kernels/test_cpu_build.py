@@ -24,7 +24,7 @@ from tests.kernels.children import in_child
 from tests.kernels.cpu_support import spec_for
 
 HOST = library.host()
-ENTRY_POINTS = ("write", "attend", "linear", "experts", "norm", "combine", "run_table")
+ENTRY_POINTS = ("write", "attend", "linear", "experts", "norm", "combine", "ranking", "run_table")
 
 
 @pytest.fixture

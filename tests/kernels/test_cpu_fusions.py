@@ -42,8 +42,8 @@ def test_experts(dtype, transposed, threads):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("build", [operations.every_norm, operations.every_combination])
-def test_norms_and_combinations(dtype, build, threads):
+@pytest.mark.parametrize("build", [operations.every_norm, operations.every_combination, operations.every_ranking])
+def test_operations_within_a_row(dtype, build, threads):
     for count in (1, 5):
         check(native(dtype), count, build)
 

@@ -56,8 +56,8 @@ def test_a_family_is_one_program(name):
     assert not any("forward" in vars(module) for module in list(unwrap(paged).modules())[1:])
 
 
-@pytest.mark.parametrize("name", [*DENSE, "lora"])
-def test_a_dense_step_takes_a_few_launches_however_deep(name, monkeypatch):
+@pytest.mark.parametrize("name", [*DENSE, "lora", "qwen3_moe"])
+def test_a_step_takes_a_few_launches_however_deep(name, monkeypatch):
     _, paged = pair(family(name, num_hidden_layers=6))
     paged.generate(**batch(3), max_new_tokens=1)
     launches, launch = [], Launcher.__call__
@@ -110,6 +110,15 @@ def test_lora_is_followed_through_training_switching_and_merging():
         check_fused(*models)
     with models[0].disable_adapter(), models[1].disable_adapter():
         check_fused(*models)
+
+
+def test_a_routers_exact_ties_are_broken_as_stock_breaks_them():
+    models = pair(family("qwen3_moe", num_experts=16, num_experts_per_tok=3, norm_topk_prob=True))
+    check_fused(*models)
+    for model in models:
+        model.model.layers[0].mlp.gate.weight.data.zero_()
+    check(*models, "lockstep", **batch(9, 4), **LOGITS)
+    assert count_fallbacks(models[1]) > 0
 
 
 def test_tied_weights_that_come_apart():

@@ -19,7 +19,8 @@ PANEL_FLOATS = 32 * 1024  # one thread's transposed piece of a weight
 STRIP_FLOATS = 32 * 1024  # one thread's products, before bias, activation and rounding
 PRODUCT_SCRATCH = PANEL_FLOATS + 2 * STRIP_FLOATS
 
-SILU, GELU, GELU_TANH, TANH, SIGMOID, RELU = range(1, 7)
+SILU, GELU, GELU_TANH, TANH, SIGMOID, RELU, RECIPROCAL = range(1, 8)
+SOFTMAX, VALUES, PLACES = range(3)
 
 
 @struct
@@ -184,6 +185,18 @@ class CombineArgs(Struct):
     terms: At[Term]
     num_terms: int
     output: FloatPtr
+
+
+@struct
+class RankingArgs(Struct):
+    team: At[Team]
+    kind: int
+    rows: int
+    width: int
+    output_width: int
+    x: FloatPtr
+    output: FloatPtr
+    has_tie: FloatPtr  # set if one of a row's largest numbers has an equal
 
 
 @struct

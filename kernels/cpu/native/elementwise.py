@@ -1,16 +1,20 @@
-"""Computes norms, activations and sums of products. Threads divide the rows."""
+"""Computes norms, activations, sums of products and rankings. Threads divide the rows."""
 
 import math
 
 from hf_paged.kernels.cpu.native.args import (
     GELU,
     GELU_TANH,
+    PLACES,
+    RECIPROCAL,
     RELU,
     SIGMOID,
     SILU,
+    SOFTMAX,
     CombineArgs,
     Factor,
     NormArgs,
+    RankingArgs,
 )
 from hf_paged.kernels.cpu.native.team import share_end, share_start
 from hf_paged.kernels.cpu.toolchain.language import Vector, kernel
@@ -22,6 +26,7 @@ from hf_paged.kernels.cpu.toolchain.vectors import (
     lane_sum,
     load,
     load_some,
+    mask_outside,
     maximum,
     splat,
     sqrt,
@@ -48,6 +53,8 @@ def activate(x: Vector, function: int) -> Vector:
         return one / (exp(x * -1.0) + 1.0)
     if function == RELU:
         return maximum(splat(0.0), x)
+    if function == RECIPROCAL:
+        return one / x
     return one - splat(2.0) / (exp(x * 2.0) + 1.0)  # tanh
 
 
@@ -119,3 +126,44 @@ def combine(args: CombineArgs) -> None:
                     product *= evaluate(term.factors + place, row, i, width - i)
                 total += product
             store_some(args.output + (row * width + i), total, width - i)
+
+
+@kernel
+def softmax(out: FloatPtr, x: FloatPtr, size: int) -> None:
+    best = x[0]
+    for i in range(size):
+        best = max(best, x[i])
+    totals = splat(0.0)
+    for i in range(0, size, LANES):
+        totals += exp(mask_outside(load_some(x + i, size - i) - best, 0, size - i))
+    for i in range(0, size, LANES):
+        store_some(out + i, exp(load_some(x + i, size - i) - best) * (1.0 / lane_sum(totals)), size - i)
+
+
+@kernel
+def largest(args: RankingArgs, out: FloatPtr, x: FloatPtr) -> None:
+    """Each pass takes the largest number that comes after the last one taken. Of equal ones, that is the first."""
+    last = -1
+    for rank in range(args.output_width):
+        place = -1
+        for i in range(args.width):
+            is_left = last < 0 or x[i] < x[last] or (x[i] == x[last] and i > last)
+            if is_left and (place < 0 or x[i] > x[place]):
+                place = i
+        last = max(place, 0)  # there is none among NaN
+        out[rank] = last
+        for i in range(args.width):
+            if i != last and x[i] == x[last]:
+                args.has_tie[0] = 1
+    if args.kind != PLACES:
+        for rank in range(args.output_width):
+            out[rank] = x[int(out[rank])]
+
+
+@kernel
+def ranking(args: RankingArgs) -> None:
+    for row in range(share_start(args.team, args.rows), share_end(args.team, args.rows)):
+        if args.kind == SOFTMAX:
+            softmax(args.output + row * args.width, args.x + row * args.width, args.width)
+        else:
+            largest(args, args.output + row * args.output_width, args.x + row * args.width)

@@ -104,7 +104,9 @@ def pack(panel: FloatPtr, weight: ModelDtypePtr, stride: int, columns: int, dept
 
 
 @kernel
-def pack_transposed(panel: FloatPtr, weight: ModelDtypePtr, stride: int, columns: int, depth: int, packing: int) -> None:
+def pack_transposed(
+    panel: FloatPtr, weight: ModelDtypePtr, stride: int, columns: int, depth: int, packing: int
+) -> None:
     if columns < PANEL_WIDTH:
         for k in range(depth):
             for column in range(0, columns, LANES):

@@ -34,4 +34,5 @@ class Library:
         self.experts = Kernel(engine, "experts")
         self.norm = Kernel(engine, "norm")
         self.combine = Kernel(engine, "combine")
+        self.ranking = Kernel(engine, "ranking")
         self.run_table = Kernel(engine, "run_table")

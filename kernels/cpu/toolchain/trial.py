@@ -103,14 +103,15 @@ class Trial:
         optional = zeros if extras else None
         for transposed in (False, True):
             layer = self.layer(inputs, outputs, extras, transposed)
-            epilogue = self.output if extras else None, rows % (args.RELU + 1), 1.0, optional, optional
+            epilogue = self.output if extras else None, rows % (args.RECIPROCAL + 1), 1.0, optional, optional
             self.run(library.linear, args.LinearArgs(team, layer, rows, zeros, self.output, *epilogue))
             self.run(library.experts, args.ExpertsArgs(team, layer, 2, rows, zeros, 1, 1, zeros, self.output))
         weights = optional, optional, inputs, 1.0
         self.run(library.norm, args.NormArgs(team, rows, inputs, inputs, 1e-6, extras, *weights, zeros, self.output))
-        factor = args.Factor(zeros, inputs, optional, rows % 4 != 0, rows % (args.RELU + 1), 0.0)
+        factor = args.Factor(zeros, inputs, optional, rows % 4 != 0, rows % (args.RECIPROCAL + 1), 0.0)
         term = args.Term(1.0, self.keep(factor), 1)
         self.run(library.combine, args.CombineArgs(team, rows, inputs, self.keep(term), 1, self.output))
+        self.run(library.ranking, args.RankingArgs(team, rows % 3, rows, inputs, 2, zeros, self.output, self.ints(0)))
 
     def run_attention(self, rows: int, dim: int, block_shift: int, extras: bool) -> None:
         """Write, and attend."""
