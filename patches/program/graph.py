@@ -7,6 +7,7 @@ within that get graphs of their own.
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -46,17 +47,17 @@ class Value:
     origin: Weight | Tensor | None = None
     node: Node | None = None  # which makes it
 
-    @property
+    @cached_property
     def row_axis(self) -> int | None:
         """The axis that grows with the batch, if there is just one."""
         axes = [axis for axis, size in enumerate(self.shape) if isinstance(size, Size)]
         return axes[0] if len(axes) == 1 else None
 
-    @property
+    @cached_property
     def is_fixed(self) -> bool:
         return not any(isinstance(size, Size) for size in self.shape)
 
-    @property
+    @cached_property
     def row_shape(self) -> tuple[int, ...]:
         return tuple(1 if isinstance(size, Size) else size for size in self.shape)
 

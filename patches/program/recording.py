@@ -5,18 +5,18 @@ numbers, writes through a view other than a slice, or computes with tensors that
 Attention is a single node.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from hf_paged.engine.forward_batch import AutocastState, autocast_state
 from hf_paged.kernels.fused import PLAIN_TENSORS, Weight
@@ -25,7 +25,12 @@ from hf_paged.patches.model.packed import attention_dtype
 ATTENTION = "attention"  # the target of a node whose arguments are the call's number, query, key, value and sinks
 # These hand a tensor's memory to code that no operator stands for.
 HOST_READS = {"tolist", "numpy", "data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__", "__repr__"}
-UNRECORDABLE_TAGS = {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
+UNRECORDABLE_TAGS = {
+    torch.Tag.data_dependent_output,
+    torch.Tag.nondeterministic_seeded,
+    torch.Tag.inplace_view,
+    torch.Tag.dynamic_output_shape,
+}
 
 
 @dataclass(eq=False)
@@ -85,8 +90,8 @@ class Recorder(TorchDispatchMode):
         self.num_attentions = 0
         self._device_types = [device.type]
         self._open: list[Call] = []
-        self._by_tensor = WeakTensorKeyDictionary()
-        self._is_paused = False
+        self._by_id: dict[int, tuple[weakref.ref[Tensor], Traced]] = {}  # to hold the tensors would hold cast weights
+        self._paused = _Pause()
 
     def declare(self, tensor: Tensor, origin: Weight | Tensor) -> None:
         """Make known a tensor that the forward finds in a module."""
@@ -97,7 +102,7 @@ class Recorder(TorchDispatchMode):
 
         def recorded(*args: Any, **kwargs: Any) -> Any:
             leaves, spec = tree_flatten((args, kwargs))
-            with self._paused():
+            with self._paused:
                 inputs = [self._read(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
             start, first_attention = len(self.traced), self.num_attentions
             call = Call(module, autocast_state(self._device_types), (inputs, spec), range(start, start), range(0))
@@ -119,11 +124,11 @@ class Recorder(TorchDispatchMode):
         leaves, spec = tree_flatten(result)
         made, has_changed = set(self.traced[call.lifetime.start :]), False
         for index, leaf in enumerate(leaves):
-            if isinstance(leaf, Tensor) and self._by_tensor.get(leaf) not in made:
+            if isinstance(leaf, Tensor) and self._known(leaf) not in made:
                 leaves[index], has_changed = leaf.detach(), True
             elif isinstance(leaf, Tensor):
-                made.remove(self._by_tensor[leaf])
-        with self._paused():
+                made.discard(self._known(leaf))
+        with self._paused:
             call.outputs = [self._find(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves], spec
         if any(isinstance(output, Traced) and output.memory.is_blank for output in call.outputs[0]):
             self.eager.add(call.module)
@@ -140,22 +145,22 @@ class Recorder(TorchDispatchMode):
         )
 
     def as_one_node(self, target: Any, args: tuple[Any, ...], compute: Callable[[], Tensor]) -> Tensor:
-        with self._paused():
+        with self._paused:
             inputs, result = self._read_all(args), compute()
             self._open[-1].body.append(Node(target, inputs, {}, [self._add(result)]))
         return result
 
     def note_host_read(self, tensor: Tensor) -> None:
-        if self._open and not self._is_paused:
-            with self._paused():
+        if self._open and not self._paused.guards:
+            with self._paused:
                 self._read(tensor)
             self.eager.add(self._open[-1].module)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._is_paused or not self._open:
+        if self._paused.guards or not self._open:
             return func(*args, **kwargs)
-        with self._paused():
+        with self._paused:
             if func is torch.ops.aten.lift_fresh.default:  # a literal, as of `torch.tensor([1, 2])`
                 self.declare(args[0], args[0].clone())
                 func = torch.ops.aten.clone.default
@@ -166,17 +171,17 @@ class Recorder(TorchDispatchMode):
             self._add_outputs(node, result)
             if func is torch.ops.aten.slice.Tensor:
                 node.outputs[0].slice_of = weakref.ref(args[0]), node.args
-            elif func._schema.is_mutable and isinstance(node.args[0], Traced):
+            elif _facts(func).writes and isinstance(node.args[0], Traced):
                 self._write_back(node.args[0], node.outputs[0])
         return result
 
     def _add_outputs(self, node: Node, result: Any) -> None:
-        call = self._open[-1]
-        shares = node.target.is_view or node.target._schema.is_mutable
+        call, facts = self._open[-1], _facts(node.target)
+        shares = node.target.is_view or facts.writes
         memory = node.args[0].memory if shares and node.args and isinstance(node.args[0], Traced) else None
         if memory is not None and node.target is torch.ops.aten.copy_.default:
             memory.is_blank = False
-        if not node.target.is_view and any(isinstance(x, Traced) and x.memory.is_blank for x in tree_leaves(node.args)):
+        if not node.target.is_view and _has_blank(node.args):
             self.eager.add(call.module)  # a kernel that torch does not know may have filled it
         if "empty" in node.target.__name__:
             memory = Memory(len(self.traced), is_lasting=False, is_blank=True)
@@ -196,7 +201,7 @@ class Recorder(TorchDispatchMode):
         """Record a write to a slice as a new value of the tensor that it was cut from."""
         while before.slice_of is not None and (tensor := before.slice_of[0]()) is not None:
             whole, *bounds = before.slice_of[1]
-            if self._by_tensor[tensor] is not whole:
+            if self._known(tensor) is not whole:
                 return
             whole.last_read, part, before, after = len(self.traced), after, whole, self._add(tensor, whole.memory)
             self._open[-1].body.append(Node(torch.ops.aten.slice_scatter.default, (whole, part, *bounds), {}, [after]))
@@ -204,7 +209,7 @@ class Recorder(TorchDispatchMode):
     def _has_stranger(self, args: Any) -> bool:
         if isinstance(args, tuple | list):
             return any(map(self._has_stranger, args))
-        return isinstance(args, Tensor) and (args not in self._by_tensor or type(args) not in PLAIN_TENSORS)
+        return isinstance(args, Tensor) and (self._known(args) is None or type(args) not in PLAIN_TENSORS)
 
     def _read_all(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -219,7 +224,7 @@ class Recorder(TorchDispatchMode):
         return traced
 
     def _find(self, tensor: Tensor) -> Traced:
-        traced = self._by_tensor.get(tensor) or self._add(tensor, is_lasting=True)
+        traced = self._known(tensor) or self._add(tensor, is_lasting=True)
         if traced.writes != traced.memory.writes:  # it has changed through another view
             writers = traced.memory.writers
             calls = writers[-1:] if writers == self._open else [*writers, *self._open]
@@ -231,18 +236,27 @@ class Recorder(TorchDispatchMode):
         memory = memory or Memory(len(self.traced), is_lasting)
         is_contiguous = tensor.layout == torch.strided and tensor.is_contiguous()
         traced = Traced(tensor.shape, tensor.dtype, tensor.device, is_contiguous, memory, memory.writes)
-        self._by_tensor[tensor] = traced
+        self._by_id[id(tensor)] = weakref.ref(tensor), traced
         self.traced.append(traced)
         return traced
 
-    @contextmanager
-    def _paused(self) -> Iterator[None]:
-        was_paused, self._is_paused = self._is_paused, True
-        try:
-            with torch._C.DisableTorchFunction():
-                yield
-        finally:
-            self._is_paused = was_paused
+    def _known(self, tensor: Tensor) -> Traced | None:
+        reference, traced = self._by_id.get(id(tensor), (None, None))
+        return traced if reference is not None and reference() is tensor else None
+
+
+class _Pause:
+    """Keeps the recorder's own work, and a single node's, out of the recording."""
+
+    def __init__(self) -> None:
+        self.guards: list[Any] = []
+
+    def __enter__(self) -> None:
+        self.guards.append(torch._C.DisableTorchFunction())
+        self.guards[-1].__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self.guards.pop().__exit__(*error)
 
 
 @contextmanager
@@ -262,13 +276,27 @@ class _HostReads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _Facts(NamedTuple):
+    is_recordable: bool
+    writes: bool  # to its first argument
+
+
+@functools.cache
+def _facts(func: Any) -> _Facts:
+    schema, tags = func._schema, set(func.tags)
+    if func is torch.ops.aten.index.Tensor:  # unless it is given a mask
+        tags.discard(torch.Tag.dynamic_output_shape)
+    is_odd = func.__name__.startswith("as_strided") or any(each.is_write for each in schema.arguments[1:])
+    return _Facts(tags.isdisjoint(UNRECORDABLE_TAGS) and not is_odd, schema.is_mutable)
+
+
 def _is_recordable(func: Any, args: Any) -> bool:
-    if not UNRECORDABLE_TAGS.isdisjoint(func.tags) or func.__name__.startswith("as_strided"):
+    if func is torch.ops.aten.index.Tensor and any(
+        i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1]
+    ):
         return False
-    if func is torch.ops.aten.index.Tensor:  # a mask selects as many as its values say
-        return all(index is None or index.dtype not in (torch.bool, torch.uint8) for index in args[1])
-    schema = func._schema
-    writes_elsewhere = schema.is_mutable and (
-        not isinstance(args[0], Tensor) or any(each.is_write for each in schema.arguments[1:])
-    )
-    return torch.Tag.dynamic_output_shape not in func.tags and not writes_elsewhere
+    return _facts(func).is_recordable and (not _facts(func).writes or isinstance(args[0], Tensor))
+
+
+def _has_blank(args: Any) -> bool:
+    return any(map(_has_blank, args)) if type(args) is tuple else type(args) is Traced and args.memory.is_blank

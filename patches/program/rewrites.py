@@ -1,5 +1,6 @@
 """Finds norms and GELUs in a graph by their structure, and drops what is repeated or not needed."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -16,9 +17,12 @@ RESHAPES = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "alias", 
 
 def name_of(node: Node | None) -> str:
     """The name of an ATen operator, in place or not. Other targets have none."""
-    if node is None or not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace != "aten":
-        return ""
-    return str(node.target.overloadpacket.__name__).removesuffix("_")
+    return _aten_name(node.target) if node is not None and isinstance(node.target, torch._ops.OpOverload) else ""
+
+
+@functools.cache
+def _aten_name(operator: torch._ops.OpOverload) -> str:
+    return str(operator.overloadpacket.__name__).removesuffix("_") if operator.namespace == "aten" else ""
 
 
 class Rewriter:
