@@ -14,6 +14,7 @@ from hf_paged.engine.cuda import capture, graphs
 from hf_paged.engine.memory import kv_cache
 from hf_paged.patches.runtime import unwrap
 from tests.gpu.support import ENDLESS, SCORED, check, graphs_of, on_gpu, pair
+from tests.pretend import machine as pretend
 from tests.support import models
 from tests.support.models import tiny
 
@@ -86,6 +87,16 @@ def test_experts_are_replayed_for_any_number_of_rows(implementation):
     check(stock, paged, **on_gpu(*range(2, 14)), max_new_tokens=3, eos_token_id=999)
     assert graphs_of(paged)
     assert hf_paged.stats(paged).fused == 1
+    assert models.count_fallbacks(paged) == 0
+
+
+def test_the_experts_kernel_itself_is_captured(monkeypatch):
+    stock, paged = pair(
+        tiny("qwen3_moe", num_hidden_layers=1, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=16)
+    )
+    monkeypatch.setattr(pretend.machine, "interprets", True)
+    check(stock, paged, **on_gpu(3, 2), max_new_tokens=4, eos_token_id=999)
+    assert graphs_of(paged)
     assert models.count_fallbacks(paged) == 0
 
 
