@@ -119,6 +119,9 @@ def shrink(model_type):
             softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
             model = AutoModelForCausalLM.from_config(config, attn_implementation="eager" if softcap else None)
             model = model.float().eval()
+            for weight in model.parameters():
+                if weight.ndim > 1 and not weight.any():  # such as a router, whose every choice would be a tie
+                    weight.data.normal_(0, 0.2)
             output = model.generate(**call(), return_dict_in_generate=True, output_logits=True)
             if not all(logits.isfinite().all() and logits.std() > 0 for logits in output.logits):
                 raise ValueError("its random weights give no usable logits")
