@@ -8,12 +8,17 @@ from torch import Tensor
 from hf_paged import api
 from hf_paged.errors import UnsupportedError
 from hf_paged.patches.model.assembly import ordinary_tokens
+from hf_paged.patches.model.limits import learned_positions
 from hf_paged.patches.model.probe import TOLERANCE, TOLERANCE_FP32, precision, relative_error
 from hf_paged.patches.route import refuse_early
 from hf_paged.patches.runtime import require_runtime
 
-LENGTHS = (40, 21, 5)  # of the prompts
-NEW_TOKENS = 12
+PROMPT_TOKENS, NEW_TOKENS = 39, 13
+PARTS = (1, 2, 8)  # by which the prompts' lengths are divided
+# Whatever the model's own generation config says.
+GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1} | dict.fromkeys(
+    ("stop_strings", "prompt_lookup_num_tokens", "penalty_alpha", "dola_layers", "max_time")
+)
 TIE = 4  # two scores that lie within this many times the logits' tolerance may change places
 
 
@@ -25,12 +30,15 @@ class Report(NamedTuple):
 def check(model: Any) -> Report:
     if model.main_input_name != "input_ids":
         return _without_comparing(model)
-    width = max(LENGTHS)
-    input_ids = ordinary_tokens(model, len(LENGTHS) * width).view(-1, width).to(model.device)
-    mask = (torch.arange(width, 0, -1) <= torch.tensor(LENGTHS)[:, None]).long().to(model.device)
-    call = {"input_ids": input_ids, "attention_mask": mask, "max_new_tokens": NEW_TOKENS, "do_sample": False}
-    call |= {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": True}
-    stock = model.generate(**call, output_logits=True, output_scores=True)
+    call = _call(model)
+    try:
+        stock = model.generate(**call, output_logits=True, output_scores=True)
+    except (ValueError, RuntimeError, IndexError, TypeError) as error:
+        raise UnsupportedError(
+            f"its own generate fails on a padded batch of text, without hf_paged: {error}"
+        ) from error
+    if any(logits.isnan().any() for logits in stock.logits):
+        raise UnsupportedError("its own logits are NaN, without hf_paged. Check its weights, or try a wider --dtype")
     api.enable(model)
     tokens = model.generate(**call).sequences
     stats = api.stats(model)
@@ -54,9 +62,7 @@ def check(model: Any) -> Report:
     gaps = _gaps(stock, expected, tokens[:, start:])
     are_ties = all(gap <= TIE * tolerance for gap in gaps)
     matches = are_ties and error <= tolerance
-    parting = (
-        f"leave stock's in {len(gaps)} of {len(LENGTHS)} rows, {'each at' if are_ties else 'and not at'} a near tie"
-    )
+    parting = f"leave stock's in {len(gaps)} of {len(PARTS)} rows, {'each at' if are_ties else 'and not at'} a near tie"
     lines = {
         "route": str(stats.route),
         "backend": stats.backend or "none: the model attends by itself",
@@ -67,6 +73,17 @@ def check(model: Any) -> Report:
         "result": "matches stock" + " up to rounding" * bool(gaps) if matches else "DOES NOT MATCH stock",
     }
     return Report(lines, matches)
+
+
+def _call(model: Any) -> dict[str, Any]:
+    """A greedy call on three uneven rows, which fits the model's positions."""
+    size = min(PROMPT_TOKENS + NEW_TOKENS, learned_positions(model) or PROMPT_TOKENS + NEW_TOKENS)
+    new = min(NEW_TOKENS, size // 4)
+    lengths = torch.tensor([-(-(size - new) // part) for part in PARTS])
+    input_ids = ordinary_tokens(model, len(PARTS) * (size - new)).view(len(PARTS), -1)
+    mask = (torch.arange(size - new, 0, -1) <= lengths[:, None]).long()
+    inputs = {"input_ids": input_ids.to(model.device), "attention_mask": mask.to(model.device)}
+    return inputs | GREEDY | {"max_new_tokens": new, "return_dict_in_generate": True}
 
 
 def _without_comparing(model: Any) -> Report:

@@ -1,15 +1,17 @@
 """The `hf-paged` command."""
 
 import argparse
+import json
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 from transformers.models.auto import modeling_auto
-from transformers.utils import logging
+from transformers.utils import find_adapter_config_file, logging
 
 import hf_paged
 from hf_paged.check import check
@@ -123,12 +125,15 @@ def print_check(model: Any, arguments: argparse.Namespace) -> int:
 def _model_class(name: str) -> Any:
     """The class that a checkpoint was saved from, if that can generate, or else the one for its kind of model."""
     settings, _ = PreTrainedConfig.get_config_dict(name)
+    if not settings and (adapter := find_adapter_config_file(name)):  # only an auto class loads one over its base
+        base, _ = PreTrainedConfig.get_config_dict(json.loads(Path(adapter).read_bytes())["base_model_name_or_path"])
+        settings = base | {"architectures": None}
     saved = [getattr(transformers, each, None) for each in settings.get("architectures") or ()]
     return [
         *(auto for auto in AUTO_CLASSES if auto.__name__ in settings.get("auto_map", ())),
         *(kind for kind in saved if kind is not None and kind.can_generate()),
         *(auto for auto, model_types in AUTO_CLASSES.items() if settings.get("model_type") in model_types),
-        AutoModelForCausalLM,  # which also finds the base of an adapter
+        AutoModelForCausalLM,  # which says what is wrong
     ][0]
 
 

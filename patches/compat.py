@@ -46,6 +46,10 @@ BOOKKEEPING = {  # attributes that Transformers leaves on modules
     "_require_grads_hooks",
     "_output_capturing_hooks_installed",
 }
+QUANTIZER_STATE = {  # what bitsandbytes' products read, beside the weight. Its other fields change at every forward
+    "QuantState": ("absmax", "code", "offset", "blocksize", "state2"),
+    "MatmulLtState": ("threshold", "CB", "SCB"),
+}
 PASSIVE_HOOKS = {"output_capturing_hook", "make_inputs_require_grads"}  # they change no value
 CONFIG_HASH = "_original_object_hash"  # which differs between processes
 

@@ -322,6 +322,8 @@ def _why_not_packable(
     if not isinstance(arguments.get("logits_to_keep", 0), int):
         return "logits_to_keep is a tensor. Pass a number"
     if positions is None:
+        if not packed.counts_from_zero:
+            return "the model numbers its tokens in a way of its own. Pass position_ids, as generate does"
         if not mask.all():
             return "a padded batch comes without position_ids. Pass attention_mask.cumsum(1) - 1 as those"
     elif positions.shape not in ((len(mask), new), (1, new)):

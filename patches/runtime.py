@@ -16,7 +16,7 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 from hf_paged.core.types import Counters
 from hf_paged.engine.cuda.capture import empty_cache
 from hf_paged.engine.engine import Engine
-from hf_paged.engine.forward_batch import BatchKey, autocast_state
+from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.engine.memory.budget import Account, configured_budget
 from hf_paged.engine.memory.gathered import GatheredPool
 from hf_paged.engine.model_runner import ModelRunner
@@ -155,7 +155,7 @@ class Runtime:
             assert weights is not None
             engine = self._engine_for(packed)
             self._forget_prefixes_if_changed(engine, packed, weights)
-            autocast = autocast_state(dict.fromkeys(layer.spec.device.type for layer in packed.layers))
+            autocast = packed.current_autocast()
             fused = packed.fuse(autocast) if hook is None else 0.0
             shares = self.options.prefix_cache and not packed.has_dropout
             salt = hashlib.sha256(repr((self._epoch, autocast)).encode()).digest() if shares else None

@@ -4,6 +4,7 @@ import copy
 import sys
 from collections import OrderedDict
 from itertools import chain
+from types import MethodType
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ def portable(target: Any) -> Any:
     """A stand-in that pickles to the same bytes in every process. A generation config holds a hash that does not."""
     stand_in = make_view(target, attention=None, keeps_compile=True)
     for module in walk(stand_in):
+        if module._modules:  # the others are shared with the model
+            _forget_own_methods(module)
         if "generation_config" in vars(module) and module.generation_config is not None:
             module.generation_config = copy.copy(module.generation_config)
             vars(module.generation_config).pop(CONFIG_HASH, None)
@@ -28,6 +31,14 @@ def portable(target: Any) -> Any:
         model = unwrap(stand_in)
         model.generate = model._hf_paged = PagedGenerate(model, patch.options, patch.previous)
     return stand_in
+
+
+def _forget_own_methods(module: nn.Module) -> None:
+    """PEFT's `generate` swaps a method for a while, and then leaves the usual one behind as an attribute."""
+    for name in [name for name, value in vars(module).items() if isinstance(value, MethodType)]:
+        method = vars(module).pop(name)
+        if getattr(module, name, None) != method:
+            vars(module)[name] = method
 
 
 class State(dict[str, Any]):
@@ -54,8 +65,10 @@ def _save_for_hashing(pickler: Any, state: State) -> None:
 def _summary(value: Any) -> Any:
     """What stands for a bulky value, from all of its bytes. None leaves a value to the pickler."""
     if type(value) in (Tensor, nn.Parameter):
-        if value.layout != torch.strided or value.is_meta or value.is_quantized:
+        if value.layout != torch.strided or value.is_meta:
             return None
+        if value.is_quantized:
+            return str(value.dtype), value.dequantize()
         data = value.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1).view(torch.uint8)
         return f"{value.dtype} {tuple(value.shape)} {_digest(data.numpy())}"
     if isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):  # quantized, in ordinary tensors

@@ -1,5 +1,6 @@
 """Builds the model as the engine runs it: a view, surveyed in one short forward, with its backends and fusions."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -49,13 +50,16 @@ def assemble(model: PreTrainedModel, options: Options, audit: Audit, has_dropout
     if is_training(model) and not all(map(torch.equal, before, _random_state(model))):
         raise NotPageable("in train mode it draws random numbers other than by dropout", CALL_EVAL)
 
-    def logits_at(cache_length: int) -> Tensor:
+    def logits_at(cache_length: int, position_ids: Tensor | None) -> Tensor:
         arguments = {CACHE: _EmptyCache(cache_length), "use_cache": True, **last}
-        return run_view(view, survey.fresh(), input_ids[:, :2], positions[:, :2], **arguments).logits
+        return run_view(view, survey.fresh(), input_ids[:, :2], position_ids, **arguments).logits.nan_to_num()
 
     max_positions = limits.learned_positions(model)
-    near, far = logits_at(0), logits_at(1 << 20 if max_positions is None else 1)
-    reads_length = not torch.equal(near.nan_to_num(), far.nan_to_num())
+    far, unnumbered = logits_at(1 << 20 if max_positions is None else 1, positions[:, :2]), input_ids.new_empty(0)
+    with suppress(AttributeError, TypeError, ValueError):  # it insists on positions
+        unnumbered = logits_at(0, None)
+    near = far if torch.equal(unnumbered, far) else logits_at(0, positions[:, :2])
+    reads_length, counts_from_zero = not torch.equal(near, far), torch.equal(near, unnumbered)
     lengths = survey.limits | limits.exact_lengths(model, survey, stock_layers(model), reads_length)
 
     size = options.tokens_per_block
@@ -80,6 +84,7 @@ def assemble(model: PreTrainedModel, options: Options, audit: Audit, has_dropout
         lengths,
         vocabulary_size(model),
         max_positions,
+        counts_from_zero,
         selects,
         is_spread,
         has_dropout,

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from hf_paged.patches.compat import BOOKKEEPING, stored
+from hf_paged.patches.compat import BOOKKEEPING, QUANTIZER_STATE, stored
 from hf_paged.patches.model import foreign
 
 PLAIN = {bool, int, float, complex, str, bytes, type(None), range, torch.dtype, torch.device, torch.Size}
@@ -172,6 +172,9 @@ class Inventory:
             self._add_function(value, depth)
         elif issubclass(kind, staticmethod | classmethod | property):
             self.add(tuple(foreign.layers(value)), depth)
+        elif kind.__name__ in QUANTIZER_STATE and kind.__module__.startswith("bitsandbytes."):
+            for name in QUANTIZER_STATE[kind.__name__]:
+                self._add_attribute(value, name, depth - 1)
         elif _is_registry(value):
             tables = (*vars(value).values(), *(table for owner in kind.__mro__ for table in vars(owner).values()))
             self.add(tuple(table for table in tables if isinstance(table, dict)))

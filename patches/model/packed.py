@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from hf_paged.core.blocks import SlidingWindow
-from hf_paged.engine.forward_batch import AutocastState, ForwardBatch
+from hf_paged.engine.forward_batch import AutocastState, ForwardBatch, autocast_state
 from hf_paged.engine.memory.layer_group import Layer
 from hf_paged.errors import PagedError
 from hf_paged.kernels.fused import Step
@@ -65,6 +65,7 @@ class PackedModel:
     limits: dict[int, str]  # padded lengths past which this is not exact, and why
     vocab_size: int
     max_positions: int | None
+    counts_from_zero: bool  # if it is given no positions. RoBERTa starts after its padding token
     selects_logits: bool  # whether `logits_to_keep` takes indices
     is_spread: bool  # over several devices
     has_dropout: bool
@@ -82,6 +83,10 @@ class PackedModel:
     def widest_window(self) -> int:
         """0 if no layer has a sliding window."""
         return max((layer.kind.size for layer in self.layers if isinstance(layer.kind, SlidingWindow)), default=0)
+
+    def current_autocast(self) -> AutocastState:
+        """This thread's, on the model's devices."""
+        return autocast_state(dict.fromkeys(layer.spec.device.type for layer in self.layers))
 
     def fuse(self, autocast: AutocastState) -> float:
         """Compile for a state of autocast, if that is new. Return the share of the weights that fused kernels read."""
@@ -230,7 +235,7 @@ def mask_rule(*, mask_function: Callable[..., Tensor], local_size: int | None = 
 
 
 def run_view(
-    view: nn.Module, handler: AttentionHandler, input_ids: Tensor, position_ids: Tensor, **arguments: Any
+    view: nn.Module, handler: AttentionHandler, input_ids: Tensor, position_ids: Tensor | None, **arguments: Any
 ) -> Any:
     """Run one forward. `logits_to_keep` should be indices: given a count, some models slice queries and masks."""
     # With no mask, Transformers would search the positions for sequence boundaries, at the cost of a host sync.

@@ -3,7 +3,8 @@
 import hashlib
 import inspect
 import logging
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from enum import IntEnum, auto
 from types import CodeType
 from typing import Any
@@ -15,19 +16,20 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from hf_paged.core.types import Counters
 from hf_paged.engine.engine import Engine
-from hf_paged.engine.forward_batch import BatchKey
+from hf_paged.engine.forward_batch import AutocastState, BatchKey, autocast_as, autocast_state
 from hf_paged.engine.memory.budget import Account
 from hf_paged.engine.model_runner import ModelRunner
 from hf_paged.engine.ranks import World
 from hf_paged.engine.rows import ForcedRows
 from hf_paged.errors import CapacityError, UnsupportedError, is_out_of_memory
 from hf_paged.kernels.conformance import product_error
+from hf_paged.kernels.fused import FLOATS
 from hf_paged.options import Options
 from hf_paged.patches import compat
 from hf_paged.patches.compat import shallow_copy
 from hf_paged.patches.model.assembly import assemble, input_device, ordinary_tokens, stock_layers
 from hf_paged.patches.model.audit import Audit
-from hf_paged.patches.model.dropout import without_dropout
+from hf_paged.patches.model.dropout import NoDropout, without_dropout
 from hf_paged.patches.model.inventory import Inventory
 from hf_paged.patches.model.operators import Lengths, Operators
 from hf_paged.patches.model.packed import ATTENTION_NAME, MaskUsedError, PackedModel, run_view
@@ -60,7 +62,7 @@ def probe(model: PreTrainedModel, options: Options, world: World, audit: Audit) 
 
 def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit) -> PackedModel:
     try:
-        with leaving_no_trace(model), without_dropout(model) as dropout:
+        with _trial(model, audit.model) as dropout:
             _check_structure(model)
             packed = assemble(model, options, audit)
             in_view = set(audit.foreign)
@@ -69,9 +71,11 @@ def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit)
             for code in audit.foreign:
                 if code not in in_view and audit.takes_tensors(code):
                     raise _bypassed(code)
+            check_per_token(model)
             if world.any(audit.has_foreign_code):
                 _check_foreign_code(model, audit, inputs, packed)
-            check_per_token(model)
+            elif _has_additions(model):
+                _check_tokens_stay_apart(model, packed)
             is_fusion_right = _compare_fused(prompts, stock, packed, precision(model), options, world)
             if dropout.was_active:  # its programs are recorded at their first use, with the dropout in them
                 packed = assemble(model, options, audit, has_dropout=True)
@@ -89,6 +93,23 @@ def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit)
     return packed
 
 
+def probed_autocast(inventory: Inventory) -> AutocastState:
+    """A model of several dtypes may run only under autocast, so it is probed under each state. Others, under none."""
+    if not (state := autocast_state(("cpu", "cuda"))):
+        return ()
+    weights = inventory.parameters()
+    if len({weight.dtype for weight in weights} & set(FLOATS)) < 2:
+        return ()
+    return tuple((kind, dtype) for kind, dtype in state if kind in {weight.device.type for weight in weights})
+
+
+@contextmanager
+def _trial(model: PreTrainedModel, inventory: Inventory) -> Iterator[NoDropout]:
+    autocast = probed_autocast(inventory)
+    with leaving_no_trace(model), autocast_as(autocast, dict(autocast)), without_dropout(model) as dropout:
+        yield dropout
+
+
 def precision(model: PreTrainedModel) -> torch.dtype:
     """The dtype by whose tolerance a model is judged. Activations of 8 bits are as coarse as bfloat16."""
     return torch.bfloat16 if model.dtype not in TOLERANCE and rounds_activations(model) else model.dtype
@@ -96,7 +117,7 @@ def precision(model: PreTrainedModel) -> torch.dtype:
 
 def behaviour(model: PreTrainedModel, inventory: Inventory) -> bytes:
     """A digest of the model's own logits for a few fixed tokens."""
-    with leaving_no_trace(model), without_dropout(model):
+    with _trial(model, inventory):
         ids = ordinary_tokens(model, min(LENGTHS))[None].to(input_device(model))
         try:
             logits = _eager(model, inventory)(input_ids=ids, use_cache=False, return_dict=True).logits
@@ -182,28 +203,37 @@ def _generate(model: PreTrainedModel, inputs: dict[str, Tensor]) -> Any:
     return GenerationMixin.generate(plain, **inputs)
 
 
-def _check_foreign_code(model: PreTrainedModel, audit: Audit, inputs: dict[str, Tensor], packed: PackedModel) -> None:
-    """Foreign code must do the same to each token, wherever it lies in a batch and whatever lies beside it."""
-    view = make_view(model, ATTENTION_NAME)
+def _each_token_alone(
+    model: PreTrainedModel, packed: PackedModel, length: int, poisoned: int | None = None
+) -> tuple[Operators, Tensor]:
+    view, ids = make_view(model, ATTENTION_NAME), ordinary_tokens(model, length)[None].to(input_device(model))
+    positions = torch.arange(length, device=ids.device)[None]
+    everything = list(range(length)) if packed.is_spread else positions[0].clone()
+    arguments = {"use_cache": False} | ({"logits_to_keep": everything} if packed.selects_logits else {})
+    with Operators((ids, positions), poisoned) as operators, Lengths(operators):
+        logits = run_view(view, _EachTokenAlone(), ids, positions, **arguments).logits[0]
+    return operators, logits
 
-    def run(length: int, poisoned: int | None = None) -> tuple[Operators, Tensor]:
-        ids = ordinary_tokens(model, length)[None].to(input_device(model))
-        positions = torch.arange(length, device=ids.device)[None]
-        everything = list(range(length)) if packed.is_spread else positions[0].clone()
-        arguments = {"use_cache": False} | ({"logits_to_keep": everything} if packed.selects_logits else {})
-        with Operators((ids, positions), poisoned) as operators, Lengths(operators):
-            logits = run_view(view, _EachTokenAlone(), ids, positions, **arguments).logits[0]
-        return operators, logits
 
-    (many, _), (one, _) = run(AUDITED_LENGTH), run(1)
-    if many.by_place is not None:
-        raise NotPageable(f"{many.by_place.co_qualname} depends on the place or the number of the tokens", PER_TOKEN)
-    with suppress(
-        AssertionError, ValueError, FloatingPointError, RuntimeError
-    ):  # from the model's own guard against NaN
-        _, logits = run(AUDITED_LENGTH, poisoned=AUDITED_LENGTH // 2)
+def _check_tokens_stay_apart(model: PreTrainedModel, packed: PackedModel) -> None:
+    """One token becomes NaN. That shows any mixing, even through weights that are still too small to matter."""
+    with suppress(AssertionError, ValueError, FloatingPointError, RuntimeError):  # the model's own guard against NaN
+        _, logits = _each_token_alone(model, packed, AUDITED_LENGTH, poisoned=AUDITED_LENGTH // 2)
         if int(logits.isnan().any(-1).sum()) > 1:
             raise NotPageable("it mixes tokens outside its attention, or gives NaN", PER_TOKEN, rests_on_weights=True)
+
+
+def _has_additions(model: PreTrainedModel) -> bool:
+    """Whether another library has put modules into it, such as adapters or fake quantizers."""
+    return not all(type(module).__module__.startswith(("torch.nn.", "transformers.")) for module in model.modules())
+
+
+def _check_foreign_code(model: PreTrainedModel, audit: Audit, inputs: dict[str, Tensor], packed: PackedModel) -> None:
+    """Foreign code must do the same to each token, wherever it lies in a batch and whatever lies beside it."""
+    (many, _), (one, _) = (_each_token_alone(model, packed, length) for length in (AUDITED_LENGTH, 1))
+    if many.by_place is not None:
+        raise NotPageable(f"{many.by_place.co_qualname} depends on the place or the number of the tokens", PER_TOKEN)
+    _check_tokens_stay_apart(model, packed)
     for code, _ in many.sites ^ one.sites:
         raise NotPageable(f"{code.co_qualname} treats a prompt and a single token differently", PER_TOKEN)
     with Operators() as stock:
@@ -225,7 +255,7 @@ def _compare_fused(
     prompts: list[list[int]], stock: Any, packed: PackedModel, dtype: torch.dtype, options: Options, world: World
 ) -> bool:
     """Return whether the programs are right. One that is wrong costs the model its fusions, and not its route."""
-    packed.fuse(())
+    packed.fuse(packed.current_autocast())
     try:
         _compare(prompts, stock, packed, dtype, options, world)
     except NotPageable as refusal:
@@ -246,7 +276,7 @@ def _compare(
     private = Options(block_size=options.block_size, prefix_cache=False)
     engine = Engine(ModelRunner(packed.layers, private, Account(exempt=True), world, use_graphs=False), Counters())
     # The third row starts as the second does. Wherever they lie in the pack, their logits must be as good as equal.
-    rows, batch_key = ForcedRows.of(engine, None, [[], [], []]), BatchKey(packed)
+    rows, batch_key = ForcedRows.of(engine, None, [[], [], []]), BatchKey(packed, packed.current_autocast())
     try:
         *first, echo = rows.extend(batch_key, [*prompts, prompts[1] + prompts[1][:1]], [1, 1, 2])
         ours = [first]

@@ -66,6 +66,8 @@ class Survey:
         for name, value in arguments.items():
             if name not in HONOURED | PASSED_THROUGH and value is not None and value is not False:
                 raise NotPageable(f"its attention takes the argument {name!r}")
+        if any(isinstance(arguments.get(name), Tensor) for name in ("scaling", "softcap", "dropout", "sliding_window")):
+            raise NotPageable("a setting of its attention is a tensor, which may change unseen", "Make that a number")
         if not isinstance(arguments["attention_mask"], MaskRule):
             raise NotPageable("it builds its own attention mask")
         rule = arguments["attention_mask"]

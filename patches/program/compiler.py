@@ -155,8 +155,8 @@ def _declare_tensors(recorder: Recorder, clone: nn.Module, weights: dict[str, We
         if vars(clone)[kind]:
             table = vars(clone)[kind] = dict(vars(clone)[kind])
             for name in table.keys() & weights.keys():
-                data = table[name].data
-                table[name] = nn.Parameter(data, table[name].requires_grad) if kind == "_parameters" else data
+                data, requires_grad = table[name].data, table[name].requires_grad and not table[name].is_inference()
+                table[name] = nn.Parameter(data, requires_grad) if kind == "_parameters" else data
                 recorder.declare(table[name], weights[name])
     for value in vars(clone).values():
         if type(value) in PLAIN_TENSORS:

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, QuantoConfig
 
 import hf_paged
-from tests.support.models import batch, byte_tokenizer, check, count_fallbacks, text_model
+from tests.support.models import batch, byte_tokenizer, check, count_fallbacks, pair, text_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -105,6 +105,31 @@ def test_arithmetic_over_the_batch_steps_down(name, folder):
     stock, paged = PER_BATCH[name](folder), hf_paged.enable(PER_BATCH[name](folder))
     check(stock, paged, "cache", **batch(40, 9))
     assert "by what the others in its batch hold" in hf_paged.stats(paged).reason
+    assert fingerprint(paged) == fingerprint(paged)
+
+
+def test_fake_quantization_with_one_scale_steps_down(folder):
+    library, qat = pytest.importorskip("torchao.quantization"), pytest.importorskip("torchao.quantization.qat")
+    model, config = load(folder).bfloat16(), qat.Float8FakeQuantizeConfig(granularity=library.PerTensor())
+    library.quantize_(model, qat.QATConfig(activation_config=config, weight_config=config, step="prepare"))
+    check(*pair(model), "cache", **batch(40, 9))
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "route"),
+    [
+        ("bitsandbytes nf4", lambda layer: layer.weight.quant_state.offset.mul_(-2), "continuous"),
+        ("bitsandbytes int8 with no outliers", lambda layer: layer.state.SCB.mul_(-2), "continuous"),
+        ("bitsandbytes int8 with no outliers", lambda layer: setattr(layer.state, "threshold", 2.0), "cache"),
+    ],
+)
+def test_an_edit_of_bitsandbytes_own_state_is_seen(name, edit, route, folder):
+    stock, paged = PER_TOKEN[name](folder), hf_paged.enable(PER_TOKEN[name](folder))
+    check(stock, paged, **batch(40), max_new_tokens=1)
+    for model in (stock, paged):
+        edit(model.model.layers[0].self_attn.v_proj)
+    check(stock, paged, route, **batch(40), max_new_tokens=1)
+    assert hf_paged.stats(paged).cached_tokens == 0
 
 
 def test_an_edit_of_quantized_weights_is_seen_by_the_prefix_cache_and_by_datasets(folder):

@@ -4,6 +4,7 @@ import copy
 import functools
 import logging
 
+import peft
 import pytest
 import torch
 import transformers
@@ -14,7 +15,7 @@ from hf_paged.kernels.cpu.fusions import Launcher
 from hf_paged.patches.model.probe import relative_error
 from hf_paged.patches.program import lowering
 from hf_paged.patches.runtime import unwrap
-from tests.support.models import assert_route, batch, check, count_fallbacks, fused_modules, pair, tiny
+from tests.support.models import assert_route, assert_same, batch, check, count_fallbacks, fused_modules, pair, tiny
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -119,6 +120,49 @@ def test_a_routers_exact_ties_are_broken_as_stock_breaks_them():
         model.model.layers[0].mlp.gate.weight.data.zero_()
     check(*models, "lockstep", **batch(9, 4), **LOGITS)
     assert count_fallbacks(models[1]) > 0
+
+
+def test_an_adapter_that_mixes_tokens_steps_down_while_its_weights_are_still_zero():
+    config = peft.LilyConfig(r=4, target_modules=["q_proj", "v_proj"])
+    stock, paged = pair(get_peft_model(tiny(), config).eval())
+    check(stock, paged, "cache", **batch(9, 4))
+    assert "mixes tokens" in hf_paged.stats(paged).reason
+
+
+def test_a_model_that_runs_only_under_autocast():
+    model = tiny(initializer_range=0.1).bfloat16()
+    for name, module in model.named_modules():
+        module.to(torch.float32 if "norm" in name else None)
+    stock, paged = pair(model)
+    exact, sequences = copy.deepcopy(stock).float(), batch(40, 40)["input_ids"]
+    with torch.autocast("cpu", torch.bfloat16):
+        assert logits_error(paged, exact, sequences) <= 1.1 * logits_error(stock, exact, sequences)
+        paged.generate(**batch(9, 4), max_new_tokens=2)
+    assert_route(paged, "continuous")
+    assert hf_paged.stats(paged).fused == 1
+
+
+def test_a_model_that_was_built_in_inference_mode():
+    with torch.inference_mode():
+        check_fused(*pair())
+
+
+def test_a_scale_that_is_a_tensor_is_not_baked_in():
+    model = tiny()
+    model.model.layers[0].self_attn.scaling = torch.tensor(0.1)
+    models = pair(model)
+    for each in models:
+        each.model.layers[0].self_attn.scaling.fill_(0.9)
+    check(*models, "cache", **batch(9, 4))
+
+
+def test_a_forward_without_positions_numbers_tokens_as_the_model_does():
+    stock, paged = pair(tiny("roberta", is_decoder=True))
+    check(stock, paged, **batch(9, 4))
+    inputs = {"input_ids": batch(9)["input_ids"]}
+    with torch.no_grad():
+        assert_same(paged(**inputs, past_key_values=hf_paged.PagedCache(paged)).logits, stock(**inputs).logits)
+    assert_route(paged, "cache")
 
 
 def test_tied_weights_that_come_apart():

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import transformers
+from peft import LoraConfig, get_peft_model
 
 from hf_paged.cli import main
 from tests.support.models import byte_tokenizer, text_model, tiny
@@ -99,3 +100,41 @@ def test_check_fails_a_wrong_token_in_any_dtype(folder, capsys, monkeypatch, dty
     assert status == 1
     assert "and not at a near tie" in output
     assert "result DOES NOT MATCH stock" in output
+
+
+def with_generation_settings(**settings):
+    model = tiny()
+    model.generation_config.update(**settings)
+    return model
+
+
+def with_nan():
+    model = tiny()
+    model.model.norm.weight.data[0] = float("nan")
+    return model
+
+
+ODD = {
+    "few positions": (lambda: tiny("gpt2", max_position_embeddings=12), 0, "matches stock"),
+    "stop strings": (lambda: with_generation_settings(stop_strings=["."]), 0, "matches stock"),
+    "prompt lookup": (lambda: with_generation_settings(prompt_lookup_num_tokens=3), 0, "matches stock"),
+    "NaN": (with_nan, 2, "its own logits are NaN"),
+    "stock fails": (lambda: with_generation_settings(forced_eos_token_id=500), 2, "its own generate fails"),
+}
+
+
+@pytest.mark.parametrize("case", ODD)
+def test_check_ends_in_a_verdict_or_a_cause(case, tmp_path, capsys):
+    build, expected, words = ODD[case]
+    build().save_pretrained(tmp_path)
+    status, output = run_check(capsys, tmp_path)
+    assert (status, words in output) == (expected, True), output
+
+
+@pytest.mark.parametrize("build", [tiny, t5])
+def test_check_loads_an_adapter_over_its_base(build, tmp_path, capsys):
+    build().save_pretrained(tmp_path / "base")
+    base = type(build()).from_pretrained(tmp_path / "base")
+    get_peft_model(base, LoraConfig(init_lora_weights=False)).save_pretrained(tmp_path / "adapter")
+    status, output = run_check(capsys, tmp_path / "adapter")
+    assert (status, type(base).__name__ in output) == (0, True), output

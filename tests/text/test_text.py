@@ -10,6 +10,7 @@ import pytest
 import torch
 from datasets import Dataset, load_from_disk
 from datasets.fingerprint import Hasher, dumps
+from peft import LoraConfig, get_peft_model
 from PIL import Image
 from transformers import T5Config, T5ForConditionalGeneration
 
@@ -258,3 +259,11 @@ def test_asyncio():
 
     asyncio.run(main())
     assert_route(generator._source, "continuous")
+
+
+def test_the_fingerprint_of_an_adapted_model_outlasts_its_generate():
+    model = hf_paged.enable(get_peft_model(text_model(), LoraConfig(task_type="CAUSAL_LM")).eval())
+    generator = TextGenerator(model, byte_tokenizer())
+    before = Hasher.hash(generator)
+    model.generate(torch.tensor([[5, 6]]), max_new_tokens=1)
+    assert Hasher.hash(generator) == before
