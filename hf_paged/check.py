@@ -33,10 +33,10 @@ def check(model: Any) -> Report:
     call = _call(model)
     try:
         stock = model.generate(**call, output_logits=True, output_scores=True)
-    except (ValueError, RuntimeError, IndexError, TypeError) as error:
+    except (ValueError, RuntimeError, IndexError, TypeError) as failure:
         raise UnsupportedError(
-            f"its own generate fails on a padded batch of text, without hf_paged: {error}"
-        ) from error
+            f"its own generate fails on a padded batch of text, without hf_paged: {failure}"
+        ) from failure
     if any(logits.isnan().any() for logits in stock.logits):
         raise UnsupportedError("its own logits are NaN, without hf_paged. Check its weights, or try a wider --dtype")
     api.enable(model)

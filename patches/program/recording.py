@@ -200,8 +200,9 @@ class Recorder(TorchDispatchMode):
     def _write_back(self, before: Traced, after: Traced | None) -> None:
         """Record a write to a slice as a new value of the tensor that it was cut from."""
         while before.slice_of is not None and (tensor := before.slice_of[0]()) is not None:
-            whole, *bounds = before.slice_of[1]
-            if self._known(tensor) is not whole:
+            whole: Traced = before.slice_of[1][0]
+            bounds = before.slice_of[1][1:]
+            if self._known(tensor) != whole:
                 return
             whole.last_read, part, before, after = len(self.traced), after, whole, self._add(tensor, whole.memory)
             self._open[-1].body.append(Node(torch.ops.aten.slice_scatter.default, (whole, part, *bounds), {}, [after]))
