@@ -62,6 +62,7 @@ def divide_inputs(team: Team, x: FloatPtr, rows: int, layer: LinearWeights) -> b
         outputs,
         share_start(team, inputs),
         share_end(team, inputs),
+        own_scratch(team),
     )
     barrier(team)
     for row in range(rows):

@@ -32,7 +32,8 @@ SOME_ROWS = 48  # up to here, packing takes enough of the time that a panel shou
 SHALLOW_DEPTH = 288 if PANEL_WIDTH <= 16 else 128
 TRANSPOSED_DEPTH = 128  # more rows of a transposed weight, a large power of two apart, would crowd a few cache sets
 TRANSPOSED_AHEAD = max(PANEL_WIDTH, CACHE_LINE // DTYPE_BYTES)
-STREAM_DEPTH = 8  # rows of a transposed weight that are read side by side
+STREAMS = 8  # rows of a transposed weight that are read side by side
+STREAM_AHEAD = 512 // DTYPE_BYTES
 
 
 @kernel
@@ -77,15 +78,23 @@ def stream_transposed(
     count: int,
     start: int,
     end: int,
+    panel: FloatPtr,
 ) -> None:
-    """Multiply a few rows by the inputs `start:end` of an `[inputs, outputs]` weight. `count` is whole vectors."""
-    inputs = layer.inputs
+    """Multiply a few rows by the inputs `start:end` of an `[inputs, outputs]` weight. `count` is whole vectors.
+
+    As in `stream`, what is read side by side lies far apart. The inputs that go with it are gathered into `panel`.
+    """
     outputs = layer.outputs
-    for k in range(start, end, STREAM_DEPTH):
+    gap = (end - start + STREAMS - 1) // STREAMS
+    apart = gap * outputs
+    for k in range(start, start + gap):
+        depth = (end - k + gap - 1) // gap
+        for row in range(rows):
+            for i in range(depth):
+                panel[row * STREAMS + i] = x[row * layer.inputs + k + i * gap]
         weight = matrix + (k * outputs + first)
-        depth = min(STREAM_DEPTH, end - k)
-        ahead = weight + STREAM_DEPTH * outputs
-        multiply(out, stride, x + k, inputs, weight, outputs, rows, count, depth, k > start, ahead, outputs)
+        ahead = weight + (STREAM_AHEAD if count == outputs else outputs)
+        multiply(out, stride, panel, STREAMS, weight, apart, rows, count, depth, k > start, ahead, apart)
 
 
 @kernel
@@ -205,7 +214,7 @@ def product(
     if rows <= FEW_ROWS:
         if layer.transposed:
             done = count & -LANES
-            stream_transposed(out, stride, x, rows, layer, matrix, first, done, 0, layer.inputs)
+            stream_transposed(out, stride, x, rows, layer, matrix, first, done, 0, layer.inputs, panel)
         elif layer.inputs % LANES == 0:
             done = count & -LANES if count % DOT_COLUMNS else count
             stream(out, stride, x, rows, layer, matrix, first, done)
