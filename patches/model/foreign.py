@@ -146,19 +146,6 @@ def global_hook_tables() -> tuple[dict[int, Any], dict[int, Any]]:
     return torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks
 
 
-def is_hooked(module: nn.Module) -> bool:
-    tables = (*hook_tables(module), *global_hook_tables())
-    return not all(is_passive_hook(hook) for table in tables for hook in table.values())
-
-
-def is_bare(module: nn.Module) -> bool:
-    """Whether a call reaches the module's own forward with nobody's hook or wrapper on the way, ours aside."""
-    state = vars(module)
-    outermost = next(layers(state.get("forward")), None)
-    is_ours = outermost is None or getattr(outermost, "__globals__", {}).get("__name__", "").startswith("hf_paged.")
-    return is_ours and PREVIOUS not in state and not is_hooked(module)
-
-
 def active_mode() -> str | None:
     """Name a torch function mode or dispatch mode that is on for this thread. A default device does not count."""
     if not (torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()):

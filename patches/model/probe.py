@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
@@ -31,8 +31,15 @@ from hf_paged.patches.model.assembly import assemble, input_device, ordinary_tok
 from hf_paged.patches.model.audit import Audit
 from hf_paged.patches.model.dropout import NoDropout, without_dropout
 from hf_paged.patches.model.inventory import Inventory
-from hf_paged.patches.model.operators import Lengths, Operators
-from hf_paged.patches.model.packed import ATTENTION_NAME, MaskUsedError, PackedModel, run_view
+from hf_paged.patches.model.mixing import (
+    AUDITED_LENGTH,
+    PER_TOKEN,
+    check_tokens_stay_apart,
+    has_additions,
+    run_each_token_alone,
+)
+from hf_paged.patches.model.operators import Operators
+from hf_paged.patches.model.packed import MaskUsedError, PackedModel
 from hf_paged.patches.model.quantized import check_per_token, rounds_activations
 from hf_paged.patches.model.survey import NO_REMEDY, NotPageable
 from hf_paged.patches.model.view import leaving_no_trace, make_view, without_hooks
@@ -42,12 +49,10 @@ logger = logging.getLogger("hf_paged")
 
 LENGTHS = (7, 4)  # of the two prompts
 NUM_STEPS = 3
-AUDITED_LENGTH = 13  # which is hardly ever the size of another dimension
 # Of the logits' error against their spread. In half precision the median counts, as rounding can flip a router.
 TOLERANCE = {torch.float16: 0.04, torch.bfloat16: 0.15}
 TOLERANCE_FP32 = 2e-3
 CHECK_WEIGHTS = "Check that its weights are loaded and finite, and try it unquantized or in a wider dtype"
-PER_TOKEN = "To use the kernels, make it compute each token from that token alone"
 
 
 def probe(model: PreTrainedModel, options: Options, world: World, audit: Audit) -> PackedModel:
@@ -74,8 +79,8 @@ def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit)
             check_per_token(model)
             if world.any(audit.has_foreign_code):
                 _check_foreign_code(model, audit, inputs, packed)
-            elif _has_additions(model):
-                _check_tokens_stay_apart(model, packed)
+            elif has_additions(model):
+                check_tokens_stay_apart(model, packed)
             is_fusion_right = _compare_fused(prompts, stock, packed, precision(model), options, world)
             if dropout.was_active:  # its programs are recorded at their first use, with the dropout in them
                 packed = assemble(model, options, audit, has_dropout=True)
@@ -203,37 +208,12 @@ def _generate(model: PreTrainedModel, inputs: dict[str, Tensor]) -> Any:
     return GenerationMixin.generate(plain, **inputs)
 
 
-def _each_token_alone(
-    model: PreTrainedModel, packed: PackedModel, length: int, poisoned: int | None = None
-) -> tuple[Operators, Tensor]:
-    view, ids = make_view(model, ATTENTION_NAME), ordinary_tokens(model, length)[None].to(input_device(model))
-    positions = torch.arange(length, device=ids.device)[None]
-    everything = list(range(length)) if packed.is_spread else positions[0].clone()
-    arguments = {"use_cache": False} | ({"logits_to_keep": everything} if packed.selects_logits else {})
-    with Operators((ids, positions), poisoned) as operators, Lengths(operators):
-        logits = run_view(view, _EachTokenAlone(), ids, positions, **arguments).logits[0]
-    return operators, logits
-
-
-def _check_tokens_stay_apart(model: PreTrainedModel, packed: PackedModel) -> None:
-    """One token becomes NaN. That shows any mixing, even through weights that are still too small to matter."""
-    with suppress(AssertionError, ValueError, FloatingPointError, RuntimeError):  # the model's own guard against NaN
-        _, logits = _each_token_alone(model, packed, AUDITED_LENGTH, poisoned=AUDITED_LENGTH // 2)
-        if int(logits.isnan().any(-1).sum()) > 1:
-            raise NotPageable("it mixes tokens outside its attention, or gives NaN", PER_TOKEN, rests_on_weights=True)
-
-
-def _has_additions(model: PreTrainedModel) -> bool:
-    """Whether another library has put modules into it, such as adapters or fake quantizers."""
-    return not all(type(module).__module__.startswith(("torch.nn.", "transformers.")) for module in model.modules())
-
-
 def _check_foreign_code(model: PreTrainedModel, audit: Audit, inputs: dict[str, Tensor], packed: PackedModel) -> None:
     """Foreign code must do the same to each token, wherever it lies in a batch and whatever lies beside it."""
-    (many, _), (one, _) = (_each_token_alone(model, packed, length) for length in (AUDITED_LENGTH, 1))
+    (many, _), (one, _) = (run_each_token_alone(model, packed, length) for length in (AUDITED_LENGTH, 1))
     if many.by_place is not None:
         raise NotPageable(f"{many.by_place.co_qualname} depends on the place or the number of the tokens", PER_TOKEN)
-    _check_tokens_stay_apart(model, packed)
+    check_tokens_stay_apart(model, packed)
     for code, _ in many.sites ^ one.sites:
         raise NotPageable(f"{code.co_qualname} treats a prompt and a single token differently", PER_TOKEN)
     with Operators() as stock:
@@ -241,14 +221,6 @@ def _check_foreign_code(model: PreTrainedModel, audit: Audit, inputs: dict[str, 
     for code, _ in stock.sites - many.sites:
         if audit.takes_tensors(code):
             raise _bypassed(code)
-
-
-class _EachTokenAlone:
-    """An attention that lets no token see another, and passes a token's NaN on."""
-
-    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
-        own = (value + 0 * key[..., :1]).repeat_interleave(query.shape[1] // value.shape[1], dim=1) + 0 * query[..., :1]
-        return own[0].transpose(0, 1).contiguous()
 
 
 def _compare_fused(
