@@ -4,6 +4,8 @@ import copy
 import json
 import tempfile
 import time
+from collections.abc import Iterator
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +15,8 @@ from datasets import Dataset
 
 import hf_paged
 from benchmarks import report, workloads
+
+Figure = tuple[str, str, Any]  # whose it is, its title, and its value
 
 
 class Rollout(NamedTuple):
@@ -100,32 +104,43 @@ def train_grpo(
     return rollouts
 
 
+def measure_lm_eval(models: dict[str, Any], tokenizer: Any, arguments: Any, folder: Path) -> Iterator[Figure]:
+    problems, answers = workloads.word_problems(arguments.data, 5 + arguments.questions), {}
+    evaluate(models["hf_paged"], tokenizer, problems[:2], folder, 1, shots=1, max_new_tokens=2)  # warm up
+    for batch_size, (name, model) in product((1, 4), models.items()):
+        hf_paged.release(model)
+        start = time.perf_counter()
+        answers[name] = evaluate(model, tokenizer, problems, folder, batch_size)
+        yield name, f"lm-eval seconds, batch size {batch_size}", time.perf_counter() - start
+        yield name, "lm-eval answers as stock's", answers[name] == answers["stock"]
+
+
+def measure_grpo(
+    models: dict[str, Any], tokenizer: Any, arguments: Any, folder: Path, has_lora: bool = False
+) -> Iterator[Figure]:
+    chats = workloads.as_chats(workloads.instructions(arguments.data, 8))
+    for name, model in models.items():
+        rollouts = train_grpo(model, tokenizer, chats, folder, arguments.steps, has_lora=has_lora)
+        tokens = sum(token != tokenizer.pad_token_id for r in rollouts for row in r.tokens for token in row)
+        title = "GRPO rollout tokens/s" + ", LoRA under autocast" * has_lora
+        yield name, title, tokens / sum(rollout.seconds for rollout in rollouts)
+
+
 def main() -> None:
+    measures = {"lm-eval": measure_lm_eval, "grpo": measure_grpo, "grpo-lora": partial(measure_grpo, has_lora=True)}
     parser = report.parser(__doc__, dtype="float32")
+    parser.add_argument("--only", nargs="+", choices=list(measures), default=list(measures))
     parser.add_argument("--questions", type=int, default=8)
     parser.add_argument("--steps", type=int, default=2)
     arguments = parser.parse_args()
-    stock, tokenizer = report.load(arguments)
-    models = {"stock": stock, "hf_paged": hf_paged.enable(copy.deepcopy(stock), progress=False)}
-    problems = workloads.word_problems(arguments.data, 5 + arguments.questions)
-    chats = workloads.as_chats(workloads.instructions(arguments.data, 8))
-    results: dict[str, dict[str, Any]] = {name: {} for name in models}
-    with tempfile.TemporaryDirectory() as folder:
-        evaluate(models["hf_paged"], tokenizer, problems[:2], Path(folder), 1, shots=1, max_new_tokens=2)  # warm up
-        answers = {}
-        for batch_size in (1, 4):
-            for name, model in models.items():
-                hf_paged.release(model)
-                start = time.perf_counter()
-                answers[name] = evaluate(model, tokenizer, problems, Path(folder), batch_size)
-                results[name][f"lm-eval seconds, batch size {batch_size}"] = time.perf_counter() - start
-                results[name]["lm-eval answers as stock's"] = answers[name] == answers["stock"]
-        for has_lora, (name, model) in product((False, True), models.items()):
-            rollouts = train_grpo(model, tokenizer, chats, Path(folder), arguments.steps, has_lora=has_lora)
-            tokens = sum(token != tokenizer.pad_token_id for r in rollouts for row in r.tokens for token in row)
-            title = "GRPO rollout tokens/s" + ", LoRA under autocast" * has_lora
-            results[name][title] = tokens / sum(rollout.seconds for rollout in rollouts)
-    print(report.table(["", *models], [[key, *(results[name][key] for name in models)] for key in results["stock"]]))
+    results: dict[str, dict[str, Any]] = {"stock": {}, "hf_paged": {}}
+    for measure in arguments.only:
+        stock, tokenizer = report.load(arguments)
+        models = {"stock": stock, "hf_paged": hf_paged.enable(copy.deepcopy(stock), progress=False)}
+        with tempfile.TemporaryDirectory() as folder:
+            for name, title, figure in measures[measure](models, tokenizer, arguments, Path(folder)):
+                results[name][title] = figure
+    print(report.table(["", *results], [[key, *(own[key] for own in results.values())] for key in results["stock"]]))
     report.save(arguments, results)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_paged.engine.call_watcher import without_collection
 from hf_paged.engine.forward_batch import AutocastState
 from hf_paged.engine.memory.layer_group import Layer
 from hf_paged.errors import is_out_of_memory
@@ -54,7 +55,8 @@ class Compiler:
     def compile(self, autocast: AutocastState) -> float:
         """Return the fused share of the weights."""
         try:
-            return self._compile(autocast) if self._is_on else 0.0
+            # Its many short-lived objects would set off a collection of the whole process.
+            return without_collection(lambda: self._compile(autocast)) if self._is_on else 0.0
         except Exception as error:
             if is_out_of_memory(error):
                 raise
