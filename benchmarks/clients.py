@@ -4,7 +4,7 @@ import copy
 import json
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -127,7 +127,11 @@ def measure_grpo(
 
 
 def main() -> None:
-    measures = {"lm-eval": measure_lm_eval, "grpo": measure_grpo, "grpo-lora": partial(measure_grpo, has_lora=True)}
+    measures: dict[str, Callable[..., Iterator[Figure]]] = {
+        "lm-eval": measure_lm_eval,
+        "grpo": measure_grpo,
+        "grpo-lora": partial(measure_grpo, has_lora=True),
+    }
     parser = report.parser(__doc__, dtype="float32")
     parser.add_argument("--only", nargs="+", choices=list(measures), default=list(measures))
     parser.add_argument("--questions", type=int, default=8)
