@@ -20,11 +20,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 from tqdm import TMonitor
 
+from hf_paged.engine.forward_batch import AutocastState, autocast_state
+from hf_paged.kernels.fused import FLOATS, PLAIN_TENSORS
 from hf_paged.patches.compat import stored
 from hf_paged.patches.model.foreign import global_hook_tables, hook_tables
 from hf_paged.patches.model.inventory import Inventory
-
-PLAIN_TENSORS = (nn.Parameter, Tensor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +70,16 @@ def layouts(model: Inventory) -> list[Any]:
     tensors = model.parameters()
     strides = [tensor.stride() for tensor in tensors if tensor.layout is torch.strided]
     return [list(map(operator.attrgetter("__class__", "dtype", "device", "shape"), tensors)), strides]
+
+
+def probed_autocast(inventory: Inventory) -> AutocastState:
+    """A model of several dtypes may run only under autocast, so it is probed under each state. Others, under none."""
+    if not (state := autocast_state(("cpu", "cuda"))):
+        return ()
+    weights = inventory.parameters()
+    if len({weight.dtype for weight in weights} & set(FLOATS)) < 2:
+        return ()
+    return tuple((kind, dtype) for kind, dtype in state if kind in {weight.device.type for weight in weights})
 
 
 class Placement:

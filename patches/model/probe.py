@@ -16,20 +16,20 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from hf_paged.core.types import Counters
 from hf_paged.engine.engine import Engine
-from hf_paged.engine.forward_batch import AutocastState, BatchKey, autocast_as, autocast_state
+from hf_paged.engine.forward_batch import BatchKey, autocast_as
 from hf_paged.engine.memory.budget import Account
 from hf_paged.engine.model_runner import ModelRunner
 from hf_paged.engine.ranks import World
 from hf_paged.engine.rows import ForcedRows
 from hf_paged.errors import CapacityError, UnsupportedError, is_out_of_memory
 from hf_paged.kernels.conformance import product_error
-from hf_paged.kernels.fused import FLOATS
 from hf_paged.options import Options
 from hf_paged.patches import compat
 from hf_paged.patches.compat import shallow_copy
 from hf_paged.patches.model.assembly import assemble, input_device, ordinary_tokens, stock_layers
 from hf_paged.patches.model.audit import Audit
 from hf_paged.patches.model.dropout import NoDropout, without_dropout
+from hf_paged.patches.model.fingerprint import probed_autocast
 from hf_paged.patches.model.inventory import Inventory
 from hf_paged.patches.model.mixing import (
     AUDITED_LENGTH,
@@ -96,16 +96,6 @@ def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit)
         detail = str(error).partition("\n")[0].rstrip(".")
         raise NotPageable(f"a forward on packed tokens fails with {type(error).__name__}: {detail}") from None
     return packed
-
-
-def probed_autocast(inventory: Inventory) -> AutocastState:
-    """A model of several dtypes may run only under autocast, so it is probed under each state. Others, under none."""
-    if not (state := autocast_state(("cpu", "cuda"))):
-        return ()
-    weights = inventory.parameters()
-    if len({weight.dtype for weight in weights} & set(FLOATS)) < 2:
-        return ()
-    return tuple((kind, dtype) for kind, dtype in state if kind in {weight.device.type for weight in weights})
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from hf_paged.patches.model.audit import Audit
 from hf_paged.patches.model.fingerprint import Fingerprint, StepCounter
 from hf_paged.patches.model.inventory import Inventory
 from hf_paged.patches.model.packed import PackedModel
-from hf_paged.patches.model.probe import behaviour, probe, probed_autocast
+from hf_paged.patches.model.probe import behaviour, probe
 from hf_paged.patches.model.survey import NotPageable
 
 MAX_VERDICTS = 4  # training loops switch between a few states: train and eval, adapters on and off
@@ -112,4 +112,9 @@ class Verdicts:
 
 def _settings(inventory: Inventory) -> list[Any]:
     precisions = torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-    return [torch.get_default_dtype(), *precisions, probed_autocast(inventory), *fingerprint.layouts(inventory)]
+    return [
+        torch.get_default_dtype(),
+        *precisions,
+        fingerprint.probed_autocast(inventory),
+        *fingerprint.layouts(inventory),
+    ]

@@ -25,6 +25,13 @@ from tests.kernels.cpu_support import spec_for
 
 HOST = library.host()
 ENTRY_POINTS = ("write", "attend", "linear", "experts", "norm", "combine", "ranking", "run_table")
+RUN_FIRST_STAGE = """
+    %table = inttoptr i64 %args to ptr
+    %field = getelementptr i64, ptr %table, i64 1
+    %stages = load ptr, ptr %field
+    %kernel = load ptr, ptr %stages
+    call void %kernel(i64 0)
+"""
 
 
 @pytest.fixture
@@ -39,6 +46,7 @@ def stub_object(**calls: str) -> bytes:
     lines = [f"declare void @{function}()" for function in calls.values()]
     for name in ENTRY_POINTS:
         body = f"call void @{calls[name]}()" if name in calls else ""
+        body += RUN_FIRST_STAGE if name == "run_table" else ""
         lines.append(f"define void @hf_paged_{name}(i64 %args) {{ {body} ret void }}")
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
