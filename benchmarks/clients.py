@@ -94,7 +94,11 @@ def train_grpo(
         per_device_train_batch_size=8,
         max_completion_length=max_new_tokens,
         use_cpu=model.device.type == "cpu",
-        **{"bf16": False, "report_to": "none", "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True},
+        bf16=False,
+        report_to="none",
+        save_strategy="no",
+        logging_strategy="no",
+        disable_tqdm=True,
     )
     model.generate = timed
     adapter = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM") if has_lora else None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_paged import api
+from hf_paged.core.blocks import ceil_div
 from hf_paged.errors import UnsupportedError
 from hf_paged.patches.model.assembly import ordinary_tokens
 from hf_paged.patches.model.limits import learned_positions
@@ -47,10 +48,8 @@ def check(model: Any) -> Report:
     with torch.no_grad():
         dtype = precision(model)
     start, tolerance = stock.sequences.shape[1] - len(stock.logits), TOLERANCE.get(dtype, TOLERANCE_FP32)
-    expected, shared = (
-        stock.sequences[:, start:],
-        _shared_steps(stock.sequences[:, start:], scored.sequences[:, start:]),
-    )
+    expected = stock.sequences[:, start:]
+    shared = _shared_steps(expected, scored.sequences[:, start:])
     # Logits are compared for as long as a row has had the same tokens. In half precision rounding can flip a router.
     errors = torch.cat(
         [
@@ -79,7 +78,7 @@ def _call(model: Any) -> dict[str, Any]:
     """A greedy call on three uneven rows, which fits the model's positions."""
     size = min(PROMPT_TOKENS + NEW_TOKENS, learned_positions(model) or PROMPT_TOKENS + NEW_TOKENS)
     new = min(NEW_TOKENS, size // 4)
-    lengths = torch.tensor([-(-(size - new) // part) for part in PARTS])
+    lengths = torch.tensor([ceil_div(size - new, part) for part in PARTS])
     input_ids = ordinary_tokens(model, len(PARTS) * (size - new)).view(len(PARTS), -1)
     mask = (torch.arange(size - new, 0, -1) <= lengths[:, None]).long()
     inputs = {"input_ids": input_ids.to(model.device), "attention_mask": mask.to(model.device)}

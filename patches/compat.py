@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel, generation
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
+from hf_paged.kernels.fused import FLOATS, PLAIN_TENSORS
+
 M = TypeVar("M", bound=nn.Module)
 
 CACHE_NAMES = ("cache", "past_key_values")
@@ -68,7 +70,7 @@ def is_quantized_linear(layer: nn.Module) -> bool:
     weight = getattr(layer, "weight", None)
     if weight is None or type(weight).__module__.startswith("torch.distributed"):
         return False
-    is_plain = type(weight) in (nn.Parameter, Tensor) and weight.is_floating_point() and weight.itemsize > 1
+    is_plain = type(weight) in PLAIN_TENSORS and weight.is_floating_point() and weight.itemsize > 1
     return not is_plain or hasattr(layer, "quantization_scheme")
 
 
@@ -226,7 +228,7 @@ def is_standard_experts(module: Any) -> bool:
     if not (hasattr(module, "_apply_gate") and {"has_gate", "has_bias", "is_transposed"} <= vars(module).keys()):
         return False
     is_own = getattr(module.config, "_experts_implementation", "") in ("auto", "eager", "batched_mm", "grouped_mm")
-    is_float = all(weight.dtype in (torch.float32, torch.float16, torch.bfloat16) for weight in module.parameters())
+    is_float = all(weight.dtype in FLOATS for weight in module.parameters())
     return is_own and is_float and "forward" not in vars(module)
 
 
