@@ -1,6 +1,7 @@
 """Gives the modules of a view their programs, once for each state of autocast, and counts the fused weights."""
 
 import functools
+import gc
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -71,22 +72,27 @@ class Compiler:
             vars(module).pop("forward", None)
 
     def _compile(self, autocast: AutocastState) -> float:
-        eager, weights = self.foreign | {m for m in self.modules if not _has_plain_tensors(m)}, _weights(self.modules)
-        first, second = (self._record(eager, weights, autocast, *sizes) for sizes in zip(TOKENS, LOGITS, strict=True))
+        graphs, ran, read = self._find_graphs(autocast)
+        gc.collect(0)  # the recordings, so that the programs take their memory
         dtypes = {torch.float32, *(layer.spec.dtype for layer in self.layers), *dict(autocast).values()}
-        graphs = list(find_graphs(first, first.calls[0], second.calls[0]))
-        called = (each for call in first.calls if call.module in eager for each in call.body if isinstance(each, Call))
-        read = {id(p) for call in called if call.module in self._linears for p in call.module._parameters.values()}
         for graph in graphs:
             if graph.signature.module not in self._linears and _is_own(graph.signature.module):
                 read.update(id(weight.table[weight.name]) for weight in self._install(graph, Rewriter(dtypes)))
-        # A table of embeddings is looked up and not read through, and an encoder of images has not run.
-        ran = {call.module for call in first.calls if not isinstance(call.module, nn.Embedding)}
         used = [
             p for m in self.modules for p in m._parameters.values() if p is not None and (m in ran or id(p) in read)
         ]
         sizes = {id(parameter): parameter.numel() for parameter in used}
         return sum(size for key, size in sizes.items() if key in read) / max(1, sum(sizes.values()))
+
+    def _find_graphs(self, autocast: AutocastState) -> tuple[list[Graph], set[nn.Module], set[int]]:
+        """Also return the modules whose weights count, and the ids of the weights that eager code has fused."""
+        eager, weights = self.foreign | {m for m in self.modules if not _has_plain_tensors(m)}, _weights(self.modules)
+        first, second = (self._record(eager, weights, autocast, *sizes) for sizes in zip(TOKENS, LOGITS, strict=True))
+        graphs = list(find_graphs(first, first.calls[0], second.calls[0]))
+        called = (each for call in first.calls if call.module in eager for each in call.body if isinstance(each, Call))
+        read = {id(p) for call in called if call.module in self._linears for p in call.module._parameters.values()}
+        # A table of embeddings is looked up and not read through, and an encoder of images has not run.
+        return graphs, {call.module for call in first.calls if not isinstance(call.module, nn.Embedding)}, read
 
     def _record(
         self, eager: set[nn.Module], weights: list[dict[str, Weight]], autocast: AutocastState, tokens: int, logits: int
