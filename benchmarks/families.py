@@ -17,6 +17,9 @@ SIZES = {"hidden_size": WIDTH, "num_hidden_layers": LAYERS, "num_attention_heads
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "max_position_embeddings": 1024}
 GATED = {"intermediate_size": 2048, "num_key_value_heads": 4, "head_dim": 64}
 EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 512}
+# Heads of Qwen3.5's own size, which together are as wide as the model, as Llama's are here.
+DELTA_RULE = {"linear_num_key_heads": 6, "linear_num_value_heads": 6}
+DELTA_RULE |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "Llama": ("llama", GATED),
     "Gemma 3": ("gemma3_text", GATED),
@@ -26,6 +29,8 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "GPT-NeoX": ("gpt_neox", {"intermediate_size": 4 * WIDTH}),
     "Llama with LoRA": ("llama", GATED),
     "Qwen3-MoE": ("qwen3_moe", GATED | EXPERTS),
+    "Qwen3.5": ("qwen3_5_text", GATED | DELTA_RULE),
+    "LFM2": ("lfm2", GATED | {"block_auto_adjust_ff_dim": False, "full_attn_idxs": [2, 5, 8, 11]}),
 }
 BATCHES = {"One request": 1, "24 requests": 24}
 PROMPT_TOKENS, NEW_TOKENS = 32, 64
@@ -48,7 +53,8 @@ def active_weights(model: Any) -> float:
     tables = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     tables.discard(id(model.get_output_embeddings().weight))
     chosen = EXPERTS["num_experts_per_tok"] / EXPERTS["num_experts"]
-    return sum(p.numel() * (chosen if p.ndim == 3 else 1) for p in model.parameters() if id(p) not in tables)
+    weights = [(name, weight) for name, weight in model.named_parameters() if id(weight) not in tables]
+    return sum(weight.numel() * (chosen if ".experts." in name else 1) for name, weight in weights)
 
 
 def main() -> None:

@@ -22,6 +22,10 @@ class UnsupportedError(PagedError):
     """The options ask for something that this model, call or machine cannot do."""
 
 
+class StateLostError(PagedError):
+    """A step cannot be finished or repeated, as it has updated some recurrent states. Its rows are computed again."""
+
+
 class RowError(Exception):
     """An error that one prompt of a call has caused. A client that batches calls can renumber it."""
 

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hf_paged.kernels import recurrent
 from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scoring
 
-Function = Literal["silu", "gelu", "gelu_tanh", "tanh", "sigmoid", "relu", "reciprocal"]
+Function = Literal["silu", "gelu", "gelu_tanh", "tanh", "sigmoid", "relu", "reciprocal", "softplus"]
 FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -25,6 +26,7 @@ FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "relu": torch.relu,
     "reciprocal": torch.reciprocal,
+    "softplus": functional.softplus,
 }
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 PLAIN_TENSORS = (nn.Parameter, Tensor)
@@ -163,7 +165,42 @@ class Attention(NamedTuple):
         return [self.query, *(self.new or ()), *filter(None, [self.sinks])]
 
 
-Operation = Linear | Norm | Combine | Ranking | Attention
+class Convolution(NamedTuple):
+    """A causal convolution of each column by itself. Its state is a sequence's last inputs, `[taps, width]`."""
+
+    output: Rows
+    x: Rows
+    weight: Weight  # `[width, ..., taps]`
+    bias: Weight | None  # of the same dtype
+    layer: int
+
+    @property
+    def sources(self) -> list[Rows]:
+        return [self.x]
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return self.weight.shape[-1], self.x.width
+
+
+class DeltaRule(NamedTuple):
+    """The gated delta rule, as `recurrent.delta_rule` defines it."""
+
+    output: Rows
+    query: Rows
+    key: Rows
+    value: Rows
+    log_decay: Rows
+    beta: Rows
+    state_shape: tuple[int, ...]  # the heads of the values, and the sizes of a key and of a value
+    layer: int
+
+    @property
+    def sources(self) -> list[Rows]:
+        return [self.query, self.key, self.value, self.log_decay, self.beta]
+
+
+Operation = Linear | Norm | Combine | Ranking | Attention | Convolution | DeltaRule
 
 
 class Step(NamedTuple):
@@ -192,6 +229,10 @@ class Fusions:
         self.backend = backend
         self.dtype = dtype  # of the KV pool
 
+    def updates_state(self, shape: tuple[int, ...], is_convolution: bool) -> bool:
+        """Whether it has a fast form of a `Convolution`, or else a `DeltaRule`, with this float32 state."""
+        return False
+
     def compile(self, operations: Sequence[Operation], outputs: Sequence[Rows], device: torch.device) -> Stretch:
         return Chain([Single(operation, self.form(operation, device)) for operation in operations], outputs)
 
@@ -209,6 +250,8 @@ class Fusions:
                 return functools.partial(_ranking, operation)
             case Attention():
                 return functools.partial(_attention, operation, self.backend)
+            case Convolution() | DeltaRule():
+                return functools.partial(_recurrence, operation)
 
 
 class Single:
@@ -322,3 +365,19 @@ def _attention(operation: Attention, backend: Backend, tensors: list[Tensor], co
         backend.write(kv, key, value, batch)
     scoring = operation.scoring if operation.sinks is None else replace(operation.scoring, sinks=tensors[-1][0])
     return backend.attend(tensors[0].to(dtype).view(count, heads, -1), kv, batch, scoring).flatten(1)
+
+
+def _recurrence(operation: Convolution | DeltaRule, tensors: list[Tensor], count: int, step: Step) -> Tensor:
+    kv, batch = step.layer(operation.layer)
+    starts, outputs = batch.query_starts.tolist(), []
+    for start, end, length, slot in zip(
+        starts, starts[1:], batch.context_lens.tolist(), batch.slots.tolist(), strict=False
+    ):
+        state = kv.states[slot].zero_() if length == end - start else kv.states[slot]
+        inputs = [tensor[start:end].to(state.dtype) for tensor in tensors]
+        if isinstance(operation, Convolution):
+            bias = None if operation.bias is None else operation.bias.read()
+            outputs.append(recurrent.convolve(state, inputs[0], operation.weight.read(), bias))
+        else:
+            outputs.append(recurrent.delta_rule(state, *inputs))
+    return torch.cat(outputs).to(operation.output.dtype)

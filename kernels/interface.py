@@ -21,11 +21,21 @@ class LayerSpec:
     device: torch.device
 
 
+@dataclass(frozen=True)
+class StateSpec:
+    """One tensor that a recurrent layer keeps for each sequence."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
 @dataclass(frozen=True, eq=False)
 class LayerKV:
     """One layer's pool: `[num_blocks, *block_shape]` each. It unpacks as its keys and values.
 
-    A block is contiguous, but `stride(0)` may be far larger than a block, and offsets may pass 2**31.
+    A block is contiguous, but `stride(0)` may be far larger than a block, and offsets may pass 2**31. A recurrent
+    layer has one tensor, whose blocks are its `states`.
     """
 
     keys: Tensor
@@ -37,12 +47,17 @@ class LayerKV:
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.keys, self.values))
 
+    @property
+    def states(self) -> Tensor:
+        return self.keys
+
 
 @dataclass(frozen=True)
 class Batch:
     """A ragged batch of `S` sequences and `T` new tokens. Tensors are int32, on the pool's device.
 
-    The new tokens of a sequence are the last of its context. Several layers use the same batch in one step.
+    The new tokens of a sequence are the last of its context. Several layers use the same batch in one step. For
+    recurrent layers, `slots` is `[S]`: the block of each sequence's state, which is unset if all its tokens are new.
     """
 
     query_starts: Tensor  # [S + 1]: sequence s owns the packed tokens query_starts[s]:query_starts[s + 1]
@@ -115,6 +130,13 @@ class Backend(ABC):
         for kv in kvs:
             for pool in kv:
                 pool.index_copy_(0, targets, pool.index_select(0, sources))
+
+    def read_states(self, kv: LayerKV, slots: Tensor) -> Tensor:
+        """Return a copy of these blocks of a recurrent layer. A backend that is `capturable` takes -1 for padding."""
+        return kv.states.index_select(0, slots)
+
+    def write_states(self, kv: LayerKV, slots: Tensor, states: Tensor) -> None:
+        kv.states.index_copy_(0, slots.long(), states.to(kv.states.dtype))
 
     @abstractmethod
     def attend(self, query: Tensor, kv: LayerKV, batch: Batch, scoring: Scoring) -> Tensor:

@@ -35,6 +35,13 @@ MODEL_NAMES = (
     *dict.fromkeys(LOOPS.values()),
     *("_prepare_generation_config", "_extract_generation_mode_kwargs", "_get_top_k_continuations"),
     *("_supports_logits_to_keep", "_supports_default_dynamic_cache", "_tp_size", "_device_mesh"),
+    *("_prepare_position_ids_for_generation", "_expand_inputs_for_generation"),
+)
+KV_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
+STATE_LAYERS = (
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
 )
 # What `PagedLayer` provides in place of a `DynamicLayer`'s own fields.
 LAYER_FIELDS = {"keys", "values", "is_initialized", "sliding_window", "cumulative_length", "record_past"}
@@ -42,6 +49,7 @@ WINDOW_TENSOR = "_sliding_window_tensor"
 # To miss one of these after a renaming costs only another probe, a fusion or a cache hit.
 BOOKKEEPING = {  # attributes that Transformers leaves on modules
     "max_seq_len_cached",  # which shows in the rotary embedding's buffers
+    "rope_deltas",  # of the last call with images, for forwards that are given no positions
     "_is_hf_initialized",
     "_gradient_checkpointing_func",
     "_require_grads_hook",
@@ -109,6 +117,43 @@ def attention_name(config: PreTrainedConfig) -> str | None:
 def set_attention_name(config: PreTrainedConfig, name: str) -> None:
     """For this config alone: the setter would also switch those within it, which the model itself still uses."""
     config._attn_implementation_internal = name
+
+
+def cache_argument(model: PreTrainedModel) -> str:
+    """The name by which a forward takes the cache. On 5.17, models with no attention have one of their own."""
+    return "cache_params" if "cache_params" in forward_parameters(type(model)) and CACHE != "cache" else CACHE
+
+
+@functools.cache
+def forward_parameters(kind: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(kind.forward).parameters)
+
+
+def position_axes(model: PreTrainedModel, input_ids: Tensor) -> int:
+    """How many axes the positions have that `generate` gives a model, or 0 if they are plain numbers."""
+    positions = model._prepare_position_ids_for_generation(input_ids, {"attention_mask": torch.ones_like(input_ids)})
+    return len(positions) if positions.ndim == 3 else 0
+
+
+def deepstack_depth(model: PreTrainedModel) -> int:
+    """How many of the first decoder layers get features of an image added to their output."""
+    return len(getattr(getattr(model.config, "vision_config", None), "deepstack_visual_indexes", None) or ())
+
+
+def withhold_from_generate(stand_in: Any, names: set[str], withheld: dict[str, Any]) -> None:
+    """Take these arguments aside once the positions are made, before Transformers encodes and repeats them."""
+    expand = stand_in._expand_inputs_for_generation
+
+    def expand_the_others(**arguments: Any) -> Any:
+        withheld.update({name: arguments.pop(name) for name in names & arguments.keys()})
+        return expand(**arguments)
+
+    stand_in._supports_mm_encoder_outputs, stand_in._expand_inputs_for_generation = lambda: False, expand_the_others
+
+
+def is_wrapped_function(module: nn.Module) -> bool:
+    """Transformers calls a function that a hub's kernel may replace as a module, which is no part of the model."""
+    return type(module).__name__ == "Func" and type(module).__module__.startswith(("transformers.", "kernels."))
 
 
 def selects_logits(model: PreTrainedModel) -> bool:

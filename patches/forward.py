@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_paged.engine.turns import go_serial_if_forked
-from hf_paged.patches.cache.access import forward_in_place, is_cache_of, start_gathering
+from hf_paged.patches.cache.access import forward_in_place, implied_mask, is_cache_of, start_gathering
 from hf_paged.patches.cache.paged_cache import PagedCache
 from hf_paged.patches.compat import CACHE_NAMES
 from hf_paged.patches.model.foreign import PREVIOUS
@@ -52,6 +52,7 @@ def _forward_over_cache(
     arguments = {name: value for name, value in kwargs.items() if name not in CACHE_NAMES}
     if args:
         arguments["input_ids"] = args[0]
+    arguments |= implied_mask(cache, arguments)
     route = choose_forward_route(cache, arguments, len(args))
     if route.prepared is not None:
         return forward_in_place(cache, route.prepared, arguments)

@@ -198,16 +198,18 @@ def _own_route(runtime: Runtime, call: GenerateCall, prepared: PreparedModel | R
     # These two routes are Transformers' loop over a PagedCache, so that loop must want a dynamic cache.
     if not call.config.use_cache:
         return Route("stock", f"use_cache is off and {reason}")
-    if call.owns_cache and not _is_replaceable(call.cache):
-        return Route("stock", f"the model keeps no keys and values in a DynamicCache. {NO_REMEDY}")
+    if call.owns_cache and not _has_layers(call.cache, compat.KV_LAYERS):
+        if not _has_layers(call.cache, compat.STATE_LAYERS):
+            return Route("stock", f"the model keeps no keys and values in a DynamicCache. {NO_REMEDY}")
+        if route.name == "cache":  # which would gather nothing
+            return Route("stock", route.reason)
     if call.owns_cache and route.name == "cache" and runtime.has_compiled_parts:
         return Route("stock", f"the model is compiled and {route.reason}")
     return route
 
 
-def _is_replaceable(cache: Any) -> bool:
-    plain = ("DynamicLayer", "DynamicSlidingWindowLayer")
-    return type(cache) is DynamicCache and any(type(layer).__name__ in plain for layer in cache.layers)
+def _has_layers(cache: Any, kinds: tuple[str, ...]) -> bool:
+    return type(cache) is DynamicCache and any(type(layer).__name__ in kinds for layer in cache.layers)
 
 
 def _why_cache(runtime: Runtime, call: GenerateCall, prepared: PreparedModel) -> str | None:
@@ -321,17 +323,22 @@ def _why_not_packable(
         return "attention_mask holds values other than 0 and 1. Pass the mask that the tokenizer gives"
     if not isinstance(arguments.get("logits_to_keep", 0), int):
         return "logits_to_keep is a tensor. Pass a number"
+    if positions is not None and positions.ndim == 3 and packed.num_axes:
+        if len(positions) not in (1, packed.num_axes) or (positions != positions[:1]).any():
+            return "position_ids differ between their axes, as they do after an image. Leave out the cache"
+        positions = positions[0]
     if positions is None:
         if not packed.counts_from_zero:
             return "the model numbers its tokens in a way of its own. Pass position_ids, as generate does"
-        if not mask.all():
+        if packed.takes_positions and not mask.all():
             return "a padded batch comes without position_ids. Pass attention_mask.cumsum(1) - 1 as those"
     elif positions.shape not in ((len(mask), new), (1, new)):
         return "position_ids are not one number for each token. Leave them to generate"
     elif ((positions.cpu() != padded_positions(mask)[:, -new:]) & mask[:, -new:]).any():
         return "position_ids are not the count of each row's tokens. Leave them to generate"
-    if packed.widest_window and (mask[:, :-1] & ~mask[:, 1:]).any():
-        return "the attention mask has holes, which count towards a sliding window. Pad on the left only"
+    if (packed.widest_window or packed.has_mixers) and (mask[:, :-1] & ~mask[:, 1:]).any():
+        counter = "a recurrent state" if packed.has_mixers else "a sliding window"
+        return f"the attention mask has holes, which count towards {counter}. Pad on the left only"
     return None
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import heapq
+import operator
 import sys
 from array import array
 from collections import OrderedDict
@@ -43,7 +44,20 @@ class SlidingWindow:
         return ceil_div(self.size + chunk_tokens - 2, block_size) + 1
 
 
-LayerKind = FullAttention | SlidingWindow
+@dataclass(frozen=True)
+class Recurrent:
+    """A layer that keeps a state of a fixed size, which is one block. `core/states.py` has its tables."""
+
+    resumes: bool = True  # whether a chunk of several tokens can start from a state, at full speed
+
+    def first_visible(self, position: int) -> int:
+        return 0
+
+    def max_blocks(self, chunk_tokens: int, block_size: int) -> int:
+        return 1
+
+
+LayerKind = FullAttention | SlidingWindow | Recurrent
 FULL = FullAttention()
 
 
@@ -56,9 +70,13 @@ class CacheSpec:
     """The layers of one kind form a layer group, which has its own pool and its own block table in every sequence."""
 
     block_size: int
-    kinds: tuple[LayerKind, ...] = (FULL,)
+    kinds: tuple[LayerKind, ...] = (FULL,)  # a recurrent one comes last
     max_blocks: int | None = None  # in use, over all layer groups
     kv_budget: int | None = None  # tokens that a sequence keeps in full-attention layers
+
+    @property
+    def recurrent(self) -> Recurrent | None:
+        return self.kinds[-1] if isinstance(self.kinds[-1], Recurrent) else None
 
     def blocks_for(self, num_tokens: int) -> int:
         return ceil_div(num_tokens, self.block_size)
@@ -164,6 +182,7 @@ class BlockTables:
         self.spec = spec
         self.pools = pools
         self.swap_pools = swap_pools
+        self.kv_pools = pools[:-1] if spec.recurrent else pools  # those with a block for each run of tokens
         self.moves: list[Move | Prune] = []
         self.unwritten: set[bytes] = set()  # hashes that were indexed for the step being planned
 
@@ -226,7 +245,7 @@ class BlockTables:
         unwritten: list[set[int]] = [set() for _ in self.pools]
         for chunk in chunks:  # in order, since a chunk shares only with those before it
             sequence, shares_unwritten = chunk.sequence, False
-            for layer_group, (pool, table) in enumerate(zip(self.pools, sequence.tables, strict=True)):
+            for layer_group, (pool, table) in enumerate(zip(self.kv_pools, sequence.tables, strict=False)):
                 place = self.place(sequence, layer_group, chunk.start)
                 first, end = place // self.spec.block_size, self.spec.blocks_for(place)
                 shares_unwritten |= not unwritten[layer_group].isdisjoint(table[:first])
@@ -241,22 +260,33 @@ class BlockTables:
 
     # The prefix index
 
+    def expect(self, sequence: Sequence) -> None:
+        """Learn of a sequence that is queued."""
+
+    def is_worth_waiting(self, sequence: Sequence, running: list[SequenceGroup]) -> bool:
+        """Say whether a later step will find a longer prefix than this one, which can read what it writes itself."""
+        return False
+
     def match_prefix(self, sequence: Sequence) -> None:
         """Start a sequence that holds no blocks on the longest prefix that the index has."""
         size = self.spec.block_size
         hashes = self._hashes(sequence, self._max_hit(sequence) // size)
-        found = [[pool.block_of.get(digest, NO_BLOCK) for digest in hashes] for pool in self.pools]
+        found = [[pool.block_of.get(digest, NO_BLOCK) for digest in hashes] for pool in self.kv_pools]
         count, last_miss = 0, [-1] * len(found)
         for index in range(len(hashes)):
             last_miss = [index if row[index] == NO_BLOCK else miss for row, miss in zip(found, last_miss, strict=True)]
-            if all(miss < self.spec.first_visible_block(g, (index + 1) * size) for g, miss in enumerate(last_miss)):
+            firsts = (self.spec.first_visible_block(g, (index + 1) * size) for g in range(len(found)))
+            if all(map(operator.lt, last_miss, firsts)) and self._can_start_after(hashes[index]):
                 count = index + 1
         sequence.num_hashed, sequence.num_computed, sequence.tables = count, count * size, []
-        for layer_group, pool in enumerate(self.pools):
+        for layer_group, pool in enumerate(self.kv_pools):
             first = self.spec.first_visible_block(layer_group, count * size)
             sequence.tables.append(
                 [NO_BLOCK] * first + [pool.share(block) for block in found[layer_group][first:count]]
             )
+
+    def _can_start_after(self, digest: bytes) -> bool:
+        return True
 
     def _max_hit(self, sequence: Sequence) -> int:
         """A token whose logits are wanted must be computed."""
@@ -272,7 +302,7 @@ class BlockTables:
         count = known // self.spec.block_size
         if count > sequence.num_hashed and sequence.publishes and not sequence.num_evicted:
             for index, digest in enumerate(self._hashes(sequence, count)[sequence.num_hashed :], sequence.num_hashed):
-                for pool, table in zip(self.pools, sequence.tables, strict=True):
+                for pool, table in zip(self.kv_pools, sequence.tables, strict=False):
                     pool.publish(table[index], digest)
                 self.unwritten.add(digest)
             sequence.num_hashed = count
@@ -283,8 +313,10 @@ class BlockTables:
             return []
         size, hashes = self.spec.block_size, sequence.hashes
         for index in range(len(hashes), count):
-            tokens = array("q", sequence.tokens[index * size : (index + 1) * size]).tobytes()
-            hashes.append(hashlib.sha256((hashes[-1] if hashes else sequence.salt) + tokens).digest())
+            content = array("q", sequence.tokens[index * size : (index + 1) * size]).tobytes()
+            if sequence.media is not None:
+                content += sequence.media.digest(index * size, (index + 1) * size)
+            hashes.append(hashlib.sha256((hashes[-1] if hashes else sequence.salt) + content).digest())
         return hashes[:count]
 
     # Growth and expiry
@@ -292,6 +324,10 @@ class BlockTables:
     def prepare_chunk(self, sequence: Sequence) -> int | None:
         """Return the position that the next chunk must not run past, or None if blocks are lacking to start it."""
         return len(sequence.tokens)
+
+    def chunk_limit(self, sequence: Sequence, limit: int) -> int:
+        """The most tokens in the next chunk, if the step has room for `limit`."""
+        return limit
 
     def blocks_to_finish(self, sequence: Sequence, chunk_tokens: int) -> list[int]:
         """How many more blocks of each layer group a sequence needs to compute all its known tokens, in such chunks."""
@@ -304,7 +340,7 @@ class BlockTables:
     def blocks_needed(self, sequence: Sequence, end: int) -> list[int]:
         """How many blocks of each layer group `extend` allocates."""
         counts = []
-        for layer_group, (pool, table) in enumerate(zip(self.pools, sequence.tables, strict=True)):
+        for layer_group, (pool, table) in enumerate(zip(self.kv_pools, sequence.tables, strict=False)):
             first = self.place(sequence, layer_group, sequence.num_computed) // self.spec.block_size
             shared = first < len(table) and pool.references[table[first]] > 1
             counts.append(self.spec.blocks_for(self.place(sequence, layer_group, end)) - len(table) + shared)
@@ -315,7 +351,7 @@ class BlockTables:
         counts = self.blocks_needed(sequence, end)
         if (any(counts) or self.spec.max_blocks) and not self.reserve(counts):
             return False
-        for layer_group, (pool, table) in enumerate(zip(self.pools, sequence.tables, strict=True)):
+        for layer_group, (pool, table) in enumerate(zip(self.kv_pools, sequence.tables, strict=False)):
             first = self.place(sequence, layer_group, sequence.num_computed) // self.spec.block_size
             if first < len(table):
                 last, table[first] = table[first], self._writable(pool, table[first])
@@ -325,9 +361,13 @@ class BlockTables:
             table.extend(pool.allocate() for _ in range(missing))
         return True
 
+    def finish_chunk(self, sequence: Sequence, start: int) -> None:
+        """The tokens from `start` on have been computed."""
+        self.expire(sequence)
+
     def expire(self, sequence: Sequence) -> None:
         """Release the blocks that have left a sliding window."""
-        for layer_group, (pool, table) in enumerate(zip(self.pools, sequence.tables, strict=True)):
+        for layer_group, (pool, table) in enumerate(zip(self.kv_pools, sequence.tables, strict=False)):
             index = self.spec.first_visible_block(layer_group, sequence.num_computed) - 1
             while index >= 0 and table[index] != NO_BLOCK:
                 pool.release(table[index])

@@ -63,6 +63,7 @@ class Scheduler:
         if _holds_blocks(group) and not group.swapped:
             self.running.append(group)
         else:
+            self.tables.expect(group.sequences[0])
             self.waiting.setdefault(group.owner, OrderedDict())[group] = None
 
     def park(self, group: SequenceGroup) -> None:
@@ -119,12 +120,12 @@ class Scheduler:
 
     def commit(self, plan: StepPlan) -> None:
         """Record that a plan has run."""
-        slides = self.tables.spec.kinds != (FULL,)
+        is_plain = self.tables.spec.kinds == (FULL,)
         for _, sequence, start, end, _ in plan.chunks:
             sequence.num_computed = end
             self.counters.computed_tokens += end - start
-            if slides:
-                self.tables.expire(sequence)
+            if not is_plain:
+                self.tables.finish_chunk(sequence, start)
 
     def preempt(self, group: SequenceGroup) -> None:
         """Take the blocks of a running group, and put it at the head of its owner's queue."""
@@ -216,7 +217,7 @@ class Scheduler:
         while self.waiting and self._has_room():
             group = self._next_waiting(seats)
             is_alone, was_swapped = not self.running, group.swapped
-            if group.batch_key != batch_key:
+            if group.batch_key != batch_key or self.tables.is_worth_waiting(group.sequences[0], self.running):
                 break
             if not is_alone and seats.total() + len(group.rows) > self.max_running:
                 break
@@ -301,6 +302,7 @@ class Scheduler:
 
     def _allocate(self, sequence: Sequence, limit: int, whole: bool) -> int | None:
         """Give a sequence the blocks for its next chunk, and return where that ends."""
+        limit = self.tables.chunk_limit(sequence, limit)
         if whole and not self.tables.reserve(self.tables.blocks_to_finish(sequence, limit)):
             return None
         stop = self.tables.prepare_chunk(sequence)

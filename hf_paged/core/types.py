@@ -3,9 +3,14 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 NO_BLOCK = -1
+
+
+class Digestible(Protocol):
+    def digest(self, start: int, end: int) -> bytes:
+        """Stands for all that the model is given at these places, beside their tokens."""
 
 
 @dataclass(eq=False, slots=True)
@@ -23,6 +28,7 @@ class Sequence:
     hashes: list[bytes] = field(default_factory=list)
     tables: list[list[int]] = field(default_factory=list)  # one per layer group; empty while it holds no blocks
     block_scores: list[float] = field(default_factory=list)  # of its leading blocks, under a KV budget
+    media: Digestible | None = None  # the images or other embeddings in its prompt
 
 
 @dataclass(eq=False)

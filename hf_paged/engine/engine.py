@@ -153,7 +153,7 @@ class Engine:
     def _schedule(self) -> StepPlan:
         self.reclaimer.is_paused = False
         self.requests.free_dropped()
-        self.scheduler.max_batch_tokens = self.runner.pressure.forwards.limit
+        self.scheduler.max_batch_tokens = min(self.runner.max_batch_tokens, self.runner.pressure.forwards.limit)
         return self.scheduler.schedule()
 
     def _run(self, plan: StepPlan) -> Tensor | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, cast
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from hf_paged.core.blocks import BlockTables, ceil_div
 from hf_paged.core.types import NO_BLOCK, Chunk
+from hf_paged.engine.cuda.transfer import upload
+from hf_paged.engine.media import Media
 from hf_paged.engine.memory.kv_cache import KVCache
 from hf_paged.kernels.interface import Batch, LayerKV, Scoring
 
@@ -23,12 +25,13 @@ class ForwardBatch:
     """One packed forward: the new tokens of all sequences, end to end, with no padding."""
 
     input_ids: Tensor  # [1, T]
-    position_ids: Tensor  # [1, T]
+    position_ids: Tensor  # [1, T], or [axes, 1, T]
     logit_indices: Tensor  # the packed tokens whose logits are wanted
     host_logit_indices: list[int]
     batches: dict[tuple[int, torch.device], Batch]  # by layer group and device
     kv_cache: KVCache
     scratch: dict[Any, Any]  # for the model's use; emptied whenever the engine idles
+    embedded: tuple[tuple[Tensor, Tensor], ...] = ()  # for each depth of `Embeddings`: packed tokens, and their vectors
 
     def layer(self, index: int) -> tuple[LayerKV, Batch]:
         layer_group, _ = self.kv_cache.places[index]
@@ -52,6 +55,10 @@ class Model(Protocol):
     @property
     def max_positions(self) -> int | None:
         """The size of a learned position table."""
+
+    @property
+    def num_axes(self) -> int:
+        """Of a position, or 0 if that is a plain number."""
 
     @property
     def has_dropout(self) -> bool:
@@ -138,7 +145,9 @@ class PackedTensors(NamedTuple):
         return cls(input_ids, position_ids, logit_indices, query_starts, layer_groups)
 
 
-def pack(chunks: tuple[Chunk, ...], tables: BlockTables, shape: tuple[int, int] | None = None) -> Packing:
+def pack(
+    chunks: tuple[Chunk, ...], tables: BlockTables, num_axes: int, shape: tuple[int, int] | None = None
+) -> Packing:
     """Lay chunks end to end, as integer arrays that go to a device in one transfer.
 
     With a `shape`, pad to that many rows and blocks a row. A padding row has one token, and writes and sees nothing.
@@ -153,8 +162,13 @@ def pack(chunks: tuple[Chunk, ...], tables: BlockTables, shape: tuple[int, int] 
         [index for count, end in zip(wanted, starts[1:], strict=True) for index in range(end - count, end)],
         starts,
     ]
+    if num_axes:
+        positions = arrays[1] = np.tile(arrays[1], (num_axes, 1))
+        for (_, sequence, start, end, _), offset in zip(chunks, starts, strict=False):
+            if sequence.media is not None:
+                positions[:, offset : offset + end - start] += cast(Media, sequence.media).shifts(start, end)
     groups, size = [], tables.spec.block_size
-    for group in range(len(tables.pools)):
+    for group in range(len(tables.kv_pools)):
         width = shape[1] if shape else max(len(chunk.sequence.tables[group]) for chunk in chunks)
         blocks = np.full((len(sizes), width), NO_BLOCK, np.int32)
         pasts, slots = [], []
@@ -168,6 +182,10 @@ def pack(chunks: tuple[Chunk, ...], tables: BlockTables, shape: tuple[int, int] 
         groups.append(
             (width * size, 0) if shape else (max(lengths), _shared_blocks(blocks[:, : min(pasts) // size]) * size)
         )
+    if tables.spec.recurrent:
+        slots = [chunk.sequence.tables[-1][0] for chunk in chunks] + [NO_BLOCK] * padding
+        arrays += [[chunk.end for chunk in chunks] + [0] * padding, np.array(slots)[:, None], slots]
+        groups.append((0, 0))
     return Packing([np.asarray(array, dtype=np.int32) for array in arrays], max(sizes), groups)
 
 
@@ -182,11 +200,24 @@ def build_batch(
     chunks: tuple[Chunk, ...], kv_cache: KVCache, scratch: dict[Any, Any], pending: Tensor | None = None
 ) -> ForwardBatch:
     """Pack chunks, and upload them as a batch."""
-    packing = pack(chunks, kv_cache.tables)
+    packing = pack(chunks, kv_cache.tables, cast(BatchKey, chunks[0].group.batch_key).model.num_axes)
     devices = dict.fromkeys(layer.spec.device for layer in kv_cache.layers)
-    return make_batch(
-        packing, {device: packing.upload(device, pending=pending) for device in devices}, kv_cache, scratch
-    )
+    buffers = {device: packing.upload(device, pending=pending) for device in devices}
+    return make_batch(packing, buffers, kv_cache, scratch, embedded=_embedded(chunks))
+
+
+def _embedded(chunks: tuple[Chunk, ...]) -> tuple[tuple[Tensor, Tensor], ...]:
+    depths: dict[int, list[tuple[np.ndarray, Tensor]]] = {}
+    offset = 0
+    for _, sequence, start, end, _ in chunks:
+        media = cast(Media | None, sequence.media)
+        if media is not None and start <= media.places[-1]:
+            span = media.span(start, end)
+            for depth, vectors in enumerate(media.embeddings.vectors[:, span]):
+                depths.setdefault(depth, []).append((media.places[span] + offset - start, vectors))
+        offset += end - start
+    parts = (zip(*pairs, strict=True) for pairs in depths.values())
+    return tuple((upload(np.concatenate(places), vectors[0].device), torch.cat(vectors)) for places, vectors in parts)
 
 
 def make_batch(
@@ -195,6 +226,7 @@ def make_batch(
     kv_cache: KVCache,
     scratch: dict[Any, Any],
     static: bool = False,
+    embedded: tuple[tuple[Tensor, Tensor], ...] = (),
 ) -> ForwardBatch:
     """Build a batch from the packing as uploaded to each device. The model's input goes to the first.
 
@@ -214,5 +246,5 @@ def make_batch(
         for layer_group in range(len(packing.groups)):
             host = None if static or device.type == "cpu" else batch(on_host, layer_group)
             batches[layer_group, device] = batch(tensors, layer_group, host)
-    inputs = first.input_ids.long()[None], first.position_ids.long()[None], first.logit_indices.long()
-    return ForwardBatch(*inputs, on_host.logit_indices.tolist(), batches, kv_cache, scratch)
+    inputs = first.input_ids.long()[None], first.position_ids.long().unsqueeze(-2), first.logit_indices.long()
+    return ForwardBatch(*inputs, on_host.logit_indices.tolist(), batches, kv_cache, scratch, embedded)

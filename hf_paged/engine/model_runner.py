@@ -1,5 +1,6 @@
 """Runs the steps that the scheduler plans: it owns the KV cache, and retries in halves when memory runs out."""
 
+import sys
 from collections import abc
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -18,7 +19,7 @@ from hf_paged.engine.memory.kv_cache import KVCache
 from hf_paged.engine.memory.layer_group import Layer
 from hf_paged.engine.memory.virtual import VirtualKVCache
 from hf_paged.engine.ranks import World
-from hf_paged.errors import is_out_of_memory
+from hf_paged.errors import StateLostError, is_out_of_memory
 from hf_paged.options import Options
 
 T = TypeVar("T")
@@ -47,7 +48,9 @@ class ModelRunner:
         self.max_batch_tokens = options.max_batch_tokens or MAX_BATCH_TOKENS.get(
             device.type, MAX_BATCH_TOKENS_ELSEWHERE
         )
-        self.pressure = MemoryPressure(account, self.max_batch_tokens, options.running_limit)
+        takes_whole_prompts = self.spec.recurrent is not None and not self.spec.recurrent.resumes
+        max_tokens = sys.maxsize if takes_whole_prompts else self.max_batch_tokens
+        self.pressure = MemoryPressure(account, max_tokens, options.running_limit)
         self.overlaps = is_alone and device.type in OVERLAPPED_DEVICES
         can_capture = is_alone and device.type == "cuda" and all(layer.backend.capturable for layer in layers)
         self.graphs = DecodeGraphs(device) if use_graphs and can_capture else None
@@ -74,7 +77,7 @@ class ModelRunner:
                         return logits
                 return batch_key.run(build_batch(part, self.kv_cache, self._scratch, pending))
 
-        # A chunk reads only what earlier ones have written, and writing it again does no harm.
+        # A chunk reads only what earlier ones have written, and writing its KV again does no harm.
         parts = self.pressure.forwards.run(forward, chunks, self._note_out_of_memory, _num_tokens, _split_chunks)
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
@@ -92,7 +95,8 @@ class ModelRunner:
         if self.options.preemption != "auto":
             return self.options.preemption == "swap"
         kv_cache, lengths = self.kv_cache, [sequence.num_computed for sequence in group.sequences]
-        moved_bytes = 2 * sum(map(self.spec.blocks_for, lengths)) * kv_cache.block_bytes
+        counts = (zip(self.spec.min_blocks(length), kv_cache.groups, strict=True) for length in lengths)
+        moved_bytes = 2 * sum(count * memory.block_bytes for pairs in counts for count, memory in pairs)
         swapping = moved_bytes * kv_cache.swap_seconds / max(1, kv_cache.swapped_bytes)
         recomputing = sum(lengths) * self._token_seconds / max(1, self._squared_tokens)
         return self.world.first(not kv_cache.swapped_bytes or swapping < recomputing)  # the first swap measures
@@ -131,6 +135,8 @@ class ModelRunner:
     def _note_out_of_memory(self, error: Exception) -> None:
         self.world.report(error)
         self.pressure.cap_pool()
+        if self.spec.recurrent:
+            raise StateLostError from None
 
 
 def _num_tokens(chunks: Chunks) -> int:
@@ -184,8 +190,8 @@ class Backoff:
                 except Exception as error:
                     if size(part) == 1 or not is_out_of_memory(error):
                         raise
+                    self.limit, self._good_runs = (size(part) + 1) // 2, 0
                     on_failure(error)
-                self.limit, self._good_runs = (size(part) + 1) // 2, 0
             parts += reversed(split(part))
         self._good_runs += 1
         if self._good_runs > PATIENCE:

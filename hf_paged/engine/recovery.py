@@ -1,7 +1,8 @@
 """Decides whose fault a failed step was, so that only that request fails.
 
-A failed forward or decision is withdrawn, and costs the others nothing. After any other failure the tables may be half
-edited, so all KV is thrown away. The requests then recompute it, and get the same tokens.
+A failed forward or decision is withdrawn, and costs the others nothing but their recurrent states. After any other
+failure the tables may be half edited, so all KV is thrown away. Requests recompute what they lose, and get the same
+tokens.
 """
 
 from collections import defaultdict
@@ -11,7 +12,7 @@ from torch import Tensor
 from hf_paged.core.types import Chunk, StepPlan
 from hf_paged.engine.model_runner import ModelRunner, halves
 from hf_paged.engine.request import Decision, Decoder, Fail, LogitsSlice, Request, RequestTable
-from hf_paged.errors import CapacityError, is_out_of_memory
+from hf_paged.errors import CapacityError, StateLostError, is_out_of_memory
 
 
 class Recovery:
@@ -29,6 +30,8 @@ class Recovery:
         """Find the requests on which the forward fails, by running halves of the step."""
         if is_out_of_memory(error):
             raise error
+        if isinstance(error, StateLostError):
+            return self.withdraw(plan, [])
         self.world.report(error)
         failures = self._bisect(error, plan.chunks)
         if not failures and not self.runner.pressure.may_restart():  # it keeps failing, but only as a whole
@@ -88,6 +91,8 @@ class Recovery:
             own = tuple(chunk for chunk in chunks if self.requests.request_of[chunk.group] in half)
             try:
                 self.runner.run(own, self.requests.pending_tokens)
+            except StateLostError:
+                continue
             except Exception as own_error:
                 if is_out_of_memory(own_error):
                     raise

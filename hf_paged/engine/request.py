@@ -14,6 +14,7 @@ from hf_paged.core.scheduler import Scheduler
 from hf_paged.core.types import Chunk, Sequence, SequenceGroup
 from hf_paged.engine.cuda.transfer import Download
 from hf_paged.engine.forward_batch import BatchKey
+from hf_paged.engine.media import Media
 from hf_paged.engine.ranks import World
 from hf_paged.errors import BadRowError
 
@@ -32,6 +33,7 @@ class Request:
     salt: bytes | None = None  # requests with the same salt share prefixes; with None, it shares with no other
     owner: Hashable = field(default_factory=object)  # owners get equal shares of the running batch
     publishes: bool = True  # whether its blocks go into the prefix index
+    media: dict[int, Media] = field(default_factory=dict)  # of the prompts that have any, by their index
     # Written by the engine
     groups: dict[SequenceGroup, None] = field(default_factory=dict)  # those that have not finished
     num_generated: int = 0
@@ -42,7 +44,10 @@ class Request:
         self, prompt: list[int], salt: bytes, rows: tuple[int, ...], *outputs: Iterable[int]
     ) -> SequenceGroup:
         """Build a group with one sequence for each of these continuations of a prompt."""
-        sequences = [Sequence([*prompt, *output], salt, len(prompt), publishes=self.publishes) for output in outputs]
+        media = self.media.get(rows[0] // self.decoder.repeats)
+        sequences = [
+            Sequence([*prompt, *output], salt, len(prompt), publishes=self.publishes, media=media) for output in outputs
+        ]
         return SequenceGroup(sequences, rows, self.batch_key, self.owner)
 
 

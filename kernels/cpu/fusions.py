@@ -19,6 +19,8 @@ from hf_paged.kernels.fused import (
     PLAIN_TENSORS,
     Attention,
     Chain,
+    Convolution,
+    DeltaRule,
     Fusions,
     Linear,
     MismatchError,
@@ -53,6 +55,11 @@ class CpuFusions(Fusions):
         self.dtypes = list(filter(self.target.supports, FLOATS))
         self.winners: dict[tuple[object, ...], bytes | None] = {}  # of the races in `tuning`
         self.pools: WeakKeyDictionary[LayerKV, _DescribedPool] = WeakKeyDictionary()
+
+    def updates_state(self, shape: tuple[int, ...], is_convolution: bool) -> bool:
+        if is_convolution:
+            return len(shape) == 2 and shape[0] <= args.MAX_TAPS
+        return len(shape) == 3 and shape[1] % args.KEY_UNIT == 0 and 4 * padded(max(shape)) <= args.PRODUCT_SCRATCH
 
     def compile(self, operations: Sequence[Operation], outputs: Sequence[Rows], device: torch.device) -> Stretch:
         return _CpuStretch(self, operations, outputs)
@@ -149,7 +156,7 @@ class Launcher:
         self._paired_inputs = max((la.sizes[1] for la in table.linears if la.weight.dtype == torch.bfloat16), default=0)
         self._gathered_inputs = max((linear.sizes[1] for linear in table.linears if linear.choices), default=0)
         work = sum(linear.weight.shape.numel() for linear in table.linears) + sum(o.output.width for o in operations)
-        self._work = MIN_PARALLEL_WORK if table.attentions else work
+        self._work = MIN_PARALLEL_WORK if table.attentions or table.recurrences else work
 
     def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
         table = self.table
@@ -173,7 +180,8 @@ class Launcher:
         space = Workspace(
             threads, max(per_thread, attention.per_thread), attention.parts, *buffers, pair_room=pair_room
         )
-        addresses = [*space.buffers[1:], *map(address, held), *map(address, outputs), *attention.symbols, *weights]
+        addresses = [*space.buffers[1:], *map(address, held), *map(address, outputs), *attention.symbols]
+        addresses += [*(s for each in table.recurrences for s in _state_symbols(each, step, count)), *weights]
         linked = table.template.copy()
         start = linked.ctypes.data
         symbols = np.array([start, space.team, count, space.buffers[0], *addresses], np.int64)
@@ -222,6 +230,23 @@ class _AttentionSymbols:
         per_thread, parts = backend.attention_scratch(struct, schedule, group)
         self.per_thread, self.parts = max(self.per_thread, per_thread), max(self.parts, parts)
         return schedule, slots, (addressof(schedule.plan), address(slots))
+
+
+def _state_symbols(operation: Convolution | DeltaRule, step: Step, count: int) -> tuple[int, ...]:
+    """The fields of `args.States`. The step keeps the pool alive, and its batch the checked copies of its numbers."""
+    kv, batch = step.layer(operation.layer)
+    if "cpu states" not in batch.plans:
+        starts, lengths, slots = (
+            np.array(x.numpy(), np.int32) for x in (batch.query_starts, batch.context_lens, batch.slots)
+        )
+        is_valid = len(starts) - 1 == len(lengths) == len(slots) and min(*np.diff(starts), *slots, starts[0]) >= 0
+        symbols = len(slots), *(array.ctypes.data for array in (starts, lengths, slots))
+        batch.plans["cpu states"] = starts[-1] if is_valid else None, slots.max(), symbols, (starts, lengths, slots)
+    (rows, last_slot, symbols, _), states = batch.plans["cpu states"], kv.states
+    is_alike = states.shape[1:] == operation.state_shape and states.dtype == torch.float32 and states.is_cpu
+    if not is_alike or rows != count or last_slot >= len(states):
+        raise ValueError(f"A pool of {states.shape} does not suit {count} rows with states of {operation.state_shape}.")
+    return states.data_ptr(), states.stride(0), *symbols
 
 
 def _as_input(tensor: Tensor, rows: Rows, count: int) -> Tensor:

@@ -22,6 +22,8 @@ from hf_paged.kernels.fused import (
     ABSENT,
     Attention,
     Combine,
+    Convolution,
+    DeltaRule,
     Factor,
     Function,
     Linear,
@@ -32,6 +34,7 @@ from hf_paged.kernels.fused import (
     Weight,
     last_uses,
 )
+from hf_paged.kernels.recurrent import L2_EPS
 
 FUNCTIONS: dict[Function | None, int] = {
     None: 0,
@@ -42,6 +45,7 @@ FUNCTIONS: dict[Function | None, int] = {
     "sigmoid": args.SIGMOID,
     "relu": args.RELU,
     "reciprocal": args.RECIPROCAL,
+    "softplus": args.SOFTPLUS,
 }
 RANKINGS = {"softmax": args.SOFTMAX, "values": args.VALUES, "places": args.PLACES}
 CACHE_LINE = 4 * args.MAX_LANES
@@ -56,7 +60,8 @@ class Symbol(NamedTuple):
     offset: int = 0
 
 
-GROUPS = ("launch", "buffers", "tensors", "attention", "weights")  # in the order in which a launch lists them
+GROUPS = ("launch", "buffers", "tensors", "attention", "states", "weights")  # in the order in which a launch lists them
+STATE_FIELDS = tuple(args.States.__annotations__)
 TABLE, TEAM, COUNT, PARTS = (Symbol("launch", index) for index in range(4))
 
 
@@ -88,6 +93,7 @@ class Table:
         self.buffer_widths: list[int] = []
         self.weights: list[Weight] = []
         self.attentions: list[Attention] = []
+        self.recurrences: list[Convolution | DeltaRule] = []
         self.linears = [operation for operation in operations if isinstance(operation, Linear)]
         self.entry_point = library.load(target, dtype).run_table
 
@@ -102,7 +108,8 @@ class Table:
         stages = self._add_structs(args.Stage, self._stages)
         self._fill(0, args.TableArgs, {"team": TEAM, "stages": stages, "num_stages": len(self._stages)})
 
-        sizes = 4, len(self.buffer_widths), len(self.inputs) + len(outputs), 4 * len(self.attentions)
+        sizes: tuple[int, ...] = 4, len(self.buffer_widths), len(self.inputs) + len(outputs), 4 * len(self.attentions)
+        sizes += (len(STATE_FIELDS) * len(self.recurrences),)
         starts = dict(zip(GROUPS, np.cumsum([0, *sizes]), strict=True))
         self.template = np.frombuffer(bytes(self._memory), np.int64)
         self.symbol_words = np.array([word for word, _ in self._symbols])
@@ -138,6 +145,8 @@ class Table:
                     self._add_ranking(operation)
                 case Attention():
                     self._add_attention(operation)
+                case Convolution() | DeltaRule():
+                    self._add_recurrence(operation)
             for rows in finished:
                 free[rows.width].append(self._places[rows])
 
@@ -236,6 +245,21 @@ class Table:
             "seed": seed,
         }
         self._add_stage(kernels.attend, args.AttendArgs, fields, [attention.query, "pool"], [attention.output, PARTS])
+
+    def _add_recurrence(self, operation: Convolution | DeltaRule) -> None:
+        first = len(STATE_FIELDS) * len(self.recurrences)
+        self.recurrences.append(operation)
+        fields = {name: value for name, value in operation._asdict().items() if isinstance(value, Rows | Weight)}
+        sizes: dict[str, Any] = {"states": {name: Symbol("states", first + i) for i, name in enumerate(STATE_FIELDS)}}
+        kind: type[ctypes.Structure]
+        if isinstance(operation, Convolution):
+            kernel, kind = library.load(self._target, operation.weight.dtype).convolution, args.ConvolutionArgs
+            sizes |= zip(("taps", "width"), operation.state_shape, strict=True)
+        else:
+            kernel, kind = library.load(self._target, self._dtype).delta_rule, args.DeltaRuleArgs
+            sizes |= zip(("heads", "key_dim", "value_dim"), operation.state_shape, strict=True)
+            sizes |= {"key_heads": operation.key.width // sizes["key_dim"], "eps": L2_EPS}
+        self._add_stage(kernel, kind, fields | sizes, operation.sources, [operation.output])
 
     def _add_stage(
         self,

@@ -12,7 +12,14 @@ from torch import Tensor
 
 from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scoring, draw_seed
 from hf_paged.kernels.triton.attention import attention_kernel, merge_kernel
-from hf_paged.kernels.triton.pool import addresses_of, copy_kernel, is_aligned, pool_arguments, write_kernel
+from hf_paged.kernels.triton.pool import (
+    addresses_of,
+    copy_kernel,
+    is_aligned,
+    pool_arguments,
+    states_kernel,
+    write_kernel,
+)
 from hf_paged.kernels.triton.runtime import INTERPRETED, ceil_div, describe_gpu, launch, padded
 from hf_paged.kernels.triton.tiling import (
     MAX_HEAD_SIZE,
@@ -135,6 +142,30 @@ class TritonBackend(Backend):
                 VALUE_BYTES=value_bytes,
                 TILE=BYTES_PER_COPY,
             )
+
+    def read_states(self, kv: LayerKV, slots: Tensor) -> Tensor:
+        states = kv.states.new_empty(len(slots), *kv.states.shape[1:])
+        self.move_states(kv, slots, states, False)
+        return states
+
+    def write_states(self, kv: LayerKV, slots: Tensor, states: Tensor) -> None:
+        self.move_states(kv, slots, states.to(kv.states.dtype).contiguous(), True)
+
+    def move_states(self, kv: LayerKV, slots: Tensor, states: Tensor, writes: bool) -> None:
+        size = math.prod(states.shape[1:])
+        launch(
+            states_kernel,
+            (len(slots), ceil_div(size, ELEMENTS_PER_PROGRAM)),
+            states.device,
+            addresses=addresses_of(kv),
+            slots=slots,
+            states=states,
+            block_stride=kv.states.stride(0),
+            ALIGNED=is_aligned(kv),
+            WRITES=writes,
+            SIZE=size,
+            TILE=ELEMENTS_PER_PROGRAM,
+        )
 
     def attend(self, query: Tensor, kv: LayerKV, batch: Batch, scoring: Scoring) -> Tensor:
         spec = _spec_of(query, kv)

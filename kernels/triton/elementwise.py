@@ -56,6 +56,9 @@ def _activate(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
         x = tl.where(x < 0, 0.0, x)
     elif FUNCTION == "reciprocal":
         x = 1.0 / x
+    elif FUNCTION == "softplus":
+        small = tl.exp(-tl.abs(x))
+        x = tl.where(x < 0, 0.0, x) + tl.where(small < 1e-3, small - 0.5 * small * small, tl.log(1.0 + small))
     return x
 
 

@@ -1,4 +1,4 @@
-"""How kernels find the pool, and the kernels that store tokens in it and copy its blocks.
+"""How kernels find the pool, and the kernels that store tokens and states in it and copy its blocks.
 
 No kernel takes the pool as an argument, because a CUDA graph would keep that pointer. Each reads it from
 `LayerKV.addresses` as it runs.
@@ -103,6 +103,28 @@ def write_kernel(
     mask = (slot >= 0)[:, None] & (dims < VALUE_DIM)
     new = tl.load(value + (tokens * value_token_stride + heads * value_head_stride)[:, None] + dims, mask)
     tl.store(slot_rows(values, value_block_stride, slot, heads, BLOCK_SIZE, VALUE_DIM) + dims, new, mask)
+
+
+@triton.jit(do_not_specialize_on_alignment=["addresses", "slots"])
+def states_kernel(
+    addresses: tl.tensor,
+    slots: tl.tensor,
+    states: tl.tensor,  # [slots, SIZE]
+    block_stride: tl.tensor,
+    ALIGNED: tl.constexpr,
+    WRITES: tl.constexpr,  # to the pool. Otherwise it reads from there, and zeros for padding
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Move one tile of a recurrent state. The grid is (slots, tiles of a state)."""
+    row, offsets = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    slot = tl.load(slots + row).to(tl.int64)
+    stored = load_pointer(addresses, states.dtype.element_ty, ALIGNED) + slot * block_stride + offsets
+    given, is_real = states + row * SIZE + offsets, (offsets < SIZE) & (slot >= 0)
+    if WRITES:
+        tl.store(stored, tl.load(given, is_real), is_real)
+    else:
+        tl.store(given, tl.load(stored, is_real, 0), offsets < SIZE)
 
 
 @triton.jit(do_not_specialize_on_alignment=["addresses", "sources", "targets"])

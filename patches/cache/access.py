@@ -5,12 +5,14 @@ from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer
 
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.rows import ForcedRows
 from hf_paged.errors import PagedError
 from hf_paged.patches.cache.layer import PagedLayer
 from hf_paged.patches.cache.paged_cache import STALE, PagedCache
+from hf_paged.patches.cache.state_layer import StateLayer
 from hf_paged.patches.compat import CACHE
 from hf_paged.patches.model.packed import token_mask, unpad
 from hf_paged.patches.runtime import PreparedModel, Runtime
@@ -36,9 +38,25 @@ def is_cache_of(cache: object, model: object) -> TypeGuard[PagedCache]:
 
 def facts_of(cache: PagedCache) -> CacheFacts:
     rows = cache._rows
-    is_used = rows is None and any(isinstance(layer, PagedLayer) and layer.is_initialized for layer in cache.layers)
+    is_used = rows is None and any(map(_has_content, cache.layers))
     why_gathered = cache._gathers_for or (USED if is_used else None)
     return CacheFacts(cache._runtime, why_gathered, cache._mask, rows.engine if rows else None, cache._in_generate)
+
+
+def implied_mask(cache: PagedCache, arguments: dict[str, Any]) -> dict[str, Tensor]:
+    """A model with no attention needs no mask for its past, and `generate` gives it none."""
+    input_ids, past = arguments.get("input_ids"), cache._mask
+    if arguments.get("attention_mask") is not None or input_ids is None or input_ids.shape[:-1] != past.shape[:1]:
+        return {}
+    if any(isinstance(layer, DynamicLayer) for layer in cache.layers):
+        return {}
+    return {"attention_mask": torch.cat([past, past.new_ones(input_ids.shape)], dim=1)}
+
+
+def _has_content(layer: Any) -> bool:
+    if isinstance(layer, StateLayer):
+        return any(layer.has_previous_state.values())
+    return isinstance(layer, PagedLayer) and layer.is_initialized
 
 
 def cache_of_output(runtime: Runtime, prepared: PreparedModel, sequences: Tensor, prompt_mask: Tensor) -> PagedCache:

@@ -17,7 +17,8 @@ from hf_paged.engine.memory.gathered import GatheredRows
 from hf_paged.engine.rows import ForcedRows
 from hf_paged.errors import PagedError, Refusal, UnsupportedError
 from hf_paged.patches.cache.layer import PagedLayer, cropped_length, row_numbers
-from hf_paged.patches.compat import CACHE
+from hf_paged.patches.cache.state_layer import StateLayer
+from hf_paged.patches.compat import STATE_LAYERS, cache_argument
 from hf_paged.patches.model.packed import padded_positions, unpad
 from hf_paged.patches.model.view import without_hooks
 from hf_paged.patches.runtime import PreparedModel, Runtime, require_runtime
@@ -39,6 +40,8 @@ class PagedCache(DynamicCache):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
                 rows = GatheredRows(self._runtime.gathered, owner, index, getattr(layer, "sliding_window", None))
                 self.layers[index] = PagedLayer(self, rows)
+            elif type(layer).__name__ in STATE_LAYERS:
+                self.layers[index] = StateLayer.of(layer, self)
         self._rows: ForcedRows | None = None
         self._mask = torch.empty(0, 0, dtype=torch.bool, device="cpu")  # the columns that are tokens, while in place
         self._state: Any = None  # of the model that filled it; STALE once that was more than one
@@ -83,20 +86,25 @@ class PagedCache(DynamicCache):
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
         clone, owner = object.__new__(type(self)), object()
         clone.__dict__.update(vars(self), _in_generate=None)
-        clone.layers = [
-            layer.fork(clone, owner) if isinstance(layer, PagedLayer) else copy.deepcopy(layer, memo)
-            for layer in self.layers
-        ]
+        clone.layers = []
+        for layer in self.layers:
+            if isinstance(layer, StateLayer):
+                clone.layers.append(StateLayer.of(layer.stock(), clone))
+                clone.layers[-1].hold(layer.length_in_place)
+            else:
+                is_paged = isinstance(layer, PagedLayer)
+                clone.layers.append(layer.fork(clone, owner) if is_paged else copy.deepcopy(layer, memo))
         clone._rows = self._rows and self._rows.copy()
         return clone
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """It pickles as the `DynamicCache` with the same content."""
         source = copy.deepcopy(self)
+        source._start_gathering()
         plain = DynamicCache(config=self._runtime.model.config.get_text_config(decoder=True))
         for index, layer in enumerate(source.layers):
             if not isinstance(layer, PagedLayer):
-                plain.layers[index] = layer
+                plain.layers[index] = layer.stock() if isinstance(layer, StateLayer) else layer
             elif layer.get_seq_length():
                 plain.layers[index].update(layer.keys, layer.values)
                 if layer.is_sliding:
@@ -116,6 +124,8 @@ class PagedCache(DynamicCache):
         for layer in self.layers:
             if isinstance(layer, PagedLayer):
                 layer.length_in_place, layer.is_initialized = mask.shape[1], bool(mask.shape[1])
+            elif isinstance(layer, StateLayer):
+                layer.hold(mask.shape[1])
 
     def _start_gathering(self) -> None:
         rows, mask, model = self._rows, self._mask, self._runtime.model
@@ -130,7 +140,8 @@ class PagedCache(DynamicCache):
         input_ids[mask] = torch.tensor(
             [token for sequence in rows.sequences for token in sequence.tokens], device="cpu"
         )
-        inputs = {"input_ids": input_ids, "attention_mask": mask.long(), "position_ids": padded_positions(mask)}
+        inputs = {"input_ids": input_ids, "attention_mask": mask.long()}
+        inputs |= {"position_ids": padded_positions(mask)} if prepared.packed.takes_positions else {}
         last_only = {"logits_to_keep": 1} if prepared.packed.selects_logits else {}
         reason = self._gathers_for or "the cache's tensors were read. Start a new cache to use the kernels again"
         self.reset()
@@ -139,7 +150,7 @@ class PagedCache(DynamicCache):
             with torch.no_grad():
                 device = prepared.packed.layers[0].spec.device
                 inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
-                without_hooks(model)(**inputs, **last_only, **{CACHE: self}, use_cache=True)
+                without_hooks(model)(**inputs, **last_only, **{cache_argument(model): self}, use_cache=True)
         except BaseException:
             self.reset()
             self._adopt(prepared, unpad(input_ids, mask), mask)

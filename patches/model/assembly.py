@@ -1,22 +1,28 @@
 """Builds the model as the engine runs it: a view, surveyed in one short forward, with its backends and fusions."""
 
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import LinearAttentionLayer
 
-from hf_paged.core.blocks import attention_kind
+from hf_paged.core.blocks import Recurrent, attention_kind
 from hf_paged.engine.memory.layer_group import Layer
+from hf_paged.kernels.interface import Backend, LayerSpec
 from hf_paged.kernels.selection import select_backend, select_fusions
 from hf_paged.options import Options
 from hf_paged.patches import compat
-from hf_paged.patches.compat import CACHE
-from hf_paged.patches.model import limits
+from hf_paged.patches.model import limits, mixer_probe
 from hf_paged.patches.model.audit import Audit
+from hf_paged.patches.model.embeddings import MediaForward, media_modules
 from hf_paged.patches.model.fingerprint import Placement
-from hf_paged.patches.model.packed import ATTENTION_NAME, PackedForward, PackedModel, run_view
+from hf_paged.patches.model.mixers import Mixer, MixerForward
+from hf_paged.patches.model.packed import ATTENTION_NAME, HAS_MIXERS, PackedForward, PackedModel, run_view
 from hf_paged.patches.model.survey import NotPageable, Survey
 from hf_paged.patches.model.view import gpus, is_training, make_view, walk
 from hf_paged.patches.program.compiler import Compiler, may_get_program
@@ -30,11 +36,14 @@ def stock_layers(model: PreTrainedModel) -> list[Any]:
     return DynamicCache(config=model.config.get_text_config(decoder=True)).layers
 
 
-def assemble(model: PreTrainedModel, options: Options, audit: Audit, has_dropout: bool = False) -> PackedModel:
-    """Without `has_dropout`, that of the attention is left out."""
+def assemble(
+    model: PreTrainedModel, options: Options, audit: Audit, tolerance: float, has_dropout: bool = False
+) -> PackedModel:
+    """Without `has_dropout`, that of the attention is left out. Mixers are tried to within `tolerance`."""
     if has_dropout and is_sharded(model):
         raise NotPageable("it is in train mode with dropout, which all its ranks must draw alike", CALL_EVAL)
-    view = make_view(model, ATTENTION_NAME, copies=may_get_program)
+    mixers = _find_mixers(model, options, audit, tolerance)
+    view = _paged_view(model, mixers, may_get_program)
     applies_softcap = compat.attention_name(model.config.get_text_config(decoder=True)) != "sdpa"
     input_ids = ordinary_tokens(model, 3)[None].to(input_device(model))
     positions = torch.arange(3, device=input_ids.device)[None]
@@ -44,14 +53,14 @@ def assemble(model: PreTrainedModel, options: Options, audit: Audit, has_dropout
     last = {"logits_to_keep": [1] if is_spread else positions[0, 1:2]} if selects else {}
     survey, before = Survey(applies_softcap, has_dropout), _random_state(model)
     output = audit.run(lambda: run_view(view, survey, input_ids, positions, use_cache=False, **last))
-    if not survey.calls:
+    if not survey.calls and (not mixers or any(hasattr(layer, "keys") for layer in stock_layers(model))):
         raise NotPageable("it does not use Transformers' attention interface")
     # Only in train mode, since another thread's draws would look the same. The audit sees those of foreign code.
     if is_training(model) and not all(map(torch.equal, before, _random_state(model))):
         raise NotPageable("in train mode it draws random numbers other than by dropout", CALL_EVAL)
 
     def logits_at(cache_length: int, position_ids: Tensor | None) -> Tensor:
-        arguments = {CACHE: _EmptyCache(cache_length), "use_cache": True, **last}
+        arguments = {compat.cache_argument(model): _EmptyCache(cache_length), "use_cache": True, **last}
         return run_view(view, survey.fresh(), input_ids[:, :2], position_ids, **arguments).logits.nan_to_num()
 
     max_positions = limits.learned_positions(model)
@@ -62,28 +71,35 @@ def assemble(model: PreTrainedModel, options: Options, audit: Audit, has_dropout
     reads_length, counts_from_zero = not torch.equal(near, far), torch.equal(near, unnumbered)
     lengths = survey.limits | limits.exact_lengths(model, survey, stock_layers(model), reads_length)
 
-    size = options.tokens_per_block
+    size, num_axes = options.tokens_per_block, compat.position_axes(model, input_ids)
     layers = tuple(_layer(survey, index, options) for index in range(len(survey.layers)))
+    spec = survey.layers[0][0] if layers else LayerSpec(1, 1, 64, 64, model.dtype, input_ids.device)
+    kind = Recurrent(all(mixer.resumes for mixer in mixers))
+    for state in (state for mixer in mixers for state in mixer.states):
+        layers += (Layer(state.spec, _backend_on(state.device, layers, spec, options), kind),)
     # Fusions are chosen by timing, so ranks might round differently.
     uniform = len({(layer.backend, layer.spec.device) for layer in layers}) == 1 and not is_sharded(model)
     is_resident = not is_spread and not any(parameter.is_meta for parameter in model.parameters())
     root, compiler = PackedForward(view, selects), None
-    if uniform and is_resident and (fusions := select_fusions(layers[0].backend, layers[0].spec, size)):
+    if uniform and is_resident and (fusions := select_fusions(layers[0].backend, spec, size)):
 
         def copy_root() -> PackedForward:
-            return PackedForward(make_view(model, ATTENTION_NAME, copies=lambda _: True), selects)
+            return PackedForward(_paged_view(model, mixers, lambda _: True), selects)
 
         tokens = ordinary_tokens(model, max(TOKENS)).to(input_ids.device)
         # Foreign code around the model's own call belongs to the root.
         foreign = {root if module is None else module for module in audit.foreign_modules}
-        compiler = Compiler(root, copy_root, tokens, foreign, survey.calls, layers, fusions)
+        compiler = Compiler(root, copy_root, tokens, num_axes, foreign, survey.calls, layers, fusions)
     return PackedModel(
         root,
+        functools.partial(_paged_view, model, mixers, may_get_program),
         tuple(survey.calls),
         layers,
         lengths,
         vocabulary_size(model),
         max_positions,
+        num_axes,
+        "position_ids" in compat.forward_parameters(type(model)),
         counts_from_zero,
         selects,
         is_spread,
@@ -93,6 +109,38 @@ def assemble(model: PreTrainedModel, options: Options, audit: Audit, has_dropout
         Placement(walk(model)),
         compat.configs_that_switch_experts(model, view),
     )
+
+
+def _find_mixers(model: PreTrainedModel, options: Options, audit: Audit, tolerance: float) -> list[Mixer]:
+    if not any(isinstance(layer, LinearAttentionLayer) for layer in stock_layers(model)):
+        return []
+    if options.kv_budget or options.backend == "virtual":
+        option = "kv_budget" if options.kv_budget else "backend='virtual'"
+        raise NotPageable(f"it has recurrent layers, which {option} does not cover", "Leave that option out")
+    view = make_view(model, ATTENTION_NAME, copies=may_get_program)
+    input_ids = ordinary_tokens(model, mixer_probe.LENGTH)[None].to(input_device(model))
+    return audit.run(lambda: mixer_probe.find_mixers(view, input_ids, tolerance))
+
+
+def _paged_view(model: PreTrainedModel, mixers: Sequence[Mixer], copies: Callable[[nn.Module], bool]) -> Any:
+    """A view whose mixers and embeddings have stand-ins too. Each of those must be a copy."""
+    plain = walk(make_view(model, None)) if mixers else []
+    replaced = {model.get_input_embeddings(), *(plain[mixer.place] for mixer in mixers)}
+    view = make_view(model, ATTENTION_NAME, copies=lambda module: module in replaced or copies(module))
+    modules = walk(view) if mixers else []
+    for mixer in mixers:
+        modules[mixer.place].forward = MixerForward(mixer, modules[mixer.place].forward)
+        vars(view)[HAS_MIXERS] = True
+    for depth, module in enumerate(media_modules(view)):
+        if module is not model.get_input_embeddings():
+            module.forward = MediaForward(module.forward, depth)
+    return view
+
+
+def _backend_on(device: torch.device, layers: Sequence[Layer], spec: LayerSpec, options: Options) -> Backend:
+    """States go with the attention on their device, or with one of this shape."""
+    beside = next((layer.backend for layer in layers if layer.spec.device == device), None)
+    return beside or select_backend(options.backend, replace(spec, device=device), options.tokens_per_block)
 
 
 def _layer(survey: Survey, index: int, options: Options) -> Layer:

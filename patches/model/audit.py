@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from itertools import chain
 from types import CodeType, FrameType
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from hf_paged.patches.model import foreign
 from hf_paged.patches.model.inventory import PLAIN, Code, Inventory
 from hf_paged.patches.model.operators import draws_random_numbers
 from hf_paged.patches.model.survey import NotPageable
+from hf_paged.patches.model.view import running_module
 
 T = TypeVar("T")
 
@@ -110,7 +111,7 @@ class Audit:
             self._opaque = frame
             return
         self.code[code], self.culprit = frame.f_globals, code
-        self.foreign_modules.add(_running_module(frame))
+        self.foreign_modules.add(running_module(frame))
         if code not in self.foreign:
             if _assigns_outer_variables(code):
                 self._refuse(_side_effects(code))
@@ -151,15 +152,6 @@ class Audit:
         """Raised from the profile function, this stops the code before it has done anything."""
         self._refusal = self._refusal or refusal
         raise refusal
-
-
-def _running_module(frame: FrameType | None) -> nn.Module | None:
-    """The innermost module that has been called within the audited work."""
-    while frame is not None and frame.f_code is not Audit.run.__code__:
-        if frame.f_code.co_name == "_call_impl" and frame.f_globals.get("__name__") == nn.Module.__module__:
-            return cast(nn.Module, frame.f_locals["self"])
-        frame = frame.f_back
-    return None
 
 
 def _generators(model: Inventory) -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:

@@ -25,6 +25,7 @@ FRAMEWORKS = (
 # What these call is no part of a model. The rest of the standard library counts as such too.
 UTILITIES = [
     *("numpy", "triton", "huggingface_hub", "safetensors", "tokenizers", "packaging", "regex", "tqdm"),
+    *("fla", "causal_conv1d", "mamba_ssm"),  # kernels for mixers
     *("typing_extensions", "importlib_metadata", "_frozen_importlib", "_frozen_importlib_external"),
 ]
 # Whose hooks take any batch.
@@ -37,7 +38,7 @@ def _within(module: str, packages: Iterable[str]) -> bool:
 
 @functools.cache
 def is_utility(module: str) -> bool:
-    in_standard_library = module.partition(".")[0] in sys.stdlib_module_names
+    in_standard_library = module.partition(".")[0] in sys.stdlib_module_names or module.startswith("namedtuple_")
     return _within(module, UTILITIES) or (in_standard_library and module not in FRAMEWORKS)
 
 

@@ -43,7 +43,8 @@ def exact_lengths(
             raise NotPageable("its forward reads the length of the cache")
         limits[min(filter(None, starts)) - 1] = "it scales attention by the length of the cache"
     # Stock's cache can drop tokens that the mask would let through.
-    for layer, (_, window) in zip(cache_layers, survey.layers, strict=False):
+    attending = [layer for layer in cache_layers if hasattr(layer, "keys")]
+    for layer, (_, window) in zip(attending, survey.layers, strict=False):
         kept = getattr(layer, "sliding_window", None)
         if kept is not None and (window is None or kept < window):
             limits.setdefault(kept, "its cache and its mask disagree about the sliding window")

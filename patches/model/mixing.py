@@ -1,17 +1,21 @@
-"""Runs a view with an attention that keeps tokens apart, to see whether anything else in the model mixes them."""
+"""Runs a view with an attention and mixers that keep tokens apart, to see whether anything else in the model mixes them."""
 
+import functools
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
 from hf_paged.patches.model.assembly import input_device, ordinary_tokens
+from hf_paged.patches.model.foreign import is_foreign_class
+from hf_paged.patches.model.mixers import MixerForward, mixer_of, picked
 from hf_paged.patches.model.operators import Lengths, Operators
-from hf_paged.patches.model.packed import ATTENTION_NAME, PackedModel, run_view
+from hf_paged.patches.model.packed import PackedModel, run_view
 from hf_paged.patches.model.survey import NotPageable
-from hf_paged.patches.model.view import make_view
+from hf_paged.patches.model.view import walk
 
 AUDITED_LENGTH = 13  # which is hardly ever the size of another dimension
 PER_TOKEN = "To use the kernels, make it compute each token from that token alone"
@@ -20,11 +24,15 @@ PER_TOKEN = "To use the kernels, make it compute each token from that token alon
 def run_each_token_alone(
     model: PreTrainedModel, packed: PackedModel, length: int, poisoned: int | None = None
 ) -> tuple[Operators, Tensor]:
-    view, ids = make_view(model, ATTENTION_NAME), ordinary_tokens(model, length)[None].to(input_device(model))
+    view, ids = packed.new_view(), ordinary_tokens(model, length)[None].to(input_device(model))
     positions = torch.arange(length, device=ids.device)[None]
     everything = list(range(length)) if packed.is_spread else positions[0].clone()
     arguments = {"use_cache": False} | ({"logits_to_keep": everything} if packed.selects_logits else {})
-    with Operators((ids, positions), poisoned) as operators, Lengths(operators):
+    exempt = foreign_mixers(view)
+    for module in walk(view) if poisoned is not None else ():
+        if forward := mixer_of(module):
+            module.forward = functools.partial(_mix_each_token_alone, forward, length)
+    with Operators((ids, positions), poisoned, exempt) as operators, Lengths(operators):
         logits = run_view(view, _EachTokenAlone(), ids, positions, **arguments).logits[0]
     return operators, logits
 
@@ -40,6 +48,16 @@ def check_tokens_stay_apart(model: PreTrainedModel, packed: PackedModel) -> None
 def has_additions(model: PreTrainedModel) -> bool:
     """Whether another library has put modules into it, such as adapters or fake quantizers."""
     return not all(type(module).__module__.startswith(("torch.nn.", "transformers.")) for module in model.modules())
+
+
+def foreign_mixers(view: nn.Module) -> set[type]:
+    """The classes of mixers that a user or a hub has written. To mix tokens is their job, and has had its own trial."""
+    return {type(module) for module in walk(view) if mixer_of(module) and is_foreign_class(type(module))}
+
+
+def _mix_each_token_alone(forward: MixerForward, length: int, *args: Any, **kwargs: Any) -> Any:
+    output, _ = forward.run(picked((args, kwargs), length, lambda x: x.transpose(0, 1)), None)
+    return tree_map_only(Tensor, lambda x: x.transpose(0, 1), output)
 
 
 class _EachTokenAlone:

@@ -6,7 +6,7 @@ None of this looks at the values of weights, so zeros cannot hide anything from 
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from types import CodeType, FrameType
 from typing import Any, Self
@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from hf_paged.patches.model import foreign
 from hf_paged.patches.model.survey import NotPageable
+from hf_paged.patches.model.view import running_module
 
 # Operators that pick tokens by their place, when their `dim` is that of the tokens.
 BY_PLACE = {"select", "slice", "split", "split_with_sizes", "unbind"}
@@ -34,8 +35,11 @@ class Operators(TorchDispatchMode):
     The embedding of the token at `poisoned` becomes NaN. That survives a weight of zero, so any mixing of tokens shows.
     """
 
-    def __init__(self, inputs: tuple[Tensor, ...] = (), poisoned: int | None = None) -> None:
+    def __init__(
+        self, inputs: tuple[Tensor, ...] = (), poisoned: int | None = None, exempt: Iterable[type] = ()
+    ) -> None:
         super().__init__()
+        self.exempt = set(exempt)  # classes of modules whose own code may mix tokens
         self.sites: set[tuple[CodeType, Any]] = set()
         self.by_place: CodeType | None = None
         self.length = inputs[0].shape[-1] if inputs and inputs[0].shape[-1] > 1 else None
@@ -45,7 +49,7 @@ class Operators(TorchDispatchMode):
         self._poisoned = poisoned
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        frame, name = _foreign_caller(), func.overloadpacket.__name__
+        frame, name = self.foreign_caller(), func.overloadpacket.__name__
         if frame is not None and torch.Tag.nondeterministic_seeded in func.tags and not _is_attention(func):
             raise draws_random_numbers(frame.f_code)
         result = func(*args, **(kwargs or {}))
@@ -68,6 +72,10 @@ class Operators(TorchDispatchMode):
                 self.by_place = frame.f_code
         return result
 
+    def foreign_caller(self) -> FrameType | None:
+        frame = _foreign_caller()
+        return None if frame is not None and self.exempt and type(running_module(frame)) in self.exempt else frame
+
     def _picks_tokens(self, name: str, args: tuple[Any, ...], outputs: list[Tensor], reads_inputs: bool) -> bool:
         if not (args and isinstance(args[0], Tensor) and self.length in args[0].shape) or name.startswith("new_"):
             return False
@@ -89,7 +97,7 @@ class Lengths(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, length = func(*args, **(kwargs or {})), self.operators.length
-        if length is None or (frame := _foreign_caller()) is None:
+        if length is None or (frame := self.operators.foreign_caller()) is None:
             return result
         if func in (Tensor.__getitem__, Tensor.__setitem__) and _has_open_slice(args[0], args[1], length):
             self.operators.by_place = frame.f_code
@@ -111,7 +119,7 @@ class _Length(int):
     def _compare(self, test: Callable[[Any, Any], Any], other: Any) -> Any:
         frame = sys._getframe(1)
         is_threshold = isinstance(other, int | float) and float(other) not in (0, 1, float(self))
-        if is_threshold and foreign.is_foreign_code(frame.f_code, frame.f_globals):
+        if is_threshold and frame is self.operators.foreign_caller():
             self.operators.by_place = frame.f_code
         return test(int(self), other)
 

@@ -1,6 +1,7 @@
 """A Transformers model as the engine runs it: a view whose attention hands over to the kernels."""
 
 import functools
+import math
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field, replace
@@ -10,18 +11,19 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from hf_paged.core.blocks import SlidingWindow
+from hf_paged.core.blocks import Recurrent, SlidingWindow
 from hf_paged.engine.forward_batch import AutocastState, ForwardBatch, autocast_state
 from hf_paged.engine.memory.layer_group import Layer
 from hf_paged.errors import PagedError
 from hf_paged.kernels.fused import Step
-from hf_paged.kernels.interface import Scoring
+from hf_paged.kernels.interface import Scoring, StateSpec
 from hf_paged.patches.compat import switch_experts
 from hf_paged.patches.model.fingerprint import Placement
 
 T = TypeVar("T")
 
 ATTENTION_NAME = "hf_paged"
+HAS_MIXERS = "_hf_paged_has_mixers"  # an attribute of a view
 FEW_TOKENS = 8  # for which it pays to copy the weights of each token's experts
 CHANGED = "the model now calls its attention differently than when it was probed: leave it as it is during a call"
 
@@ -60,11 +62,14 @@ class PackedModel:
     """A view of a model, and all that the probe has learned of it. It runs one forward on packed tokens."""
 
     root: PackedForward
+    new_view: Callable[[], Any]  # as the root's was, before it got its programs
     calls: tuple[AttentionCall, ...]
-    layers: tuple[Layer, ...]
+    layers: tuple[Layer, ...]  # those of attention, and then the states of mixers
     limits: dict[int, str]  # padded lengths past which this is not exact, and why
     vocab_size: int
     max_positions: int | None
+    num_axes: int
+    takes_positions: bool
     counts_from_zero: bool  # if it is given no positions. RoBERTa starts after its padding token
     selects_logits: bool  # whether `logits_to_keep` takes indices
     is_spread: bool  # over several devices
@@ -73,6 +78,7 @@ class PackedModel:
     compiler: Fuser | None
     placement: Placement
     expert_configs: list[Any]  # of the view, where its experts have a better form for a few tokens
+    media_refusals: dict[str, str | None] = field(default_factory=dict)  # by kind of input, once that has been tried
     _fused_shares: dict[AutocastState, float] = field(default_factory=dict)
 
     @property
@@ -83,6 +89,10 @@ class PackedModel:
     def widest_window(self) -> int:
         """0 if no layer has a sliding window."""
         return max((layer.kind.size for layer in self.layers if isinstance(layer.kind, SlidingWindow)), default=0)
+
+    @property
+    def has_mixers(self) -> bool:
+        return isinstance(self.layers[-1].kind, Recurrent)
 
     def current_autocast(self) -> AutocastState:
         """This thread's, on the model's devices."""
@@ -107,10 +117,15 @@ class PackedModel:
         self.placement.read()
 
     def working_bytes(self, num_tokens: int, num_rows: int) -> int:
-        """Guess, generously, what a step holds at once: four of its widest activations, and four copies of scores."""
+        """Guess, generously, what a step holds at once: four of its widest activations, and four copies of scores.
+
+        A mixer that runs its own code holds as many of its largest state.
+        """
         sizes = [size for weight in self.root.parameters() if weight.ndim > 1 for size in weight.shape]
         widest = max((size for size in sizes if size < self.vocab_size), default=self.vocab_size)
-        return 4 * (num_tokens * widest * self.layers[0].spec.dtype.itemsize + num_rows * self.vocab_size * 4)
+        states = (math.prod(layer.spec.shape) for layer in self.layers if isinstance(layer.spec, StateSpec))
+        per_row = 4 * (self.vocab_size + max(states, default=0))
+        return 4 * (num_tokens * widest * self.layers[0].spec.dtype.itemsize + num_rows * per_row)
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
         handler = PagedHandler(self.calls, batch, self.placement.at_step())
@@ -133,6 +148,7 @@ class PagedHandler:
     def __init__(self, calls: tuple[AttentionCall, ...], batch: ForwardBatch, addresses: list[int]) -> None:
         self.calls = calls
         self.batch = batch
+        self.embedded = batch.embedded
         self.count = 0
         if batch.scratch.get(id(calls), (None,))[0] is not addresses:
             batch.scratch[id(calls)] = addresses, {}
@@ -230,17 +246,27 @@ def paged_attention(
     return current_handler.get().attend(module, query, key, value, arguments)[None], None
 
 
+def with_media(hidden: Tensor, depth: int) -> Tensor:
+    """Put the step's images into the embeddings, at depth 0, or add their deeper features to a layer's output."""
+    for places, vectors in getattr(current_handler.get(), "embedded", ())[depth : depth + 1]:
+        combine = hidden.index_add if depth else hidden.index_copy
+        return combine(1, places.to(hidden.device), vectors[None].to(hidden))
+    return hidden
+
+
 def mask_rule(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> MaskRule:
     return MaskRule(mask_function, local_size)
 
 
 def run_view(
-    view: nn.Module, handler: AttentionHandler, input_ids: Tensor, position_ids: Tensor | None, **arguments: Any
+    view: nn.Module, handler: AttentionHandler, input_ids: Tensor, position_ids: Tensor | None, /, **arguments: Any
 ) -> Any:
     """Run one forward. `logits_to_keep` should be indices: given a count, some models slice queries and masks."""
     # With no mask, Transformers would search the positions for sequence boundaries, at the cost of a host sync.
-    inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": torch.ones_like(input_ids)}
-    return run_with(handler, lambda: view(**inputs, return_dict=True, **arguments), view)
+    # For mixers it would search a mask of two dimensions for padding, at the same cost.
+    mask = torch.ones_like(input_ids[None] if HAS_MIXERS in vars(view) else input_ids)
+    inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask, "return_dict": True}
+    return run_with(handler, lambda: view(**inputs | arguments), view)
 
 
 def run_with(handler: AttentionHandler, forward: Callable[[], T], view: nn.Module | None = None) -> T:

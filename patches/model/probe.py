@@ -1,7 +1,6 @@
 """Decides whether a model runs on the paged kernels: by its structure, its code and its numbers. Never by its name."""
 
 import hashlib
-import inspect
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from hf_paged.core.types import Counters
 from hf_paged.engine.engine import Engine
@@ -35,6 +33,7 @@ from hf_paged.patches.model.mixing import (
     AUDITED_LENGTH,
     PER_TOKEN,
     check_tokens_stay_apart,
+    foreign_mixers,
     has_additions,
     run_each_token_alone,
 )
@@ -69,7 +68,8 @@ def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit)
     try:
         with _trial(model, audit.model) as dropout:
             _check_structure(model)
-            packed = assemble(model, options, audit)
+            tolerance = TOLERANCE.get(precision(model), 5 * TOLERANCE_FP32) / 3  # of one layer
+            packed = assemble(model, options, audit, tolerance)
             in_view = set(audit.foreign)
             prompts, inputs = _padded_batch(model, packed)
             stock = audit.run(lambda: _generate(_eager(model, audit.model), inputs))
@@ -79,11 +79,11 @@ def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit)
             check_per_token(model)
             if world.any(audit.has_foreign_code):
                 _check_foreign_code(model, audit, inputs, packed)
-            elif has_additions(model):
+            elif packed.has_mixers or has_additions(model):
                 check_tokens_stay_apart(model, packed)
             is_fusion_right = _compare_fused(prompts, stock, packed, precision(model), options, world)
             if dropout.was_active:  # its programs are recorded at their first use, with the dropout in them
-                packed = assemble(model, options, audit, has_dropout=True)
+                packed = assemble(model, options, audit, tolerance, has_dropout=True)
                 if not is_fusion_right:
                     packed.turn_fusion_off()
     except NotPageable:
@@ -160,10 +160,11 @@ def _check_structure(model: PreTrainedModel) -> None:
         raise NotPageable(f"it is sharded by {sharding}", "Use tensor parallelism or a device_map to generate")
     if not compat.uses_dynamic_cache(model):
         raise NotPageable("it keeps its state in a cache of its own")
-    kinds = {type(layer) for layer in stock_layers(model)} - {DynamicLayer, DynamicSlidingWindowLayer}
-    if others := sorted(kind.__name__ for kind in kinds if kind.__name__ != "DummyLayer"):
-        raise NotPageable(f"some layers keep state other than keys and values ({', '.join(others)})")
-    if not {"position_ids", "attention_mask"} <= set(inspect.signature(type(model).forward).parameters):
+    kinds = {type(layer).__name__ for layer in stock_layers(model)}
+    if others := sorted(kinds - {*compat.KV_LAYERS, *compat.STATE_LAYERS, "DummyLayer"}):
+        raise NotPageable(f"some layers keep a state of their own kind ({', '.join(others)})")
+    needed = {"attention_mask"} if kinds & set(compat.STATE_LAYERS) else {"attention_mask", "position_ids"}
+    if not needed <= compat.forward_parameters(type(model)):
         raise NotPageable("it takes no position_ids")
     if torch.nn.functional.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
         raise NotPageable("torch's scaled_dot_product_attention has been replaced", "Undo that to use the kernels")
@@ -206,7 +207,7 @@ def _check_foreign_code(model: PreTrainedModel, audit: Audit, inputs: dict[str, 
     check_tokens_stay_apart(model, packed)
     for code, _ in many.sites ^ one.sites:
         raise NotPageable(f"{code.co_qualname} treats a prompt and a single token differently", PER_TOKEN)
-    with Operators() as stock:
+    with Operators(exempt=foreign_mixers(packed.new_view())) as stock:
         _generate(_eager(model, audit.model), inputs)
     for code, _ in stock.sites - many.sites:
         if audit.takes_tensors(code):

@@ -38,6 +38,7 @@ class Survey:
     calls: list[AttentionCall] = field(default_factory=list)
     layers: list[tuple[LayerSpec, int | None]] = field(default_factory=list)  # each with its window
     limits: dict[int, str] = field(default_factory=dict)  # lengths past which we would differ from stock, and why
+    embedded: tuple[tuple[Tensor, Tensor], ...] = ()  # as in a step of the engine
     _windows: dict[MaskRule, int | None] = field(default_factory=dict)
     _states: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 

@@ -9,13 +9,14 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from types import CellType, FunctionType, MethodType
+from types import CellType, FrameType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from hf_paged.engine.call_watcher import watch_calls
 from hf_paged.patches import compat
 from hf_paged.patches.compat import shallow_copy
 from hf_paged.patches.model import foreign
@@ -36,6 +37,19 @@ def walk(model: nn.Module) -> list[nn.Module]:
                 seen.add(id(child))
                 modules.append(child)
     return modules
+
+
+def module_calls(frame: FrameType | None) -> Iterator[dict[str, Any]]:
+    """The `self`, `args` and `kwargs` of each call of a module within the watched work, from the innermost."""
+    while frame is not None and frame.f_code is not watch_calls.__code__:
+        if frame.f_code.co_name == "_call_impl" and frame.f_globals.get("__name__") == nn.Module.__module__:
+            if not compat.is_wrapped_function(frame.f_locals["self"]):
+                yield frame.f_locals
+        frame = frame.f_back
+
+
+def running_module(frame: FrameType) -> nn.Module | None:
+    return next((call["self"] for call in module_calls(frame)), None)
 
 
 def make_view(
@@ -75,6 +89,8 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
             if module._buffers and not (module._modules or module._parameters):
                 for table in (vars(module), module._buffers):
                     stack.callback(table.update, dict(table))
+            elif "rope_deltas" in vars(module):
+                stack.callback(vars(module).update, rope_deltas=module.rope_deltas)
         for kind in ("cpu", "cuda"):
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))

@@ -5,7 +5,8 @@ import gc
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from types import MethodType
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +16,18 @@ from hf_paged.engine.forward_batch import AutocastState
 from hf_paged.engine.memory.layer_group import Layer
 from hf_paged.errors import is_out_of_memory
 from hf_paged.kernels.fused import PLAIN_TENSORS, Attention, Fusions, MismatchError, Rows, Weight, expert_linear
+from hf_paged.kernels.interface import LayerSpec
 from hf_paged.patches import compat
+from hf_paged.patches.model.embeddings import MediaForward
 from hf_paged.patches.model.foreign import is_foreign_class
-from hf_paged.patches.model.packed import AttentionCall, PackedForward, run_with
+from hf_paged.patches.model.mixers import MixerForward, mixer_of
+from hf_paged.patches.model.packed import AttentionCall, PackedForward, run_with, with_media
 from hf_paged.patches.model.view import leaving_no_trace, walk
 from hf_paged.patches.program import assembler
 from hf_paged.patches.program.graph import LOGITS, TOKENS, Graph, find_graphs
 from hf_paged.patches.program.linears import FusedLinear, is_plain_linear
 from hf_paged.patches.program.lowering import Fused, Lowering
+from hf_paged.patches.program.opening import can_open, run_opened
 from hf_paged.patches.program.recording import Call, Recorder, recording
 from hf_paged.patches.program.replay import Replay
 from hf_paged.patches.program.rewrites import Rewriter
@@ -38,6 +43,7 @@ class Compiler:
         root: PackedForward,
         copy_root: Callable[[], PackedForward],  # with new objects for all the modules
         input_ids: Tensor,
+        num_axes: int,  # of a position
         foreign: set[nn.Module],  # the modules that run foreign code
         calls: Sequence[AttentionCall],
         layers: Sequence[Layer],
@@ -45,6 +51,10 @@ class Compiler:
     ) -> None:
         self.modules, self.copy_root, self.input_ids, self.foreign = walk(root), copy_root, input_ids, foreign
         self.calls, self.layers, self.fusions, self.device = calls, layers, fusions, layers[0].spec.device
+        self.num_axes = num_axes
+        self._mixers = {module: forward.mixer for module in self.modules if (forward := mixer_of(module))}
+        self._within_mixers = {inner for module in self._mixers for inner in walk(module)[1:]}
+        self._opens: dict[object, bool] = {}  # for each kind of mixer
         self.replays: dict[nn.Module, Replay] = {}
         self._is_on = True
         plain = [module for module in self.modules if is_plain_linear(module, fusions.dtypes)]
@@ -76,7 +86,8 @@ class Compiler:
         gc.collect(0)  # the recordings, so that the programs take their memory
         dtypes = {torch.float32, *(layer.spec.dtype for layer in self.layers), *dict(autocast).values()}
         for graph in graphs:
-            if graph.signature.module not in self._linears and _is_own(graph.signature.module):
+            module = graph.signature.module
+            if module not in self._linears and module not in self._within_mixers and _is_own(module):
                 read.update(id(weight.table[weight.name]) for weight in self._install(graph, Rewriter(dtypes)))
         used = [
             p for m in self.modules for p in m._parameters.values() if p is not None and (m in ran or id(p) in read)
@@ -89,10 +100,12 @@ class Compiler:
         eager, weights = self.foreign | {m for m in self.modules if not _has_plain_tensors(m)}, _weights(self.modules)
         first, second = (self._record(eager, weights, autocast, *sizes) for sizes in zip(TOKENS, LOGITS, strict=True))
         graphs = list(find_graphs(first, first.calls[0], second.calls[0]))
-        called = (each for call in first.calls if call.module in eager for each in call.body if isinstance(each, Call))
-        read = {id(p) for call in called if call.module in self._linears for p in call.module._parameters.values()}
+        called = [c.module for call in first.calls if call.module in eager for c in call.body if isinstance(c, Call)]
+        called += [inner for module in self._mixers.keys() & eager for inner in walk(module)]
+        read = {id(p) for module in self._linears.intersection(called) for p in module._parameters.values()}
         # A table of embeddings is looked up and not read through, and an encoder of images has not run.
-        return graphs, {call.module for call in first.calls if not isinstance(call.module, nn.Embedding)}, read
+        ran = self._within_mixers | {call.module for call in first.calls}
+        return graphs, {module for module in ran if not isinstance(module, nn.Embedding)}, read
 
     def _record(
         self, eager: set[nn.Module], weights: list[dict[str, Weight]], autocast: AutocastState, tokens: int, logits: int
@@ -108,24 +121,51 @@ class Compiler:
                 _declare_tensors(recorder, clone, own)
                 is_experts = module not in eager and compat.is_standard_experts(clone)
                 forward = functools.partial(_experts, recorder, clone) if is_experts else clone.forward
+                if isinstance(forward, MediaForward):
+                    forward = forward._replace(combine=functools.partial(_with_media, recorder))
+                elif isinstance(forward, MixerForward):
+                    forward = functools.partial(self._mix, recorder, module, clone, forward)
                 clone.forward = recorder.wrap(module, forward)
-            positions = torch.arange(tokens, device=self.input_ids.device)
-            inputs = self.input_ids[None, :tokens].clone(), positions[None].clone(), positions[-logits:].clone()
+            places = torch.arange(tokens, device=self.input_ids.device)
+            positions = places.repeat(self.num_axes, 1, 1) if self.num_axes else places[None].clone()
+            inputs = self.input_ids[None, :tokens].clone(), positions, places[-logits:].clone()
             with recording(recorder):
                 run_with(recorder, lambda: root.forward(*inputs))
         if recorder.num_attentions != len(self.calls):
             raise MismatchError("it calls its attention another number of times")
         return recorder
 
+    def _mix(
+        self, recorder: Recorder, module: nn.Module, clone: nn.Module, forward: MixerForward, *args: Any, **kwargs: Any
+    ) -> Any:
+        def as_node(*node: Any) -> Tensor:
+            if recorder.innermost is not module:  # that one might be eager, and would then run with no state
+                recorder.eager.add(module)
+            return recorder.as_one_node(*node)
+
+        kind = type(module), tuple(state[2:] for state in forward.mixer.states), *map(type, walk(module))
+        is_plain = module not in recorder.eager and forward.forward == MethodType(type(clone).forward, clone)
+        if is_plain and kind not in self._opens:
+            with recorder.aside():
+                self._opens[kind] = can_open(clone, forward.mixer, (args, kwargs), self.fusions)
+        if is_plain and self._opens[kind]:
+            return run_opened(clone, forward.mixer, (args, kwargs), as_node)
+        recorder.eager.add(module)
+        with recorder.aside():
+            return forward(*args, **kwargs)
+
     def _install(self, graph: Graph, rewriter: Rewriter) -> list[Weight]:
         graph = rewriter.rewrite(graph)
-        lowering = Lowering(rewriter, self.fusions.dtypes, self._attention)
+        # A tie in a fused router has the forward run again, which states do not bear.
+        ranks = not self._mixers or self.fusions.dtype != torch.float32
+        lowering = Lowering(rewriter, self.fusions.dtypes, self._attention, ranks)
         instructions, module = assembler.needed(lowering.lower(graph), graph), graph.signature.module
         if not any(isinstance(instruction, Fused) for instruction in instructions):
             return []
         program = assembler.assemble(instructions, graph, self.fusions, self.device)
         if module not in self.replays:
-            module.forward = self.replays[module] = Replay(module.forward, self.device)
+            is_repeatable = self._mixers.keys().isdisjoint(walk(module))
+            module.forward = self.replays[module] = Replay(module.forward, self.device, is_repeatable)
         self.replays[module].programs.append(program)
         return list(assembler.weights_of(instructions))
 
@@ -133,7 +173,7 @@ class Compiler:
         self, number: int, output: Rows, query: Rows, key: Rows, value: Rows, sinks: Rows | None
     ) -> Attention:
         call = self.calls[number]
-        new, spec = (key, value) if call.writes else None, self.layers[call.layer].spec
+        new, spec = (key, value) if call.writes else None, cast(LayerSpec, self.layers[call.layer].spec)
         return Attention(output, query, new, call.layer, spec, replace(call.scoring, sinks=None), sinks)
 
 
@@ -174,6 +214,10 @@ def _declare_tensors(recorder: Recorder, clone: nn.Module, weights: dict[str, We
 def _has_plain_tensors(module: nn.Module) -> bool:
     tensors = (tensor for table in (module._parameters, module._buffers) for tensor in table.values())
     return all(t is None or (type(t) in PLAIN_TENSORS and t.layout == torch.strided) for t in tensors)
+
+
+def _with_media(recorder: Recorder, hidden: Tensor, depth: int) -> Tensor:
+    return recorder.as_one_node(with_media, (hidden, depth), hidden.clone)
 
 
 def _experts(recorder: Recorder, module: Any, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ import torch
 from hf_paged.kernels.fused import (
     Attention,
     Combine,
+    Convolution,
+    DeltaRule,
     Factor,
     Function,
     Linear,
@@ -29,6 +31,7 @@ from hf_paged.kernels.fused import (
 from hf_paged.patches.program import expressions
 from hf_paged.patches.program.expressions import Expression
 from hf_paged.patches.program.graph import Graph, Size, Value, values_in
+from hf_paged.patches.program.opening import CONVOLUTION, DELTA_RULE
 from hf_paged.patches.program.recording import ATTENTION, Node
 from hf_paged.patches.program.rewrites import NORM, Rewriter, name_of
 
@@ -72,7 +75,11 @@ AttentionMaker = Callable[[int, Rows, Rows, Rows, Rows, Rows | None], Attention]
 class Lowering:
     """Not all of its instructions are needed: an operation that takes in its successor is added again."""
 
-    def __init__(self, rewriter: Rewriter, weight_dtypes: Sequence[torch.dtype], attention: AttentionMaker) -> None:
+    def __init__(
+        self, rewriter: Rewriter, weight_dtypes: Sequence[torch.dtype], attention: AttentionMaker, ranks: bool
+    ) -> None:
+        """Without `ranks`, torch finds a row's largest numbers."""
+        self.rankings = ("_softmax", "topk") if ranks else ("_softmax",)
         self.rewriter, self.weight_dtypes, self.attention = rewriter, weight_dtypes, attention
         self.instructions: list[Instruction] = []
         self._fused: dict[Value, Expression] = {}  # the values that come from fused operations
@@ -103,8 +110,10 @@ class Lowering:
             return [self._attention(node)]
         if node.target is NORM:
             return [self._norm(node)]
+        if node.target in (CONVOLUTION, DELTA_RULE):
+            return [self._recurrence(node)]
         inputs, name = list(values_in((node.args, node.kwargs))), name_of(node)
-        if name in ("_softmax", "topk") and inputs[0] in self._fused:
+        if name in self.rankings and inputs[0] in self._fused:
             return self._ranking(node)
         if not self._is_by_rows(node, inputs):
             return None
@@ -199,6 +208,16 @@ class Lowering:
         query, key, value = map(self._rows, states)
         (output,) = node.outputs
         return self._result(self.attention(number, _new_rows(output), query, key, value, shared), output)
+
+    def _recurrence(self, node: Node) -> Expression:
+        (layer, *inputs), (output,) = node.args, node.outputs
+        if node.target is CONVOLUTION:
+            x, weight, bias = inputs
+            convolution = Convolution(_new_rows(output), self._rows(x), weight.origin, bias and bias.origin, layer)
+            return self._result(convolution, output)
+        query, key, value, log_decay, beta = map(self._rows, inputs)
+        shape = output.shape[2], inputs[1].shape[3], output.shape[3]
+        return self._result(DeltaRule(_new_rows(output), query, key, value, log_decay, beta, shape, layer), output)
 
     def _norm(self, node: Node) -> Expression:
         (x, eps, is_centered, weight, bias), (output,) = node.args, node.outputs
@@ -318,6 +337,8 @@ class Lowering:
         match name, node.args:
             case _, (Value() as x,) if name in FUNCTIONS:
                 return self._apply(FUNCTIONS[name], x, output)
+            case "softplus", (Value() as x,):
+                return self._apply("softplus", x, output)
             case "copy", (_, Value() as x):
                 return self._operand(x, output)
             case "neg", (x,):

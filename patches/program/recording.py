@@ -101,6 +101,8 @@ class Recorder(TorchDispatchMode):
         """Return a forward whose calls are recorded as those of `module`."""
 
         def recorded(*args: Any, **kwargs: Any) -> Any:
+            if self.calls and not self._open:
+                return forward(*args, **kwargs)
             leaves, spec = tree_flatten((args, kwargs))
             with self._paused:
                 inputs = [self._read(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -145,10 +147,25 @@ class Recorder(TorchDispatchMode):
         )
 
     def as_one_node(self, target: Any, args: tuple[Any, ...], compute: Callable[[], Tensor]) -> Tensor:
+        if not self._open:
+            return compute()
         with self._paused:
             inputs, result = self._read_all(args), compute()
             self._open[-1].body.append(Node(target, inputs, {}, [self._add(result)]))
         return result
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Record nothing of what runs meanwhile, not even the calls of modules."""
+        outer, self._open = self._open, []
+        try:
+            yield
+        finally:
+            self._open = outer
+
+    @property
+    def innermost(self) -> nn.Module:
+        return self._open[-1].module
 
     def note_host_read(self, tensor: Tensor) -> None:
         if self._open and not self._paused.guards:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from hf_paged.engine.forward_batch import autocast_as, autocast_state
-from hf_paged.errors import is_out_of_memory
+from hf_paged.errors import StateLostError, is_out_of_memory
 from hf_paged.kernels.fused import PLAIN_TENSORS, MismatchError, Rows, Stretch, Weight
 from hf_paged.patches.model.packed import MaskRule, PagedHandler, current_handler
 from hf_paged.patches.program.graph import Signature, Size, Value, values_in
@@ -39,8 +39,9 @@ class Program(NamedTuple):
 class Replay:
     """A module's forward. It has a program for each of the module's calls, under each state of autocast."""
 
-    def __init__(self, forward: Callable[..., Any], device: torch.device) -> None:
+    def __init__(self, forward: Callable[..., Any], device: torch.device, is_repeatable: bool) -> None:
         self.forward = forward
+        self.is_repeatable = is_repeatable  # it updates no recurrent state
         self.device_types = [device.type]
         self.programs: list[Program] = []
         self.num_fallbacks = 0
@@ -58,9 +59,13 @@ class Replay:
                     with autocast_as((), self.device_types):  # its casts are in the program
                         return _run(program, leaves, run)
                 except (MismatchError, RuntimeError, IndexError) as error:
-                    if is_out_of_memory(error):
+                    if is_out_of_memory(error) or isinstance(error, StateLostError):
                         raise
-                    logger.debug("hf_paged: running the code of %s, as %s", type(signature.module).__name__, error)
+                    level = logging.DEBUG if self.is_repeatable else logging.WARNING
+                    logger.log(level, "hf_paged: running the code of %s, as %s", type(signature.module).__name__, error)
+                    if not self.is_repeatable:
+                        self.programs = [other for other in self.programs if other is not program]
+                        raise StateLostError from error
                     handler.count = start  # to store the same keys and values again does no harm
                     break
         self.num_fallbacks += 1

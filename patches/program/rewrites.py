@@ -1,13 +1,13 @@
-"""Finds norms and GELUs in a graph by their structure, and drops what is repeated or not needed."""
+"""Finds norms, GELUs and flattened heads in a graph by their structure, and drops what is repeated or not needed."""
 
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from hf_paged.patches.program.graph import Graph, Signature, Value, values_in
+from hf_paged.patches.program.graph import Graph, Signature, Size, Value, values_in
 from hf_paged.patches.program.recording import ATTENTION, Node
 
 aten = torch.ops.aten
@@ -18,6 +18,10 @@ RESHAPES = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "alias", 
 def name_of(node: Node | None) -> str:
     """The name of an ATen operator, in place or not. Other targets have none."""
     return _aten_name(node.target) if node is not None and isinstance(node.target, torch._ops.OpOverload) else ""
+
+
+def _tags(node: Node) -> list[torch.Tag]:
+    return node.target.tags if name_of(node) else []
 
 
 @functools.cache
@@ -46,7 +50,34 @@ class Rewriter:
                 node.target, node.args, node.kwargs, node.outputs = NORM, norm, {}, node.outputs[:1]
             elif x := self._as_gelu_tanh(node):
                 node.target, node.args, node.kwargs = aten.gelu.default, (x,), {"approximate": "tanh"}
-        return graph._replace(nodes=_needed(graph))
+        graph = graph._replace(nodes=_needed(graph))
+        self._unflatten_heads(graph)
+        return graph
+
+    def _unflatten_heads(self, graph: Graph) -> None:
+        """Read `[tokens * heads, size]` as `[tokens, heads, size]`, where only norms and arithmetic see that shape."""
+
+        def flat_values(tree: Any) -> set[Value]:
+            return {x for x in values_in(tree) if len(x.shape) == 2 and getattr(x.shape[0], "factor", 1) > 1}
+
+        regions: dict[Value, set[Value]] = {}
+        fixed = flat_values((graph.signature.inputs, graph.signature.outputs))
+        for node in graph.nodes:
+            tensors = list(values_in((node.args, node.kwargs, node.outputs)))
+            if flat := flat_values(tensors):
+                is_pointwise = node.target is NORM or self.is_cast(node) or torch.Tag.pointwise in _tags(node)
+                is_plain = is_pointwise and all(x in flat or (x.is_fixed and len(x.shape) < 2) for x in tensors)
+                fixed |= set() if is_plain or name_of(node) == "reshape" else flat
+                region = flat.union(*(regions.get(x, ()) for x in flat))
+                regions.update(dict.fromkeys(region, region))
+        for value, region in regions.items():
+            if region.isdisjoint(fixed):
+                rows, size = cast(Size, value.shape[0]), value.shape[1]
+                value.shape = Size(1, rows.unit), rows.factor, size
+                for name in ("row_axis", "row_shape"):
+                    vars(value).pop(name, None)
+                if value.node is not None and name_of(value.node) == "reshape":
+                    value.node.args = value.node.args[0], value.shape
 
     def is_cast(self, node: Node | None) -> bool:
         if node is None or name_of(node) != "_to_copy":

@@ -1,23 +1,39 @@
 """Drives the scheduler against a toy storage, in which a slot holds the whole prefix that produced it."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from hf_paged.core.blocks import BlockPool, BlockTables, CacheSpec, attention_kind
+from hf_paged.core.blocks import BlockPool, BlockTables, CacheSpec, Recurrent, attention_kind
 from hf_paged.core.scheduler import Scheduler
+from hf_paged.core.states import StateTables
 from hf_paged.core.types import NO_BLOCK, MoveKind, Sequence, SequenceGroup
 
 prompts = st.lists(st.integers(0, 1), min_size=1, max_size=14)
+STATE, WHOLE = Recurrent(), Recurrent(resumes=False)
 picks = st.integers(0, 99)
+
+
+class Image(NamedTuple):
+    place: int
+    content: int
+
+    def digest(self, start, end):
+        return bytes(self) if start <= self.place < end else b""
+
+
+def inputs(sequence, end):
+    """All that the KV or the state after this many tokens depends on."""
+    return sequence.salt, sequence.tokens[:end], sequence.media.digest(0, end) if sequence.media else b""
 
 
 class SchedulerMachine(RuleBasedStateMachine):
     @initialize(
         block_size=st.sampled_from([1, 2, 4]),
-        windows=st.sampled_from([(None,), (3,), (None, 5)]),
+        windows=st.sampled_from([(None,), (3,), (None, 5), (None, STATE), (3, STATE), (STATE,), (None, WHOLE)]),
         slots=st.integers(8, 60),
         shared_cap=st.booleans(),
         budget=st.integers(1, 20),
@@ -27,7 +43,8 @@ class SchedulerMachine(RuleBasedStateMachine):
     )
     def start(self, block_size, windows, slots, shared_cap, budget, max_running, swap, max_cached):
         self.limit, self.max_cached = slots // block_size, max_cached
-        self.spec = CacheSpec(block_size, tuple(map(attention_kind, windows)), self.limit if shared_cap else None)
+        kinds = tuple(window if window in (STATE, WHOLE) else attention_kind(window) for window in windows)
+        self.spec = CacheSpec(block_size, kinds, self.limit if shared_cap else None)
         self.scheduler = Scheduler(self.new_tables(), budget, max_running, lambda group: swap)
         self.remaining = {}  # of each live group: the tokens that it has yet to generate
         self.parks = set()
@@ -36,11 +53,22 @@ class SchedulerMachine(RuleBasedStateMachine):
     def new_tables(self):
         self.memory = {}
         pools = [BlockPool(lambda n: min(n, self.limit), self.max_cached) for _ in self.spec.kinds]
-        return BlockTables(self.spec, pools, [BlockPool(lambda n: n) for _ in pools])
+        return (StateTables if self.spec.recurrent else BlockTables)(
+            self.spec, pools, [BlockPool(lambda n: n) for _ in pools]
+        )
 
-    @rule(prompt=prompts, new=st.integers(1, 8), context=st.booleans(), parks=st.booleans(), owner=st.integers(0, 2))
-    def add(self, prompt, new, context, parks, owner=0):
-        group = SequenceGroup([Sequence(prompt, bytes([context]))], batch_key=context, owner=owner)
+    @rule(
+        prompt=prompts,
+        new=st.integers(1, 8),
+        context=st.booleans(),
+        parks=st.booleans(),
+        owner=st.integers(0, 2),
+        shots=st.sampled_from([0, 0, 5, 9]),
+        image=st.none() | st.builds(Image, st.integers(0, 9), st.integers(0, 1)),
+    )
+    def add(self, prompt, new, context, parks, owner=0, shots=0, image=None):
+        sequence = Sequence([1] * shots + prompt, bytes([context]), shots + len(prompt), media=image)
+        group = SequenceGroup([sequence], batch_key=context, owner=owner)
         self.remaining[group] = new
         if parks:
             self.parks.add(group)
@@ -63,6 +91,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         group = self.held.pop(pick % len(self.held))
         for sequence in group.sequences:
             self.scheduler.tables.truncate(sequence, max(0, len(sequence.tokens) - crop), group.swapped)
+            sequence.num_prompt_tokens = min(sequence.num_prompt_tokens, len(sequence.tokens))
             sequence.tokens += tokens[:3]
         self.remaining[group] = 1
         self.scheduler.add(group)
@@ -89,7 +118,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         plan, size = self.scheduler.schedule(), self.spec.block_size
         self.move(plan.moves)
         for _, sequence, start, end, _ in plan.chunks:
-            for layer_group, table in enumerate(sequence.tables):
+            if self.spec.recurrent:
+                self.memory[False, len(sequence.tables) - 1, sequence.tables[-1][0]] = {0: None}
+            for layer_group, table in enumerate(sequence.tables[: len(self.scheduler.tables.kv_pools)]):
                 for position in range(start, end):
                     self.memory.setdefault((False, layer_group, table[position // size]), {})[position % size] = None
         self.scheduler.tables.roll_back(plan.chunks)
@@ -106,21 +137,25 @@ class SchedulerMachine(RuleBasedStateMachine):
     def run_step(self, forks=(), samples=False):
         scheduler, size = self.scheduler, self.spec.block_size
         plan = scheduler.schedule()
-        assert sum(chunk.end - chunk.start for chunk in plan.chunks) <= scheduler.max_batch_tokens
+        sizes = [chunk.end - chunk.start for chunk in plan.chunks if chunk.start or WHOLE not in self.spec.kinds]
+        assert sum(sizes) <= scheduler.max_batch_tokens
         assert len({chunk.sequence for chunk in plan.chunks}) == len(plan.chunks) <= scheduler.max_running
         assert len({chunk.group.batch_key for chunk in plan.chunks}) <= 1
         self.move(plan.moves)
         for layer_group, layer_kind in enumerate(self.spec.kinds):
+            if layer_kind is self.spec.recurrent:
+                self.update_states(layer_group, plan.chunks)
+                continue
             for _, sequence, start, end, _ in plan.chunks:
                 for position in range(start, end):
                     block = self.memory.setdefault(
                         (False, layer_group, sequence.tables[layer_group][position // size]), {}
                     )
-                    block[position % size] = sequence.salt, sequence.tokens[: position + 1]
+                    block[position % size] = inputs(sequence, position + 1)
             for _, sequence, start, end, _ in plan.chunks:
                 for position in range(layer_kind.first_visible(start), end):
                     block = self.memory[False, layer_group, sequence.tables[layer_group][position // size]]
-                    assert block[position % size] == (sequence.salt, sequence.tokens[: position + 1])
+                    assert block[position % size] == inputs(sequence, position + 1)
         scheduler.commit(plan)
         if plan.stuck:
             # Even with nothing shared, and one block to spare for a copy, it must really be too large.
@@ -132,6 +167,12 @@ class SchedulerMachine(RuleBasedStateMachine):
             if all(sequence.num_computed == len(sequence.tokens) for sequence in group.sequences):
                 self.choose_tokens(group, forks, samples)
         return plan
+
+    def update_states(self, layer_group, chunks):
+        for _, sequence, start, end, _ in chunks:
+            (block,) = sequence.tables[layer_group]
+            assert not start or self.memory[False, layer_group, block] == {0: inputs(sequence, start)}
+            self.memory[False, layer_group, block] = {0: inputs(sequence, end)}
 
     def choose_tokens(self, group, forks, samples):
         scheduler = self.scheduler
@@ -194,4 +235,4 @@ def test_a_swapped_group_does_not_copy_a_block_that_the_same_step_has_yet_to_wri
 
 
 TestScheduler = SchedulerMachine.TestCase
-TestScheduler.settings = settings(max_examples=400, stateful_step_count=40, derandomize=True, deadline=None)
+TestScheduler.settings = settings(max_examples=800, stateful_step_count=40, derandomize=True, deadline=None)

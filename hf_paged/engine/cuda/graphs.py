@@ -71,6 +71,9 @@ class DecodeGraphs:
         """Return the step's logits, or None if it has no graph. `num_queued` rows may come to share a step."""
         # Autocast would keep casts of the weights from one capture to the next.
         is_decode = all(c.end - c.start == c.num_logits == 1 for c in chunks)
+        if kv_cache.tables.spec.recurrent:  # a graph reads each row's state
+            is_decode &= all(chunk.start for chunk in chunks)
+        is_decode &= not any(c.sequence.media and c.start < c.sequence.num_prompt_tokens for c in chunks)
         if batch_key.autocast or batch_key.model.has_dropout or not is_decode:
             return None
         if self._failures.get(batch_key.model, 0) >= MAX_FAILURES:
@@ -96,7 +99,7 @@ class DecodeGraphs:
         shape = graphs.find(rows, width)
         if shape is None or (graph := graphs.by_shape[shape]) is None:
             return None
-        pack(chunks, kv_cache.tables, shape).upload(self._device, graph.buffer, pending)
+        pack(chunks, kv_cache.tables, batch_key.model.num_axes, shape).upload(self._device, graph.buffer, pending)
         graph.replay()
         return graph.output[: len(chunks)].clone()
 
@@ -109,7 +112,8 @@ class DecodeGraphs:
         shape: tuple[int, int],
     ) -> Graph:
         """Capture on padding alone, and check on the step's own rows, so that anything the graph has frozen shows."""
-        graphs, padding = self.graphs[batch_key.model], pack((), kv_cache.tables, shape)
+        graphs, num_axes = self.graphs[batch_key.model], batch_key.model.num_axes
+        padding = pack((), kv_cache.tables, num_axes, shape)
         buffer = padding.upload(self._device)
 
         def forward() -> Tensor:
@@ -121,9 +125,11 @@ class DecodeGraphs:
         replay = capture(lambda: output.copy_(forward()), self._device)
 
         chunks = chunks[: shape[0]]
-        pack(chunks, kv_cache.tables, shape).upload(self._device, buffer, pending)
-        replay()
-        actual, expected = output[: len(chunks)].float(), forward()[: len(chunks)].float()
+        pack(chunks, kv_cache.tables, num_axes, shape).upload(self._device, buffer, pending)
+        with kv_cache.keeping_states(chunks):
+            replay()
+        with kv_cache.keeping_states(chunks):
+            actual, expected = output[: len(chunks)].float(), forward()[: len(chunks)].float()
         errors = torch.where(actual == expected, 0.0, actual - expected).norm(dim=-1)
         if not (errors / expected.nan_to_num(0, 0, 0).norm(dim=-1)).median() <= TOLERANCE.get(output.dtype, 1e-3):
             raise RuntimeError("a replay differs from the eager step")

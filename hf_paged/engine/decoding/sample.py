@@ -87,9 +87,10 @@ class SampleDecoder(Decoder):
         self.may_run_ahead = may_run_ahead
 
     def start(self, request: Request, max_rows: int) -> list[SequenceGroup]:
-        rows_of: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        rows_of: dict[tuple[object, ...], list[int]] = defaultdict(list)
         for index, prompt in enumerate(request.prompts):
-            rows_of[tuple(prompt)] += range(index * self.repeats, (index + 1) * self.repeats)
+            media = request.media.get(index)
+            rows_of[media and media.key, *prompt] += range(index * self.repeats, (index + 1) * self.repeats)
         groups = []
         each_alone = ([row] for row in range(len(self.outputs)))
         for rows in each_alone if request.batch_key.model.has_dropout else rows_of.values():

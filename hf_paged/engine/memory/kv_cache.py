@@ -1,14 +1,18 @@
 """An engine's KV: the pool and the swap space of each layer group, and the tensors behind them."""
 
+import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 
 from hf_paged.core.blocks import BlockPool, BlockTables, CacheSpec
 from hf_paged.core.eviction import EvictingTables
 from hf_paged.core.scheduler import Scheduler
+from hf_paged.core.states import StateTables
 from hf_paged.core.types import Chunk, Move, MoveKind, Prune
-from hf_paged.engine.memory.budget import Account
+from hf_paged.engine.cuda.transfer import upload
+from hf_paged.engine.memory.budget import Account, configured_budget
 from hf_paged.engine.memory.eviction import evict_if_due, prune
 from hf_paged.engine.memory.layer_group import GroupMemory, Layer
 from hf_paged.engine.ranks import World
@@ -16,6 +20,7 @@ from hf_paged.kernels.interface import LayerKV
 
 IDLE_BYTES = {"cpu": 256 << 20}  # cached prefixes that a model keeps while nothing refers to them
 IDLE_BYTES_ELSEWHERE = 1 << 30
+MIN_CHECKPOINTS = 2  # however large a state is: one for a shared prefix, and one for the end of a prompt
 SLACK_BYTES = 16 << 20  # free blocks that are not worth giving back
 
 
@@ -34,15 +39,26 @@ class KVCache:
         new = self.group_type
         self.groups = [new(group, spec.block_size, account, world, spec.max_blocks) for group in members]
         self.swaps = [new(group, spec.block_size, Account(), world, spec.max_blocks, True) for group in members]
-        idle_bytes = IDLE_BYTES.get(layers[0].spec.device.type, IDLE_BYTES_ELSEWHERE)
-        max_cached = world.least(idle_bytes // self.block_bytes) if keep_prefixes else 0
-        self.tables = self._new_tables(spec, max_cached)
+        idle_bytes = IDLE_BYTES.get(layers[0].spec.device.type, IDLE_BYTES_ELSEWHERE) if keep_prefixes else 0
+        if spec.recurrent:
+            self.tables: BlockTables = self._new_state_tables(spec, idle_bytes, account, world)
+        else:
+            self.tables = self._new_tables(spec, world.least(idle_bytes // self.block_bytes))
         self.swapped_bytes, self.swap_seconds = 0, 0.0
 
     def _new_tables(self, spec: CacheSpec, max_cached: int) -> BlockTables:
         pools = [BlockPool(memory.grow, max_cached) for memory in self.groups]
         kind = EvictingTables if spec.kv_budget else BlockTables
         return kind(spec, pools, [BlockPool(memory.grow) for memory in self.swaps])
+
+    def _new_state_tables(self, spec: CacheSpec, idle_bytes: int, account: Account, world: World) -> StateTables:
+        """Checkpoints have as much room as cached KV has, but leave the KV most of a small budget."""
+        *others, states = self.groups
+        room = min(idle_bytes, (account.max_bytes or configured_budget() or sys.maxsize) // 4)
+        counts = [idle_bytes // sum(memory.block_bytes for memory in others) for _ in others]
+        counts.append(max(room // states.block_bytes, MIN_CHECKPOINTS if idle_bytes else 0))
+        pools = [BlockPool(memory.grow, world.least(count)) for memory, count in zip(self.groups, counts, strict=True)]
+        return StateTables(spec, pools, [BlockPool(memory.grow) for memory in self.swaps])
 
     @property
     def block_bytes(self) -> int:
@@ -69,6 +85,20 @@ class KVCache:
                     if source is not target:
                         self.swap_seconds += time.perf_counter() - start
                         self.swapped_bytes += len(pairs) * memory.block_bytes
+
+    @contextmanager
+    def keeping_states(self, chunks: Iterable[Chunk]) -> Iterator[None]:
+        """Put the recurrent states of these chunks back afterwards, so that a step can be tried."""
+        saved = []
+        if self.tables.spec.recurrent:
+            arenas, blocks = self.groups[-1].arenas, [chunk.sequence.tables[-1][0] for chunk in chunks]
+            indices = upload(blocks, arenas[0].rows.device)
+            saved = [(arena.rows, arena.rows.index_select(0, indices)) for arena in arenas]
+        try:
+            yield
+        finally:
+            for rows, states in saved:
+                rows.index_copy_(0, indices, states)
 
     def evict(self, chunks: Iterable[Chunk]) -> None:
         """Under a KV budget, drop a block of each sequence that these chunks have brought past it."""

@@ -15,7 +15,7 @@ from hf_paged.engine.memory.budget import Account, Allocation
 from hf_paged.engine.memory.pages import can_map
 from hf_paged.engine.ranks import World
 from hf_paged.errors import is_out_of_memory
-from hf_paged.kernels.interface import Backend, LayerKV, LayerSpec
+from hf_paged.kernels.interface import Backend, LayerKV, LayerSpec, StateSpec
 
 HOST = torch.device("cpu")
 ALIGNMENT = 64
@@ -24,13 +24,17 @@ MAX_CACHED = 256 << 20  # of a former pool that torch may keep for reuse; to the
 
 
 class Layer(NamedTuple):
-    spec: LayerSpec
+    spec: LayerSpec | StateSpec
     backend: Backend
     kind: LayerKind = FULL
 
+    def block_shapes(self, block_size: int) -> tuple[tuple[int, ...], ...]:
+        spec = self.spec
+        return (spec.shape,) if isinstance(spec, StateSpec) else self.backend.block_shapes(spec, block_size)
+
 
 class Part(NamedTuple):
-    """Where in an arena's rows the keys or the values of one layer lie."""
+    """Where in an arena's rows the keys, the values or the states of one layer lie."""
 
     arena: int
     offset: int
@@ -57,6 +61,7 @@ class GroupMemory:
         self.grows_exactly = False  # grow by no more than is asked
         self.backs_off = True  # a growth that runs out of memory caps the pool, and raises nothing
         self.size = 0
+        self._holds_states = isinstance(layers[0].spec, StateSpec)
         self._parts: list[Part] = []
         widths, devices = self._lay_out(block_size)
         unit: Counter[torch.device] = Counter()
@@ -121,7 +126,7 @@ class GroupMemory:
             return
         for part in _independent_runs(sources, targets):
             indices = {device: upload([sources[part], targets[part]], device) for device in self.allocation.unit}
-            if self.on_host or len(self.arenas) < len(self._parts):
+            if self.on_host or self._holds_states or len(self.arenas) < len(self._parts):
                 for rows in (arena.rows for arena in self.arenas):
                     rows.index_copy_(0, indices[rows.device][1], rows.index_select(0, indices[rows.device][0]))
                 continue
@@ -166,11 +171,12 @@ class GroupMemory:
         """Fill in the parts, and return the bytes in a row of each arena, and its device."""
         widths: list[int] = []
         devices: list[torch.device] = []
-        for spec, backend, _ in self.layers:
+        for layer in self.layers:
+            spec = layer.spec
             # A mapped row holds a block of all layers, so that one copy moves it. An arena that is copied to grow
             # holds one tensor, so that growing needs little spare memory.
-            together = can_map(spec.device) and not backend.contiguous_pool
-            for shape in backend.block_shapes(spec, block_size):
+            together = can_map(spec.device) and not layer.backend.contiguous_pool
+            for shape in layer.block_shapes(block_size):
                 if not (together and devices[-1:] == [spec.device]):
                     widths.append(0)
                     devices.append(spec.device)
@@ -190,6 +196,8 @@ class GroupMemory:
             .unflatten(1, shape)
             for arena, offset, shape, dtype in self._parts
         ]
+        if self._holds_states:
+            return [LayerKV(states, states) for states in views]
         return [LayerKV(*pair) for pair in zip(views[::2], views[1::2], strict=True)]
 
 

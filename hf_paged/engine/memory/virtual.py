@@ -74,9 +74,9 @@ class VirtualGroupMemory(GroupMemory):
     def _lay_out(self, block_size: int) -> tuple[list[int], list[torch.device]]:
         devices = list(dict.fromkeys(layer.spec.device for layer in self.layers))
         token_bytes = [0] * len(devices)
-        for spec, backend, _ in self.layers:
-            arena = devices.index(spec.device)
-            for shape in backend.block_shapes(spec, block_size):
+        for layer in self.layers:
+            spec, arena = layer.spec, devices.index(layer.spec.device)
+            for shape in layer.block_shapes(block_size):
                 self._parts.append(Part(arena, token_bytes[arena], shape, spec.dtype))
                 token_bytes[arena] += ceil_div(math.prod(shape[1:]) * spec.dtype.itemsize, ALIGNMENT) * ALIGNMENT
         self.range_blocks = max(1, RANGE_TOKENS // block_size)

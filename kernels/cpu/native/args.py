@@ -19,7 +19,11 @@ PANEL_FLOATS = 32 * 1024  # one thread's transposed piece of a weight
 STRIP_FLOATS = 32 * 1024  # one thread's products, before bias, activation and rounding
 PRODUCT_SCRATCH = PANEL_FLOATS + 2 * STRIP_FLOATS
 
-SILU, GELU, GELU_TANH, TANH, SIGMOID, RELU, RECIPROCAL = range(1, 8)
+MAX_TAPS = 16  # of a convolution
+TAP_COLUMNS = 1024  # whose weights one thread holds at a time, tap by tap
+KEY_UNIT = 4  # rows of a delta rule's state that are read together. Its keys are a multiple of this
+
+SILU, GELU, GELU_TANH, TANH, SIGMOID, RELU, RECIPROCAL, SOFTPLUS = range(1, 9)
 SOFTMAX, VALUES, PLACES = range(3)
 
 
@@ -197,6 +201,47 @@ class RankingArgs(Struct):
     x: FloatPtr
     output: FloatPtr
     has_tie: FloatPtr  # set if one of a row's largest numbers has an equal
+
+
+@struct
+class States(Struct):
+    """One recurrent layer's pool, and the sequences of a step."""
+
+    data: FloatPtr
+    stride: int
+    sequences: int
+    starts: IntPtr  # of each one's rows, and the end of the last
+    lengths: IntPtr  # with these rows
+    slots: IntPtr
+
+
+@struct
+class ConvolutionArgs(Struct):
+    team: At[Team]
+    states: States
+    width: int
+    taps: int
+    weight: ModelDtypePtr  # [width, taps]
+    bias: ModelDtypePtr  # or null
+    x: FloatPtr
+    output: FloatPtr
+
+
+@struct
+class DeltaRuleArgs(Struct):
+    team: At[Team]
+    states: States
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    eps: float
+    query: FloatPtr
+    key: FloatPtr
+    value: FloatPtr
+    log_decay: FloatPtr
+    beta: FloatPtr
+    output: FloatPtr
 
 
 @struct

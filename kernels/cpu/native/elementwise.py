@@ -11,6 +11,7 @@ from hf_paged.kernels.cpu.native.args import (
     SIGMOID,
     SILU,
     SOFTMAX,
+    SOFTPLUS,
     CombineArgs,
     Factor,
     NormArgs,
@@ -55,6 +56,13 @@ def activate(x: Vector, function: int) -> Vector:
         return maximum(splat(0.0), x)
     if function == RECIPROCAL:
         return one / x
+    if function == SOFTPLUS:  # log(1 + u) is 2 * atanh(u / (2 + u)), whose series here is within 1e-8 of that
+        small = exp(maximum(x * -1.0, x) * -1.0)
+        t = small / (small + 2.0)
+        series = splat(0.0)
+        for power in range(15, 0, -2):
+            series = series * t * t + 2.0 / power
+        return maximum(splat(0.0), x) + series * t
     return one - splat(2.0) / (exp(x * 2.0) + 1.0)  # tanh
 
 

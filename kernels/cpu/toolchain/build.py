@@ -16,13 +16,25 @@ from hf_paged.kernels.cpu.native.attention import attend
 from hf_paged.kernels.cpu.native.elementwise import combine, norm, ranking
 from hf_paged.kernels.cpu.native.kv_pool import write
 from hf_paged.kernels.cpu.native.layers import experts, linear
+from hf_paged.kernels.cpu.native.recurrent import convolution, delta_rule
 from hf_paged.kernels.cpu.native.team import run_table
 from hf_paged.kernels.cpu.toolchain import emit
 from hf_paged.kernels.cpu.toolchain.loader import RESULT
 from hf_paged.kernels.cpu.toolchain.settings import LANES
 
 # These are Numba's dispatchers, though `@kernel` presents them to type checkers as plain functions.
-ENTRY_POINTS: tuple[Any, ...] = (write, attend, linear, experts, norm, combine, ranking, run_table)
+ENTRY_POINTS: tuple[Any, ...] = (
+    write,
+    attend,
+    linear,
+    experts,
+    norm,
+    combine,
+    ranking,
+    convolution,
+    delta_rule,
+    run_table,
+)
 
 # Numba's functions take places for a result and an exception, and return a status. These kernels use none of them.
 C_FUNCTION = """

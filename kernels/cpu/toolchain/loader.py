@@ -35,4 +35,6 @@ class Library:
         self.norm = Kernel(engine, "norm")
         self.combine = Kernel(engine, "combine")
         self.ranking = Kernel(engine, "ranking")
+        self.convolution = Kernel(engine, "convolution")
+        self.delta_rule = Kernel(engine, "delta_rule")
         self.run_table = Kernel(engine, "run_table")
