@@ -121,12 +121,11 @@ def set_attention_name(config: PreTrainedConfig, name: str) -> None:
 
 def cache_argument(model: PreTrainedModel) -> str:
     """The name by which a forward takes the cache. On 5.17, models with no attention have one of their own."""
-    return "cache_params" if "cache_params" in forward_parameters(type(model)) and CACHE != "cache" else CACHE
+    return "cache_params" if "cache_params" in forward_parameters(model) and CACHE != "cache" else CACHE
 
 
-@functools.cache
-def forward_parameters(kind: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(kind.forward).parameters)
+def forward_parameters(model: PreTrainedModel) -> set[str]:
+    return set(inspect.signature(type(model).forward).parameters)
 
 
 def position_axes(model: PreTrainedModel, input_ids: Tensor) -> int:

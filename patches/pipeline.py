@@ -1,6 +1,6 @@
-"""Makes a text-generation pipeline on an enabled model keep many prompts in the engine at once.
+"""Makes a text-generation or image-text-to-text pipeline on an enabled model keep many prompts in the engine at once.
 
-A pipeline may be built after `enable`, so this is the one patch on a class. `disable` on the last enabled model
+A pipeline may be built after `enable`, so this is the one patch on classes. `disable` on the last enabled model
 removes it, and it hands the pipelines of other models to the original.
 """
 
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.pipelines.base import Pipeline
+from transformers.pipelines.image_text_to_text import ImageTextToTextPipeline
 from transformers.pipelines.text_generation import TextGenerationPipeline
 
 from hf_paged.engine.engine import Handle
@@ -23,6 +24,8 @@ from hf_paged.patches.generate.batching import Client, in_order
 from hf_paged.patches.generate.progress import Progress
 from hf_paged.patches.runtime import Installed, Runtime, installed, unwrap
 
+PIPELINES = TextGenerationPipeline, ImageTextToTextPipeline
+
 _watched: weakref.WeakSet[Installed] = weakref.WeakSet()
 _lock = threading.Lock()
 
@@ -30,22 +33,22 @@ _lock = threading.Lock()
 def watch(patch: Installed) -> None:
     with _lock:
         _watched.add(patch)
-        if "get_iterator" not in vars(TextGenerationPipeline):
-            TextGenerationPipeline.get_iterator = get_iterator
+        for kind in PIPELINES:
+            if "get_iterator" not in vars(kind):
+                kind.get_iterator = get_iterator
 
 
 def unwatch(patch: Installed) -> None:
     with _lock:
         _watched.discard(patch)
-        if not _watched and vars(TextGenerationPipeline).get("get_iterator") is get_iterator:
-            del TextGenerationPipeline.get_iterator
+        for kind in PIPELINES:
+            if not _watched and vars(kind).get("get_iterator") is get_iterator:
+                del kind.get_iterator
 
 
-def get_iterator(
-    pipe: TextGenerationPipeline, inputs: Any, num_workers: int, batch_size: int, *parameters: Any, **named: Any
-) -> Any:
+def get_iterator(pipe: Pipeline, inputs: Any, num_workers: int, batch_size: int, *parameters: Any, **named: Any) -> Any:
     runtime = _runtime_of(pipe)
-    if runtime is not None and pipe.tokenizer.pad_token_id is None:
+    if runtime is not None and getattr(pipe.tokenizer, "pad_token_id", None) is None:
         batch_size = 1  # we batch without padding
     results = Pipeline.get_iterator(pipe, inputs, num_workers, batch_size, *parameters, **named)
     # Stock chains three iterators: preprocess, forward, postprocess. The middle one now only unbatches.
@@ -63,9 +66,7 @@ class _Forwards:
     learn the call's arguments, and then with the call's output.
     """
 
-    def __init__(
-        self, pipe: TextGenerationPipeline, batches: Any, forward: Callable[..., Any], parameters: dict[str, Any]
-    ) -> None:
+    def __init__(self, pipe: Pipeline, batches: Any, forward: Callable[..., Any], parameters: dict[str, Any]) -> None:
         self.pipe, self.batches, self.forward, self.parameters = pipe, batches, forward, parameters
         self.host_pipe = copy.copy(pipe)
         self.host_pipe.device = torch.device("cpu")
@@ -77,10 +78,11 @@ class _Forwards:
         dataset, client = self.batches.dataset, Client(self.pipe.model)
         total = len(self) if isinstance(getattr(dataset, "loader", dataset), Sized) else None
         calls = ((batch, self._arguments(batch)) for batch in self.batches)
+        has_images = isinstance(self.pipe, ImageTextToTextPipeline)
         unit = "batch" if self.batches.batch_size > 1 else "prompt"
         with (
             Progress(client.runtime, total, unit) as progress,
-            closing(in_order(client, calls, total is None)) as items,
+            closing(in_order(client, calls, total is None or has_images, _drop_pixels)) as items,
         ):
             for item in filter(None, items):
                 if isinstance(item, Handle):
@@ -117,13 +119,19 @@ class _StandIn:
         return getattr(self._model, name)
 
 
+def _drop_pixels(batch: Any) -> None:
+    for name in [name for name in batch if name.startswith("pixel_")]:
+        del batch[name]
+
+
 def _returning(output: Any) -> Callable[..., Any]:
     return lambda **_: output
 
 
-def _runtime_of(pipe: TextGenerationPipeline) -> Runtime | None:
+def _runtime_of(pipe: Pipeline) -> Runtime | None:
     # A subclass's own forward might not bear being run twice.
-    if not has_pipeline_forward(type(pipe), TextGenerationPipeline) or type(pipe).forward is not Pipeline.forward:
+    is_stock = any(has_pipeline_forward(type(pipe), kind) for kind in PIPELINES)
+    if not is_stock or type(pipe).forward is not Pipeline.forward:
         return None
     try:
         patch = installed(unwrap(pipe))

@@ -23,6 +23,7 @@ from hf_paged.patches import compat
 from hf_paged.patches.cache.access import CacheFacts, facts_of, is_cache_of
 from hf_paged.patches.cache.paged_cache import PagedCache
 from hf_paged.patches.compat import LOOPS
+from hf_paged.patches.generate.media import TOKEN_TYPES, Embedder, Prompts
 from hf_paged.patches.generate.processors import why_not_row_by_row
 from hf_paged.patches.model.foreign import is_foreign, is_foreign_class, is_paged_forward
 from hf_paged.patches.model.packed import PackedModel, padded_positions, token_mask
@@ -85,6 +86,7 @@ class GenerateCall:
     model_arguments: dict[str, Any]  # without the cache
     cache: Cache | None
     owns_cache: bool  # False if the user gave it
+    images: dict[str, Any]  # the arguments for a vision tower, if they were kept from Transformers. They are as given
 
     @cached_property
     def host_ids(self) -> Tensor:
@@ -92,7 +94,16 @@ class GenerateCall:
 
     @cached_property
     def mask(self) -> Tensor:
-        return token_mask(self.model_arguments.get("attention_mask"), *self.input_ids.shape)
+        return token_mask(self.model_arguments.get("attention_mask"), *self.prompt_shape)
+
+    @property
+    def embeddings(self) -> Tensor | None:
+        return self.model_arguments.get("inputs_embeds")
+
+    @property
+    def prompt_shape(self) -> tuple[int, ...]:
+        """With `inputs_embeds`, `input_ids` may have no columns."""
+        return self.input_ids.shape if self.embeddings is None else self.embeddings.shape[:2]
 
     @property
     def has_foreign_streamer(self) -> bool:
@@ -108,6 +119,7 @@ class Route(NamedTuple):
     name: str
     reason: str | None = None  # why it is not a faster one
     prepared: PreparedModel | None = None  # on the routes that use the kernels
+    prompts: Prompts | None = None  # on route `continuous`, if the call has images or embeddings
 
 
 def refuse_early(runtime: Runtime, arguments: dict[str, Any], is_custom: bool) -> Refusal | None:
@@ -130,9 +142,11 @@ def prepare_model(runtime: Runtime, after_refuse_early: bool = False) -> Prepare
     return runtime.prepare_after_check() if after_refuse_early else runtime.prepare()
 
 
-def choose_route(runtime: Runtime, call: GenerateCall, model: PreparedModel | Refusal) -> Route:
+def choose_route(
+    runtime: Runtime, call: GenerateCall, model: PreparedModel | Refusal, embedder: Embedder | None = None
+) -> Route:
     """Choose the fastest exact route. Ranks take the slowest of theirs, since only one may have a streamer."""
-    own = _own_route(runtime, call, model)
+    own = _own_route(runtime, call, model, embedder)
     name, reason = max(runtime.world.gather((own.name, own.reason)), key=lambda route: ROUTES.index(route[0]))
     return own if name == own.name else Route(name, reason, own.prepared if name == "lockstep" else None)
 
@@ -149,7 +163,7 @@ def choose_forward_route(cache: PagedCache, arguments: dict[str, Any], num_posit
 
 def announce(runtime: Runtime, route: Route) -> None:
     """Make a route that of this thread's last call, and log its reason once. Raise if the options rule it out."""
-    options, (name, reason, prepared) = runtime.options, route
+    options, (name, reason, prepared, _) = runtime.options, route
     if name in ("cache", "stock") and options.kv_budget:
         raise UnsupportedError(f"kv_budget cannot be honoured on route {name!r}, as {reason}. Or drop it")
     if name == "stock" and options.strict:
@@ -181,7 +195,9 @@ def _why_stock(model: PreTrainedModel, config: GenerationConfig, arguments: dict
     return None
 
 
-def _own_route(runtime: Runtime, call: GenerateCall, prepared: PreparedModel | Refusal) -> Route:
+def _own_route(
+    runtime: Runtime, call: GenerateCall, prepared: PreparedModel | Refusal, embedder: Embedder | None
+) -> Route:
     if call.loop_arguments.get("synced_gpus"):
         return Route("stock", f"synced_gpus is on. {TURN_OFF}")
     if not call.owns_cache and not is_cache_of(call.cache, runtime.model):
@@ -190,6 +206,11 @@ def _own_route(runtime: Runtime, call: GenerateCall, prepared: PreparedModel | R
     reason = prepared.reason if isinstance(prepared, Refusal) else _why_cache(runtime, call, prepared)
     if isinstance(prepared, Refusal) or reason:
         route = Route("cache", reason)
+    elif call.images or call.embeddings is not None:
+        prompts = _embed(runtime, call, prepared, embedder or Embedder())
+        if isinstance(prompts, Prompts):
+            return Route("continuous", None, prepared, prompts)
+        route = Route("cache", reason := prompts.reason)
     elif reason := _why_lockstep(runtime, call):
         wrapped = _why_wrapped(runtime.model)
         route = Route("cache", wrapped) if wrapped else Route("lockstep", reason, prepared)
@@ -220,8 +241,8 @@ def _why_cache(runtime: Runtime, call: GenerateCall, prepared: PreparedModel) ->
         return (
             "route='lockstep' repeats stock's draws, and the kernels draw dropout in another order. Call model.eval()"
         )
-    if call.model_arguments.get("inputs_embeds") is not None:
-        return "the model is given inputs_embeds. Pass input_ids where you can"
+    if call.embeddings is not None and (call.images or call.input_ids.shape[1] not in (0, call.prompt_shape[1])):
+        return "inputs_embeds come with images, or with input_ids of another length. Pass one of them alone"
     for name in ("output_attentions", "output_hidden_states"):
         if getattr(config, name) or getattr(model.config, name, False):
             return f"{name} is set. {TURN_OFF}"
@@ -232,14 +253,43 @@ def _why_cache(runtime: Runtime, call: GenerateCall, prepared: PreparedModel) ->
     if isinstance(call.cache, PagedCache) and (reason := facts_of(call.cache).why_gathered):
         return reason
     mask = call.mask
-    if mask.shape != call.input_ids.shape:
+    if mask.shape != call.prompt_shape:
         return None if not call.owns_cache else "attention_mask and input_ids differ in shape. Pass both whole"
     if not mask.any(dim=1).all():
         row = int(mask.any(dim=1).byte().argmin()) // call.repeats
         raise BadRowError(row, "is empty: give every row at least one token that is not masked, such as BOS")
     if not mask[:, -1].all():
         return "the batch is padded on the right. Load the tokenizer with padding_side='left'"
-    return _why_not_packable(prepared.packed, call.model_arguments, mask, mask.shape[1], config.max_length)
+    arguments, length = call.model_arguments, config.max_length + mask.shape[1] - call.input_ids.shape[1]
+    if call.images or call.embeddings is not None:
+        arguments = _as_for_text(call, prepared.packed)
+    return _why_not_packable(prepared.packed, arguments, mask, mask.shape[1], length)
+
+
+def _as_for_text(call: GenerateCall, packed: PackedModel) -> dict[str, Any]:
+    """A call's arguments, less those that the `Media` of its prompts will stand for."""
+    arguments = call.model_arguments | {"inputs_embeds": None}
+    for name in TOKEN_TYPES if call.images else ():
+        if (types := arguments.get(name)) is not None and types.shape == call.mask.shape and not types[:, -1].any():
+            del arguments[name]
+    positions = arguments.get("position_ids")
+    if call.images and positions is not None and positions.shape[:-2] == (packed.num_axes,):
+        arguments["position_ids"] = padded_positions(call.mask)
+    return arguments
+
+
+def _embed(runtime: Runtime, call: GenerateCall, prepared: PreparedModel, embedder: Embedder) -> Prompts | Refusal:
+    """Only route `continuous` takes images and embeddings on the kernels."""
+    if reason := _why_lockstep(runtime, call):
+        return Refusal(f"the prompt has images or embeddings, and {reason}")
+    if call.config.return_dict_in_generate and call.config.use_cache:
+        return Refusal(f"return_dict_in_generate asks for a cache that holds images or embeddings. {TURN_OFF}")
+    arguments = {name: call.model_arguments.get(name) for name in ("inputs_embeds", "position_ids", *TOKEN_TYPES)}
+    for name, tensor in (arguments | {"input_ids": call.host_ids}).items():
+        if tensor is not None:
+            has_axes = name == "position_ids" and tensor.ndim == 3
+            arguments[name] = tensor[:, :: call.repeats] if has_axes else tensor[:: call.repeats]
+    return embedder.embed(runtime.model, prepared, call.mask[:: call.repeats], arguments, call.images)
 
 
 def _why_lockstep(runtime: Runtime, call: GenerateCall) -> str | None:
@@ -345,7 +395,7 @@ def _why_not_packable(
 def _describe_argument(name: str) -> str:
     """Transformers has by now turned a user's images or audio into arguments with names of its own."""
     if name.startswith(("mm_", "pixel_", "image_", "video_", "audio_", "input_features")):
-        return "the prompt has images, video or audio. Put the rows that are text alone in a call of their own"
+        return "the prompt has video, audio, or images that are not pixel_values. Give other rows their own call"
     if name in ("output_attentions", "output_hidden_states"):
         return f"{name} is set. {TURN_OFF}"
     return f"the model is given {name}. Leave that out if you do not need it"

@@ -258,7 +258,7 @@ def unwrap(target: Any) -> Any:
             inner = children.get("_orig_mod", children.get("module", getattr(model, "model", None)))
         if not isinstance(inner, nn.Module) or inner is model:
             raise TypeError(
-                f"hf_paged needs a Transformers model that can generate, or a text-generation pipeline, not a "
+                f"hf_paged needs a Transformers model that can generate, or a pipeline with one, not a "
                 f"{type(target).__name__}. Load one with AutoModelForCausalLM.from_pretrained"
             )
         model = inner

@@ -109,7 +109,8 @@ class StateTables(BlockTables):
     def _refresh_branches(self, sequence: Sequence) -> None:
         """A checkpoint that several prompts share outlasts those at their ends."""
         for digest in reversed(sequence.hashes[: sequence.num_hashed]):
-            if digest in self._branches and (block := self.states.block_of.get(digest)) in self.states.cached:
+            block = self.states.block_of.get(digest, NO_BLOCK)
+            if digest in self._branches and block in self.states.cached:
                 self.states.cached.move_to_end(block)
 
     def finish_chunk(self, sequence: Sequence, start: int) -> None:

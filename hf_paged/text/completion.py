@@ -13,22 +13,25 @@ from hf_paged.patches.generate.batching import Client, in_order
 from hf_paged.patches.generate.progress import Progress
 from hf_paged.patches.route import prepare_model
 from hf_paged.patches.runtime import PreparedModel
-from hf_paged.text.padded import PaddedBatches
+from hf_paged.text.padded import PaddedBatches, Row
 from hf_paged.text.tasks import Signal
 
 
 def complete_rows(
-    client: Client, rows: list[list[int]], settings: dict[str, Any]
+    client: Client, rows: list[Row], settings: dict[str, Any]
 ) -> Generator[Handle | Signal, None, list[list[list[int]]]]:
     """Generate for each row, as part of a task. Return the generated tokens of each row's samples."""
     runtime, outputs = client.runtime, dict[int, list[list[int]]]()
     prepared = prepare_model(runtime)
     if isinstance(prepared, PreparedModel):
-        prepared.engine.check_rows(prepared.packed, rows)  # before any work is done
-    # The rows have the same settings, so only their lengths can give them different routes.
-    lengths_matter = isinstance(prepared, PreparedModel) and bool(prepared.packed.limits)
+        prepared.engine.check_rows(
+            prepared.packed, [row if isinstance(row, list) else [] for row in rows]
+        )  # before any work is done
+    # The rows have the same settings, so only their lengths and their images can give them different routes.
+    is_mixed = len({isinstance(row, list) for row in rows}) > 1
+    rows_differ = isinstance(prepared, PreparedModel) and (is_mixed or bool(prepared.packed.limits))
     calls = takewhile(
-        lambda _: lengths_matter or not client.has_refused,
+        lambda _: rows_differ or not client.has_refused,
         ((number, one_row(row) | settings) for number, row in enumerate(rows)),
     )
     with Progress(runtime, len(rows), "prompt") as progress:
@@ -54,6 +57,8 @@ def complete_rows(
     return [outputs[number] for number in range(len(rows))]
 
 
-def one_row(prompt: list[int], device: torch.device | str = "cpu") -> dict[str, Any]:
+def one_row(prompt: Row, device: torch.device | str = "cpu") -> dict[str, Any]:
+    if not isinstance(prompt, list):
+        return prompt.inputs(device)
     input_ids = torch.tensor([prompt], device=device)
     return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}

@@ -10,14 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from transformers import (
-    AutoModelForCausalLM,
-    AutoModelForSeq2SeqLM,
-    AutoTokenizer,
-    PreTrainedConfig,
-    PreTrainedTokenizerBase,
-)
+from transformers import PreTrainedTokenizerBase
 
 from hf_paged.api import enable
 from hf_paged.engine.turns import call_after_fork, go_serial_if_forked
@@ -26,14 +19,14 @@ from hf_paged.options import Options
 from hf_paged.patches.generate.batching import Client
 from hf_paged.patches.generate.stock_loop import generation_setting
 from hf_paged.patches.runtime import installed, unwrap
-from hf_paged.text import tasks
+from hf_paged.text import loading, tasks
 from hf_paged.text.completion import complete_rows
+from hf_paged.text.images import ImagePrompt, as_parts, take_images
+from hf_paged.text.padded import Row
 from hf_paged.text.pickling import State, portable
 from hf_paged.text.prompts import Prompt, as_list, checked, decode, encode, is_single
 from hf_paged.text.streaming import stream_text, stream_tokens
 from hf_paged.text.tasks import AsyncDriver, Output, Signal, Task
-
-HUB_SETTINGS = ("revision", "token", "cache_dir", "trust_remote_code", "local_files_only", "subfolder")
 
 
 class TextGenerator:
@@ -42,7 +35,10 @@ class TextGenerator:
     Args:
         model_or_name: A model, which is enabled unless it already is, or a name or folder to load on first use.
         tokenizer: A tokenizer or its name. By default it is loaded from where the model came from.
+        processor: For a model that sees images, its processor or the name of that, with the same default. One that
+            is given as `tokenizer` counts as this.
         input_column: The column of prompts, when this is given to `map`.
+        image_column: A column with an image or a list of them for each row, beside those that its chat holds.
         output_column: The column to add. With `num_return_sequences` above 1, each row of it is a list.
         model_kwargs: For `from_pretrained`, with a name.
         paged_options: For `hf_paged.enable`.
@@ -51,13 +47,17 @@ class TextGenerator:
     """
 
     _hinted: bool
+    _processor_source: Any = None  # these two are absent from the pickles of earlier releases
+    _image_column: str | None = None
 
     def __init__(
         self,
         model_or_name: Any,
         tokenizer: Any = None,
         *,
+        processor: Any = None,
         input_column: str = "prompt",
+        image_column: str | None = None,
         output_column: str = "completion",
         model_kwargs: Mapping[str, Any] | None = None,
         paged_options: Mapping[str, Any] | None = None,
@@ -65,7 +65,9 @@ class TextGenerator:
         **generate_kwargs: Any,
     ) -> None:
         self._source = os.fspath(model_or_name) if isinstance(model_or_name, os.PathLike) else model_or_name
-        self._tokenizer_source = tokenizer
+        if processor is None and hasattr(tokenizer, "image_processor"):
+            tokenizer, processor = None, tokenizer
+        self._tokenizer_source, self._processor_source, self._image_column = tokenizer, processor, image_column
         self._input_column, self._output_column = input_column, output_column
         self._model_kwargs = dict(model_kwargs or {})
         self._paged_options = dict(paged_options or {})
@@ -85,13 +87,15 @@ class TextGenerator:
         if not hasattr(batch, "keys") and not hasattr(batch, "column_names"):
             raise TypeError("a TextGenerator is called with a batch of a dataset. For prompts, use its generate method")
         columns = list(batch.column_names if hasattr(batch, "column_names") else batch.keys())
-        if self._input_column not in columns:
-            raise ValueError(f"there is no column {self._input_column!r}, only {columns}: set input_column")
+        for setting, name in (("input_column", self._input_column), ("image_column", self._image_column)):
+            if name is not None and name not in columns:
+                raise ValueError(f"there is no column {name!r}, only {columns}: set {setting}")
         values = as_list(batch[self._input_column])
+        images = None if self._image_column is None else batch[self._image_column]
         if is_single(values) and not self._hinted:
             self._hinted = True
             warnings.warn("hf_paged: pass batched=True to map, or rows are generated one at a time", stacklevel=2)
-        (completions,) = tasks.run(self._complete(values, {}, rank, f" of column {self._input_column!r}"))
+        (completions,) = tasks.run(self._complete(values, {}, rank, f" of column {self._input_column!r}", images))
         if hasattr(batch, "append_column"):  # map replaces an Arrow table or a DataFrame, rather than updating it
             return batch.append_column(self._output_column, [completions])
         if hasattr(batch, "assign"):
@@ -125,7 +129,9 @@ class TextGenerator:
     def __getstate__(self) -> dict[str, Any]:
         """What `datasets` fingerprints and sends to workers: the settings and the weights, but nothing that runs."""
         state = {
-            name: value for name, value in vars(self).items() if name not in ("_loaded", "_lock", "_hinted", "_driver")
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_loaded", "_processor", "_lock", "_hinted", "_driver")
         }
         if not isinstance(self._source, str):
             state["_source"] = portable(self._source)
@@ -140,6 +146,7 @@ class TextGenerator:
 
     def _start_afresh(self) -> None:
         self._loaded: tuple[Any, Any] | None = None
+        self._processor: Any = None
         self._hinted = False
         self._driver = AsyncDriver()
         self._renew_lock()
@@ -153,23 +160,44 @@ class TextGenerator:
         with self._lock:
             if self._loaded is None:
                 model, tokenizer = self._source, self._tokenizer_source
-                hub_settings = {key: value for key, value in self._model_kwargs.items() if key in HUB_SETTINGS}
-                if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
-                    name = tokenizer or (model if isinstance(model, str) else unwrap(model).name_or_path)
-                    if not name:
-                        raise ValueError("this model was not loaded by name, so pass its tokenizer too")
-                    tokenizer = AutoTokenizer.from_pretrained(name, **({} if tokenizer else hub_settings))
+                if tokenizer is None and self._processor_source is not None:
+                    tokenizer = self._load_processor().tokenizer
+                tokenizer = loading.load_beside("tokenizer", tokenizer, model, self._model_kwargs)
                 if isinstance(model, str):
-                    gpus = torch.cuda.device_count()
-                    sharded = {"distributed_config", "tp_plan", "tp_size"} & set(self._model_kwargs)
-                    placement = {"device_map": f"cuda:{(rank or 0) % gpus}"} if gpus and not sharded else {}
-                    config, _ = PreTrainedConfig.get_config_dict(model, **hub_settings)  # empty for an adapter
-                    kind = AutoModelForSeq2SeqLM if config.get("is_encoder_decoder") else AutoModelForCausalLM
-                    model = kind.from_pretrained(model, **placement | self._model_kwargs)
+                    model = loading.load_model(model, self._model_kwargs, rank)
                 self._loaded = model, tokenizer
             if installed(unwrap(self._loaded[0])) is None:
                 enable(self._loaded[0], **self._paged_options)
             return self._loaded
+
+    def _load_processor(self) -> Any:
+        """Only when it is needed: some want packages that text does not."""
+        if self._processor is None:
+            self._processor = loading.load_beside("processor", self._processor_source, self._source, self._model_kwargs)
+        return self._processor
+
+    def _encode(self, prompt: Prompt, images: list[Any], where: str) -> Row:
+        model, tokenizer = self._load()
+        if not images:
+            is_given = self._processor_source is not None
+            is_needed = self._tokenizer_source is None and not loading.has_text_form(model)
+            if not isinstance(prompt, str) and (is_given or is_needed):
+                tokenizer, prompt = (
+                    self._load_processor(),
+                    [m | {"content": as_parts(m.get("content"))} for m in prompt],
+                )
+            return encode(tokenizer, prompt, where, self._chat_template_kwargs)
+        if not loading.sees_images(model):
+            raise ValueError(
+                f"{where} has an image, but {type(unwrap(model)).__name__} takes text alone. Load a vision-language "
+                "model, as AutoModelForImageTextToText does"
+            )
+        processor = self._load_processor()
+        if isinstance(prompt, str) and str(getattr(processor, "image_token", None)) not in prompt:
+            prompt, _ = take_images([{"role": "user", "content": prompt}], images, where)
+        row = ImagePrompt(prompt, images, where, processor, self._chat_template_kwargs, unwrap(model).dtype)
+        row.check()
+        return row
 
     def _settings(self, model: Any, tokenizer: PreTrainedTokenizerBase, overrides: dict[str, Any]) -> dict[str, Any]:
         settings = self._generate_kwargs | overrides | {"tokenizer": tokenizer, "return_dict_in_generate": False}
@@ -177,18 +205,22 @@ class TextGenerator:
             settings["pad_token_id"] = eos if isinstance(eos, int) else eos[0]  # as stock does, but with no warning
         return settings
 
-    def _complete(self, values: Any, overrides: dict[str, Any], rank: int | None = None, column: str = "") -> Task[Any]:
+    def _complete(
+        self, values: Any, overrides: dict[str, Any], rank: int | None = None, column: str = "", images: Any = None
+    ) -> Task[Any]:
         """A task whose one output is the completions."""
         single = is_single(values)
         prompts = [checked(value, f"row {row}{column}") for row, value in enumerate([values] if single else values)]
         if not prompts:
             yield Output([])
             return
+        images = [None] * len(prompts) if images is None else [images] if single else as_list(images)
+        pairs = [take_images(prompt, images[row], f"row {row}{column}") for row, prompt in enumerate(prompts)]
         model, tokenizer = self._load(rank)
         settings = self._settings(model, tokenizer, overrides)
         rows = []
-        for row, prompt in enumerate(prompts):
-            rows.append(encode(tokenizer, prompt, f"row {row}{column}", self._chat_template_kwargs))
+        for row, (prompt, own_images) in enumerate(pairs):
+            rows.append(self._encode(prompt, own_images, f"row {row}{column}"))
             yield Signal.PAUSE
         client = Client(model)
         try:
@@ -201,13 +233,12 @@ class TextGenerator:
 
     def _start_stream(self, prompt: Prompt, overrides: dict[str, Any]) -> Task[str]:
         """Check a stream's arguments now, and return its task."""
-        prompt = checked(prompt, "the prompt")
+        prompt, images = take_images(checked(prompt, "the prompt"), None, "the prompt")
         model, tokenizer = self._load()
         settings = self._settings(model, tokenizer, overrides)
         if _setting(model, settings, "num_beams", 1) > 1 or _setting(model, settings, "num_return_sequences", 1) > 1:
             raise ValueError("a stream is one sequence: use generate for beams or several samples")
-        tokens = encode(tokenizer, prompt, "the prompt", self._chat_template_kwargs)
-        return stream_text(stream_tokens(model, tokens, settings), tokenizer)
+        return stream_text(stream_tokens(model, self._encode(prompt, images, "the prompt"), settings), tokenizer)
 
 
 def _is_from_ray(column: Any) -> bool:

@@ -24,7 +24,9 @@ from hf_paged.patches.model.limits import learned_positions, rope_limits
 from hf_paged.patches.model.probe import Batching
 from hf_paged.patches.route import prepare_model
 from hf_paged.patches.runtime import PreparedModel
+from hf_paged.text.images import ImagePrompt
 
+Row = list[int] | ImagePrompt
 CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 ONE_ROW_ONLY = (
     *("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "speculation_type"),
@@ -44,11 +46,14 @@ BATCH_MATTERS = (
 class PaddedBatches:
     """A user's logits processor or stopping criterion may keep state for each row, so it gets all rows as one batch.
 
-    Otherwise rows of similar length go together, and are padded only where that cannot change their tokens.
+    Otherwise rows of similar length go together, and are padded only where that cannot change their tokens. A row
+    with images goes alone.
     """
 
-    def __init__(self, client: Client, rows: list[list[int]], settings: dict[str, Any]) -> None:
-        self.client, self.rows, self.settings = client, rows, settings
+    def __init__(self, client: Client, rows: list[Row], settings: dict[str, Any]) -> None:
+        self.client, self.settings = client, settings
+        self.rows = {number: row for number, row in enumerate(rows) if isinstance(row, list)}
+        self.with_images = {number: row for number, row in enumerate(rows) if not isinstance(row, list)}
         self.model, self.base = client.model, client.runtime.model
         self.has_callbacks = any(settings.get(name) for name in CALLBACKS)
         self.has_criteria = bool(settings.get("stopping_criteria") or self._setting("stop_strings"))
@@ -60,7 +65,8 @@ class PaddedBatches:
 
     def complete(self, numbers: list[int], progress: Progress) -> Iterator[tuple[int, list[list[int]]]]:
         """Yield each of these rows' number, and the generated tokens of its samples."""
-        batches = self._plan(numbers)[::-1]
+        texts = [number for number in numbers if number in self.rows]
+        batches = [*self._plan(texts), *([number] for number in numbers if number in self.with_images)][::-1]
         while batches:
             batch = batches.pop()
             try:
@@ -83,7 +89,7 @@ class PaddedBatches:
         return generation_setting(self.base, self.settings, name, default)
 
     def _plan(self, numbers: list[int]) -> list[list[int]]:
-        if len(numbers) == 1 or any(self._setting(name) is not None for name in ONE_ROW_ONLY):
+        if len(numbers) <= 1 or any(self._setting(name) is not None for name in ONE_ROW_ONLY):
             return [[number] for number in numbers]
         by_length = sorted(numbers, key=self._length)
         shortest, longest = self._length(by_length[0]), self._length(by_length[-1])
@@ -140,7 +146,18 @@ class PaddedBatches:
 
     def _generate(self, batch: list[int]) -> Tensor:
         """Return the generated part of the output."""
-        rows, is_seq2seq = [self.rows[number] for number in batch], self.base.config.is_encoder_decoder
+        device, is_seq2seq = input_device_of(self.model), self.base.config.is_encoder_decoder
+        if batch[0] in self.with_images:
+            inputs = self.with_images[batch[0]].inputs(device)
+        else:
+            inputs = {name: tensor.to(device) for name, tensor in self._pad(batch, is_seq2seq).items()}
+        is_alone = len(batch) == self._setting("num_return_sequences", 1) == 1
+        output = self.model.generate(**inputs, **self.settings if is_alone else self._batch_settings(len(batch)))
+        # The output of an encoder-decoder begins with the decoder's first token, not with the prompt.
+        return output[:, 1 if is_seq2seq else inputs["input_ids"].shape[1] :]
+
+    def _pad(self, batch: list[int], is_seq2seq: bool) -> dict[str, Tensor]:
+        rows = [self.rows[number] for number in batch]
         input_ids = torch.empty(len(rows), max(map(len, rows)), dtype=torch.long, device="cpu")
         mask = torch.zeros_like(input_ids)
         for index, row in enumerate(rows):
@@ -148,12 +165,7 @@ class PaddedBatches:
             input_ids[index] = self.pad if self.has_callbacks and not self._setting("repetition_penalty") else row[0]
             columns = slice(len(row)) if is_seq2seq else slice(-len(row), None)
             input_ids[index, columns], mask[index, columns] = torch.tensor(row, device="cpu"), 1
-        device = input_device_of(self.model)
-        is_alone = len(rows) == self._setting("num_return_sequences", 1) == 1
-        settings = self.settings if is_alone else self._batch_settings(len(rows))
-        output = self.model.generate(input_ids=input_ids.to(device), attention_mask=mask.to(device), **settings)
-        # The output of an encoder-decoder begins with the decoder's first token, not with the prompt.
-        return output[:, 1 if is_seq2seq else input_ids.shape[1] :]
+        return {"input_ids": input_ids, "attention_mask": mask}
 
     def _trim(self, tokens: list[int], is_alone: bool) -> list[int]:
         """Drop the padding that follows the end of a row."""

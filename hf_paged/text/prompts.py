@@ -34,8 +34,8 @@ def checked(prompt: Any, where: str) -> Prompt:
         chat = [{key: as_list(value) for key, value in message.items() if value is not None} for message in prompt]
         if kind := next(filter(None, map(_other_media, chat)), None):
             raise ValueError(
-                f"{where} has a message with {kind!r} in it, but a TextGenerator takes text alone. Use the model's "
-                "processor with generate, or an image-text-to-text pipeline"
+                f"{where} has a message with {kind!r} in it, but a TextGenerator takes text, and images as parts of "
+                "a message's content. Convert it, or use the model's processor with generate"
             )
         if all(len(message) > 1 for message in chat):
             return chat
@@ -46,10 +46,21 @@ def checked(prompt: Any, where: str) -> Prompt:
     )
 
 
+def image_part(part: Any) -> bool:
+    """Whether a part of a message's content is an image, or the place of one."""
+    if not isinstance(part, Mapping):
+        return hasattr(part, "getbands")  # as PIL's have
+    if part.get("type") is None:
+        return any(part.get(key) is not None for key in ("image", "image_url"))
+    return part["type"] in ("image", "image_url", "input_image")
+
+
 def _other_media(message: dict[str, Any]) -> str | None:
-    """Name an image, audio or video in a message. A chat template would drop it, or leave only its placeholder."""
+    """Name media that we do not read. A chat template would drop it, or leave only its placeholder."""
     content = message.get("content")
     for part in [message, *(content if isinstance(content, list) else [content])]:
+        if part is not message and image_part(part):
+            continue
         if isinstance(part, Mapping):
             given = [key for key, value in part.items() if value is not None and (type(value) is not list or value)]
             if name := next((name for name in (part.get("type"), *given) if MEDIA.fullmatch(str(name))), None):
@@ -59,23 +70,28 @@ def _other_media(message: dict[str, Any]) -> str | None:
     return None
 
 
-def encode(
-    tokenizer: PreTrainedTokenizerBase, prompt: Prompt, where: str, chat_template_kwargs: Mapping[str, Any]
-) -> list[int]:
+def template_settings(chat: Chat, chat_template_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    prefilled = chat_template_kwargs.get("continue_final_message", chat[-1]["role"] == "assistant")
+    settings = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+    return settings | {**chat_template_kwargs, "tokenize": True, "return_dict": True}
+
+
+def encode(tokenizer: Any, prompt: Prompt, where: str, chat_template_kwargs: Mapping[str, Any]) -> list[int]:
+    """For a chat, the tokenizer may be a processor."""
     try:
         if isinstance(prompt, str):
             prompt.encode()  # a lone surrogate gets a clearer error here than from the tokenizer
             tokens = tokenizer(prompt)["input_ids"]
         else:
-            prefilled = chat_template_kwargs.get("continue_final_message", prompt[-1]["role"] == "assistant")
-            settings = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
-            settings |= {**chat_template_kwargs, "tokenize": True, "return_dict": True}
-            tokens = tokenizer.apply_chat_template(prompt, **settings)["input_ids"]
+            tokens = tokenizer.apply_chat_template(prompt, **template_settings(prompt, chat_template_kwargs))[
+                "input_ids"
+            ]
+            tokens = tokens[0] if hasattr(tokenizer, "tokenizer") else tokens
     except Exception as error:
         raise ValueError(f"{where} cannot be tokenized: {error}") from error
     if not tokens and tokenizer.bos_token_id is None:
         raise ValueError(f"{where} is empty, and the tokenizer has no BOS token to start from: filter such rows out")
-    return list(tokens) or [tokenizer.bos_token_id]
+    return [int(token) for token in tokens] or [tokenizer.bos_token_id]
 
 
 def decode(tokenizer: PreTrainedTokenizerBase, tokens: list[int]) -> str:

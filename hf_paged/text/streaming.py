@@ -17,7 +17,7 @@ from hf_paged.patches.generate.batching import Client
 from hf_paged.patches.model.foreign import active_mode
 from hf_paged.patches.runtime import Runtime
 from hf_paged.text.completion import one_row
-from hf_paged.text.padded import input_device_of
+from hf_paged.text.padded import Row, input_device_of
 from hf_paged.text.prompts import PieceDecoder
 from hf_paged.text.tasks import Output, Signal, Task
 
@@ -40,7 +40,7 @@ def stream_text(tokens: Task[int], tokenizer: PreTrainedTokenizerBase) -> Task[s
         yield Output(piece, last.runtime, last.taken)
 
 
-def stream_tokens(model: Any, prompt: list[int], settings: dict[str, Any]) -> Task[int]:
+def stream_tokens(model: Any, prompt: Row, settings: dict[str, Any]) -> Task[int]:
     """A task whose outputs are the tokens of one call. Closing or dropping it ends the call."""
     _refuse_modes()
     client = Client(model)

@@ -7,8 +7,8 @@ from typing import Any
 
 from hf_paged.errors import PagedError
 
-CONTENT = ("conv_states", "recurrent_states", "has_previous_state", "keys", "values")
-CONTENT += ("is_conv_states_initialized", "is_recurrent_states_initialized")
+CONTENT = {"conv_states", "recurrent_states", "has_previous_state", "keys", "values"}
+CONTENT |= {"is_conv_states_initialized", "is_recurrent_states_initialized"}
 
 
 class StateLayer:
@@ -19,7 +19,7 @@ class StateLayer:
     @staticmethod
     def of(layer: Any, cache: Any) -> "StateLayer":
         """Take over the content of a stock layer."""
-        own: StateLayer = object.__new__(_mixed_into(type(layer)))
+        own: StateLayer = object.__new__(_mixed_into(layer.__class__))
         vars(own).update(vars(layer), _cache=weakref.ref(cache), _hidden={})
         return own
 
@@ -44,7 +44,7 @@ class StateLayer:
 
     def stock(self) -> Any:
         """Return a copy of the stock layer within, which is empty while the state is with the engine."""
-        layer = object.__new__(type(self).__bases__[1])
+        layer: Any = object.__new__(type(self).__bases__[1])
         own = {
             name: value for name, value in vars(self).items() if name not in ("_cache", "_hidden", "length_in_place")
         }

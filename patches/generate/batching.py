@@ -11,6 +11,7 @@ from hf_paged.engine.request import Request
 from hf_paged.errors import Refusal
 from hf_paged.patches.generate.continuous import ContinuousCall
 from hf_paged.patches.generate.entry import prepare_call
+from hf_paged.patches.generate.media import Embedder
 from hf_paged.patches.generate.progress import Progress, observed
 from hf_paged.patches.model.foreign import is_foreign
 from hf_paged.patches.route import announce, choose_route, prepare_model, refuse_early
@@ -21,6 +22,7 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 LOOK_AHEAD = 2  # times the calls that may run at once: finished ones wait for those before them
+MAX_MEDIA_BYTES = 1 << 30  # of the embeddings of the calls that have been submitted, past which no more are
 
 
 class Client:
@@ -32,7 +34,7 @@ class Client:
         self.runtime = require_runtime(model)
         self._prepared: PreparedModel | Refusal | None = None
         self.has_refused = False  # a call of `in_order`
-        self._owner = object()
+        self._owner, self._embedder = object(), Embedder()
         self._running: list[Request] = []
         self._num_finished = self._finished_tokens = 0
 
@@ -50,11 +52,11 @@ class Client:
             return None
         call = prepare_call(runtime, (), arguments, on_host=True)
         self._prepared = self._prepared or prepare_model(runtime, after_refuse_early=True)
-        route = choose_route(runtime, call, self._prepared)
+        route = choose_route(runtime, call, self._prepared, self._embedder)
         if route.name != "continuous" or route.prepared is None:
             return None
         announce(runtime, route)
-        submitted = ContinuousCall(runtime, route.prepared, call, self._owner)
+        submitted = ContinuousCall(runtime, route.prepared, call, route.prompts, self._owner)
         self._running.append(submitted.handle.request)
         return submitted
 
@@ -116,7 +118,10 @@ class Outcome(NamedTuple, Generic[K]):
 
 
 def in_order(
-    client: Client, calls: Iterable[tuple[K, dict[str, Any]]], reads_lazily: bool = False
+    client: Client,
+    calls: Iterable[tuple[K, dict[str, Any]]],
+    reads_lazily: bool = False,
+    on_submit: Callable[[K], object] = id,
 ) -> Generator[Outcome[K] | Handle | None, None, None]:
     """Keep the engine filled with calls, each a key and its arguments, and yield their outcomes in order.
 
@@ -130,15 +135,23 @@ def in_order(
     queue: deque[Outcome[K]] = deque()
     try:
         while source or queue:
-            num_active = sum(not _is_done(outcome) for outcome in queue)
+            num_active = sum(not _is_done(each) for each in queue)
             # Each round of new calls checks the model for changes, so they come several at a time.
             num_wanted = width + width // 8 - num_active if num_active < width else 0
+            media_bytes = sum(each.call.media_bytes for each in queue if each.call)
             client.recheck_model()
             for _ in range(min(num_wanted, LOOK_AHEAD * width - len(queue))):
-                if source is None or (reads_lazily and queue and queue[0].call is None):
+                if (
+                    source is None
+                    or media_bytes > MAX_MEDIA_BYTES
+                    or (reads_lazily and queue and queue[0].call is None)
+                ):
                     break
                 try:
-                    queue.append(_submit(client, *next(source)))
+                    queue.append(outcome := _submit(client, *next(source)))
+                    if outcome.call is not None:
+                        media_bytes += outcome.call.media_bytes
+                        on_submit(outcome.key)
                 except StopIteration:
                     source = None
                 except Exception as error:  # it comes out after the outcomes before it

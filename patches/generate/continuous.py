@@ -21,6 +21,7 @@ from hf_paged.patches.cache.access import cache_of_output
 from hf_paged.patches.cache.paged_cache import PagedCache
 from hf_paged.patches.compat import CACHE
 from hf_paged.patches.generate import progress
+from hf_paged.patches.generate.media import Prompts
 from hf_paged.patches.generate.processors import sampling_params, warn_as_stock
 from hf_paged.patches.model.packed import unpad
 from hf_paged.patches.route import GenerateCall
@@ -30,7 +31,14 @@ from hf_paged.patches.runtime import PreparedModel, Runtime
 class ContinuousCall:
     """Submits a `generate` call to the engine as it is constructed. Dropping it aborts the request."""
 
-    def __init__(self, runtime: Runtime, prepared: PreparedModel, call: GenerateCall, owner: Hashable = None) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        prepared: PreparedModel,
+        call: GenerateCall,
+        prompts: Prompts | None,
+        owner: Hashable = None,
+    ) -> None:
         self.runtime, self.prepared, self.call = runtime, prepared, call
         self.taken = runtime.last_call.taken
         config, repeats = call.config, call.repeats
@@ -45,8 +53,10 @@ class ContinuousCall:
             self._decoder = BeamDecoder(params, self._beam_settings())
         else:
             self._decoder = SampleDecoder(params, repeats, may_run_ahead=not call.has_foreign_streamer)
-        prompts = unpad(call.host_ids[::repeats], call.mask[::repeats])
-        request = Request(prompts, self._decoder, prepared.batch_key, prepared.salt, owner or object())
+        tokens, media = prompts or (unpad(call.host_ids[::repeats], call.mask[::repeats]), {})
+        request = Request(tokens, self._decoder, prepared.batch_key, prepared.salt, owner or object(), media=media)
+        self.media_bytes = sum(each.embeddings.vectors.nbytes for each in media.values())
+        call.images.clear()  # they are far larger than their embeddings
         self.handle = prepared.engine.submit(request)
 
     def run(self) -> Any:

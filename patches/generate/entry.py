@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from hf_paged.patches import compat
 from hf_paged.patches.compat import CACHE, LOOPS, shallow_copy
 from hf_paged.patches.generate.continuous import ContinuousCall
 from hf_paged.patches.generate.stock_loop import run_stock_generate, run_stock_loop
+from hf_paged.patches.model.images import image_arguments
 from hf_paged.patches.route import (
     LOOP_ARGUMENTS,
     PARAMETERS,
@@ -36,7 +38,7 @@ def generate(
     def run() -> Any:
         refusal = refuse_early(runtime, arguments, is_custom or len(args) >= len(PARAMETERS))
         if refusal is None:
-            return _run_call(runtime, prepare_call(runtime, args, kwargs))
+            return _run_call(runtime, args, kwargs)
         announce(runtime, Route("stock", refusal.reason))
         return run_stock_generate(runtime, functools.partial(stock, *args), kwargs, arguments, is_custom)
 
@@ -44,22 +46,27 @@ def generate(
 
 
 @torch.no_grad()
-def _run_call(runtime: Runtime, call: GenerateCall) -> Any:
+def _run_call(runtime: Runtime, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    call = prepare_call(runtime, args, kwargs)
     route = choose_route(runtime, call, prepare_model(runtime, after_refuse_early=True))
     announce(runtime, route)
     if route.name == "continuous" and route.prepared is not None:
-        return ContinuousCall(runtime, route.prepared, call).run()
+        return ContinuousCall(runtime, route.prepared, call, route.prompts).run()
+    if call.images:  # Transformers' loop wants them as it prepares them. The streamer has had the prompt
+        again = dict(zip(PARAMETERS, args, strict=False)) | kwargs | {"streamer": None}
+        call = replace(prepare_call(runtime, (), again, keeps_images=False), loop_arguments=call.loop_arguments)
     return run_stock_loop(runtime, call, route)
 
 
 def prepare_call(
-    runtime: Runtime, args: tuple[Any, ...], kwargs: dict[str, Any], on_host: bool = False
+    runtime: Runtime, args: tuple[Any, ...], kwargs: dict[str, Any], on_host: bool = False, keeps_images: bool = True
 ) -> GenerateCall:
     """Let Transformers build the config, the processors and the inputs, and return what it would hand to its loop.
 
     Preparing a call on a GPU takes a dozen host syncs. `on_host` avoids them, for inputs that are on the host.
+    With `keeps_images`, those are set aside, since Transformers would run the vision tower on all of them at once.
     """
-    model = runtime.model
+    model, images = runtime.model, dict[str, Any]()
 
     def capture(
         _: Any,
@@ -77,10 +84,12 @@ def prepare_call(
         cache = rest.pop(CACHE, None)
         owns_cache = cache is None or all(cache is not value for value in kwargs.values())
         callbacks = logits_processor, stopping_criteria
-        return GenerateCall(input_ids, *callbacks, generation_config, loop, for_loop, rest, cache, owns_cache)
+        return GenerateCall(input_ids, *callbacks, generation_config, loop, for_loop, rest, cache, owns_cache, images)
 
     stand_in = shallow_copy(model)
     compat.keep_loop_arguments(stand_in, model)
+    if keeps_images and "pixel_values" in kwargs and (names := image_arguments(model, kwargs)):
+        compat.withhold_from_generate(stand_in, names, images)
     if on_host:  # the device of a model is that of its first parameter
         stand_in._parameters = {"first": torch.empty(0, dtype=model.dtype, device="cpu"), **model._parameters}
     return GenerationMixin.generate(stand_in, *args, **kwargs | {"custom_generate": capture})

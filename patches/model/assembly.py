@@ -99,7 +99,7 @@ def assemble(
         vocabulary_size(model),
         max_positions,
         num_axes,
-        "position_ids" in compat.forward_parameters(type(model)),
+        "position_ids" in compat.forward_parameters(model),
         counts_from_zero,
         selects,
         is_spread,

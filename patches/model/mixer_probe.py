@@ -65,7 +65,7 @@ def find_mixers(view: Any, input_ids: Tensor, tolerance: float) -> list[Mixer]:
     for module, ((args, kwargs), states) in found.items():
         if not attending.isdisjoint(walk(module)):
             raise NotPageable("it keeps recurrent state within its attention")
-        given = next((name for name, value in (*enumerate(args), *kwargs.items()) if value is spy), None)
+        given: Any = next((name for name, value in (*enumerate(args), *kwargs.items()) if value is spy), None)
         if given is None or len({state.device for state in states}) > 1:
             raise NotPageable("a recurrent layer gets its state by another way than its arguments")
         mixer = Mixer(modules.index(module), given, tuple(states), first_layer)

@@ -73,7 +73,7 @@ class _StandIn(DynamicCache):
 
     def __init__(self, states: Sequence[State], tensors: Sequence[Tensor] | None) -> None:
         super().__init__()
-        self.layers = [None] * (1 + max(state.layer_idx for state in states))
+        self.layers: list[Any] = [None] * (1 + max(state.layer_idx for state in states))
         for layer_idx in {state.layer_idx for state in states}:
             layer = self.layers[layer_idx] = LinearAttentionLayer(1 + max(state.state_idx for state in states))
             layer.has_previous_state = dict.fromkeys(layer.has_previous_state, tensors is not None)

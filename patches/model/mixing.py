@@ -1,4 +1,4 @@
-"""Runs a view with an attention and mixers that keep tokens apart, to see whether anything else in the model mixes them."""
+"""Runs a view whose attention and mixers keep tokens apart, to see whether anything else in the model mixes them."""
 
 import functools
 from contextlib import suppress

@@ -164,7 +164,7 @@ def _check_structure(model: PreTrainedModel) -> None:
     if others := sorted(kinds - {*compat.KV_LAYERS, *compat.STATE_LAYERS, "DummyLayer"}):
         raise NotPageable(f"some layers keep a state of their own kind ({', '.join(others)})")
     needed = {"attention_mask"} if kinds & set(compat.STATE_LAYERS) else {"attention_mask", "position_ids"}
-    if not needed <= compat.forward_parameters(type(model)):
+    if not needed <= compat.forward_parameters(model):
         raise NotPageable("it takes no position_ids")
     if torch.nn.functional.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
         raise NotPageable("torch's scaled_dot_product_attention has been replaced", "Undo that to use the kernels")

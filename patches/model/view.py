@@ -42,9 +42,9 @@ def walk(model: nn.Module) -> list[nn.Module]:
 def module_calls(frame: FrameType | None) -> Iterator[dict[str, Any]]:
     """The `self`, `args` and `kwargs` of each call of a module within the watched work, from the innermost."""
     while frame is not None and frame.f_code is not watch_calls.__code__:
-        if frame.f_code.co_name == "_call_impl" and frame.f_globals.get("__name__") == nn.Module.__module__:
-            if not compat.is_wrapped_function(frame.f_locals["self"]):
-                yield frame.f_locals
+        is_call = frame.f_code.co_name == "_call_impl" and frame.f_globals.get("__name__") == nn.Module.__module__
+        if is_call and not compat.is_wrapped_function(frame.f_locals["self"]):
+            yield frame.f_locals
         frame = frame.f_back
 
 

@@ -122,7 +122,7 @@ class Compiler:
                 is_experts = module not in eager and compat.is_standard_experts(clone)
                 forward = functools.partial(_experts, recorder, clone) if is_experts else clone.forward
                 if isinstance(forward, MediaForward):
-                    forward = forward._replace(combine=functools.partial(_with_media, recorder))
+                    forward = replace(forward, combine=functools.partial(_with_media, recorder))
                 elif isinstance(forward, MixerForward):
                     forward = functools.partial(self._mix, recorder, module, clone, forward)
                 clone.forward = recorder.wrap(module, forward)

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from unittest import mock
 
 import torch
 from tokenizers import Tokenizer, decoders
@@ -10,6 +11,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import hf_paged
+from hf_paged.engine.decoding import sample
 from hf_paged.patches.generate.batching import Client
 from hf_paged.patches.runtime import require_runtime
 
@@ -96,6 +98,20 @@ def check(stock, paged, route="continuous", backend="cpu", **arguments):
     assert_route(paged, route, backend)
     assert_same(actual, expected)
     return actual
+
+
+def with_logits(model, **arguments):
+    """The tokens of a greedy call, and the `[steps, rows, vocabulary]` logits that route `continuous` chose them by."""
+    seen, choose = {}, sample._choose
+
+    def note(logits, choices):
+        for decoder, _, row, logit_row in choices:
+            seen.setdefault(len(decoder.outputs[row]), {})[row] = logits[logit_row].float()
+        return choose(logits, choices)
+
+    with mock.patch.object(sample, "_choose", note):
+        tokens = model.generate(**arguments)
+    return tokens, [torch.stack([step[row] for row in sorted(step)]) for step in seen.values()]
 
 
 def submit(model, **arguments):
