@@ -28,7 +28,7 @@ from unittest import mock
 import psutil
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlavaConfig, LlavaForConditionalGeneration
 
 import hf_paged
 from hf_paged.engine.forward_batch import ForwardBatch
@@ -39,6 +39,8 @@ from hf_paged.text.streaming import stream_tokens
 
 logger = logging.getLogger("soak")
 VOCAB, PAD, EOS = 97, 0, 2
+IMAGE, IMAGE_TOKENS = VOCAB - 1, 4
+NUM_MODELS = 4  # the last one sees images
 BLOCK_SIZE, NUM_BLOCKS = 4, 160
 TOP_K = 3
 TIE = 1e-4  # scores this close may be ranked either way
@@ -50,6 +52,7 @@ KINDS = {
     "penalty": (8, 16),
     "sample": (12, 16),
     "beam": (5, 3),
+    "images": (10, 16),
     "lockstep": (4, 16),
     "cache": (2, 2),
     "two turns": (3, 1),
@@ -83,6 +86,7 @@ class Order:
     prompts: list[list[int]]
     new_tokens: int
     compared: bool
+    images: tuple[int, ...] = ()  # the seed of each prompt's
 
     def arguments(self) -> dict[str, Any]:
         width = max(map(len, self.prompts))
@@ -95,6 +99,9 @@ class Order:
             "cache": {"output_hidden_states": True, "return_dict_in_generate": True},
         }
         inputs = {"input_ids": ids, "attention_mask": (ids != PAD).long(), "max_new_tokens": self.new_tokens}
+        if self.images:
+            pixels = [torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(seed)) for seed in self.images]
+            inputs["pixel_values"] = torch.stack(pixels)
         return inputs | settings.get(self.kind, {})
 
 
@@ -132,20 +139,38 @@ class Report:
 
 
 def make_models(seed: int) -> list[tuple[Any, Any]]:
-    """Stock and enabled copies of two models: one that recomputes, and one with a sliding window that swaps."""
+    """Stock and enabled copies of a plain model, one with a window, one with a delta rule, and a hybrid with a tower.
+
+    By turns, they recompute and swap.
+    """
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "initializer_range": 0.3}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
     tokens = {"vocab_size": VOCAB, "pad_token_id": PAD, "bos_token_id": 1, "eos_token_id": EOS}
     window = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+    delta_rule = {
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "layer_types": ["linear_attention", "full_attention"],
+    }
+    delta_rule |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    variants: dict[str, Any] = {
+        "llama": {},
+        "qwen2": window,
+        "qwen3_5_text": delta_rule,
+        "lfm2": {"full_attn_idxs": [1]},
+    }
+    *configs, text = (AutoConfig.for_model(name, **sizes | heads | tokens | own) for name, own in variants.items())
+    vision = AutoConfig.for_model("clip_vision_model", **sizes, num_attention_heads=2, image_size=8, patch_size=4)
     torch.manual_seed(seed)
-    pairs = []
-    variants: list[tuple[str, dict[str, Any], Any]] = [("llama", {}, "recompute"), ("qwen2", window, "swap")]
-    for name, settings, preemption in variants:
-        stock = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **sizes | heads | tokens | settings)).eval()
-        paged = copy.deepcopy(stock)
-        hf_paged.enable(paged, block_size=BLOCK_SIZE, num_blocks=NUM_BLOCKS, preemption=preemption, progress=False)
-        pairs.append((stock, paged))
-    return pairs
+    models = [AutoModelForCausalLM.from_config(config) for config in configs]
+    models.append(
+        LlavaForConditionalGeneration(LlavaConfig(vision_config=vision, text_config=text, image_token_index=IMAGE))
+    )
+    options: dict[str, Any] = {"block_size": BLOCK_SIZE, "num_blocks": NUM_BLOCKS, "progress": False}
+    return [
+        (stock.eval(), hf_paged.enable(copy.deepcopy(stock), preemption=preemption, **options))
+        for stock, preemption in zip(models, ["recompute", "swap"] * 2, strict=True)
+    ]
 
 
 def draw_orders(rng: random.Random, prefixes: list[list[int]], count: int, compared: float) -> list[Order]:
@@ -153,12 +178,18 @@ def draw_orders(rng: random.Random, prefixes: list[list[int]], count: int, compa
     while count:
         kind = rng.choices(list(KINDS), [weight for weight, _ in KINDS.values()])[0]
         prompts = [
-            rng.choice(prefixes) + rng.choices(range(3, VOCAB), k=rng.randint(1, 12))
+            rng.choice(prefixes) + rng.choices(range(3, IMAGE), k=rng.randint(1, 12))
             for _ in range(min(count, rng.randint(1, KINDS[kind][1])))
         ]
         if kind == "oversized":
             prompts[-1] = [3] * (BLOCK_SIZE * NUM_BLOCKS + 1)
-        orders.append(Order(kind, rng.randrange(2), prompts, rng.randint(2, 12), rng.random() < compared))
+        model, images = rng.randrange(NUM_MODELS), tuple(rng.randrange(3) for _ in prompts if kind == "images")
+        if images:
+            model, prompts = (
+                NUM_MODELS - 1,
+                [[*prompt[:-1][:2], *[IMAGE] * IMAGE_TOKENS, *prompt] for prompt in prompts],
+            )
+        orders.append(Order(kind, model, prompts, rng.randint(2, 12), rng.random() < compared, images))
         count -= len(prompts)
     return orders
 
@@ -271,7 +302,7 @@ def soak(requests: int, rounds: int, threads: int = 16, seed: int = 0, compared:
     rng, faults, report = random.Random(seed), random.Random(seed + 1), Report()
     pairs = make_models(seed)
     # They outlive every weight update, so that stale KV in the prefix cache would be found.
-    prefixes = [rng.choices(range(3, VOCAB), k=length) for length in (0, 0, 4, 7, 12, 18)]
+    prefixes = [rng.choices(range(3, IMAGE), k=length) for length in (0, 0, 4, 7, 12, 18)]
     with ThreadPoolExecutor(threads) as pool:
         for index in range(rounds):
             orders = draw_orders(rng, prefixes, (requests + index) // rounds, compared)

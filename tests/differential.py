@@ -16,8 +16,10 @@ from transformers import DynamicCache
 
 import hf_paged
 from hf_paged.patches.compat import penalises_every_sample
+from tests import sweep
 from tests.support.models import EOS, PAD, VOCAB, assert_same, padded, tiny
 from tests.support.ties import TIE, is_rounding_tie
+from tests.support.vision import with_images
 
 MODELS = {
     "llama": {},
@@ -26,12 +28,14 @@ MODELS = {
     "mistral": {"sliding_window": 5},
     "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 2.0, "attention": "eager"},
 }
+HYBRIDS = ("qwen3_5_text", "lfm2", "jamba")
+WITH_IMAGES = ("llava", "qwen3_5")
 CALLS_PER_SETUP = 5  # they share a pool and a prefix cache
 
 
 @functools.cache
 def models(name, device):
-    stock = tiny(name, **MODELS[name]).to(device)
+    stock = (tiny(name, **MODELS[name]) if name in MODELS else sweep.shrink(name, name in WITH_IMAGES)[0]).to(device)
     return stock, copy.deepcopy(stock)
 
 
@@ -54,7 +58,7 @@ def draw_options(rng):
     block_size = rng.choice([1, 2, 4, 8, 16])
     return {
         "block_size": block_size,
-        "num_blocks": rng.choice([None, None, 400 // block_size, 80 // block_size + 12]),
+        "num_blocks": rng.choice([None, None, 400 // block_size, 80 // block_size + 14]),
         "max_batch_tokens": rng.choice([None, None, 3, 16]),
         "max_running": rng.choice([None, None, 1, 3]),
         "prefix_cache": rng.random() < 0.8,
@@ -68,12 +72,16 @@ def draw_call(rng, stem, model):
     def tokens(count):
         return [rng.randrange(3, VOCAB) for _ in range(count)]
 
-    rows = [stem[: rng.choice([0, 0, 5, 12])] + tokens(rng.randint(1, 8)) for _ in range(rng.randint(1, 4))]
+    rows = [stem[: rng.choice([0, 0, 5, 12, 20])] + tokens(rng.randint(1, 8)) for _ in range(rng.randint(1, 4))]
     rows += rows[: rng.choice([0, 0, 1])]
-    pad = rng.choice([PAD, EOS])
-    call = padded(rows, "right" if rng.random() < 0.04 else "left", pad) | {"pad_token_id": pad}
+    pad, side = rng.choice([PAD, EOS]), "right" if rng.random() < 0.04 else "left"
+    if model.config.model_type in WITH_IMAGES:
+        rows = [[*row[:-1][:4], rng.choice([(), (0,), (0,), (1,), (2, 0)]), *row[:-1][4:], row[-1]] for row in rows]
+        call = with_images(model, rows, side, pad) | {"pad_token_id": pad}
+    else:
+        call = padded(rows, side, pad) | {"pad_token_id": pad}
     width, new = call["input_ids"].shape[1], rng.randint(1, 10)
-    if width > 2 and rng.random() < 0.06 and call["attention_mask"][0, -1]:
+    if width > 2 and rng.random() < 0.06 and call["attention_mask"][0, -1] and "pixel_values" not in call:
         call["attention_mask"][0, rng.randrange(width - 1)] = 0
     call |= rng.choice([{"max_new_tokens": new}] * 3 + [{"max_length": width + new}])
     optional = {
@@ -111,10 +119,11 @@ def draw_call(rng, stem, model):
         call |= only | {"do_sample": True, "temperature": 0.7, "num_return_sequences": rng.randint(1, 3)}
     elif mode < 0.47:  # scores bring stock's own random stream with them
         call |= {"do_sample": True, "typical_p": 0.9, "return_dict_in_generate": True, "output_scores": True}
-    elif mode < 0.5:
+    elif mode < 0.52 and "pixel_values" not in call:
+        call.pop("mm_token_type_ids", None)
         call["inputs_embeds"] = model.get_input_embeddings()(call.pop("input_ids").to(model.device)).detach()
         call.pop("encoder_repetition_penalty", None), call.pop("encoder_no_repeat_ngram_size", None)
-    elif mode < 0.55 and len(rows) == 1 and call.get("use_cache", True):
+    elif mode < 0.57 and len(rows) == 1 and call.get("use_cache", True) and model.config.model_type in MODELS:
         call["prompt_lookup_num_tokens"] = 3
     return call, rng.choice([None] * 20 + ["processor", "criterion", "cache"])
 
@@ -125,15 +134,18 @@ def fastest_route(call, extra, options, model):
     if extra == "cache" and call.get("use_cache", True):
         return "stock"
     has_holes = bool((mask[:, :-1] & ~mask[:, 1:]).any())
-    gathers = {"inputs_embeds", "prompt_lookup_num_tokens", "output_hidden_states"} & set(call) or not mask[:, -1].all()
-    if gathers or options["route"] == "cache" or (has_holes and getattr(model.config, "sliding_window", None)):
+    gathers = {"prompt_lookup_num_tokens", "output_hidden_states"} & set(call) or not mask[:, -1].all()
+    counts_holes = getattr(model.config, "sliding_window", None) or model.config.model_type in (*HYBRIDS, "qwen3_5")
+    has_media = {"inputs_embeds", "pixel_values"} & set(call)
+    gathers = gathers or (has_media and has_cache and call.get("return_dict_in_generate"))
+    if gathers or options["route"] == "cache" or (has_holes and counts_holes):
         return "cache" if has_cache else "stock"
     is_scored = call.get("return_dict_in_generate") and {"output_scores", "output_logits"} & set(call)
     has_callback = extra in ("processor", "criterion") or "prefix_allowed_tokens_fn" in call
     is_repeated = max(call.get("num_beams", 1), call.get("num_return_sequences", 1)) > 1
     is_uneven = "encoder_repetition_penalty" in call and is_repeated and not penalises_every_sample()
     if is_scored or has_callback or is_uneven or options["route"] == "lockstep":
-        return "lockstep" if has_cache else "stock"
+        return ("cache" if has_media else "lockstep") if has_cache else "stock"
     return "continuous"
 
 
@@ -155,8 +167,8 @@ def outcome(model, call, extra, seed):
 def run_setup(seed, device="cpu"):
     """Make `CALLS_PER_SETUP` draws, and return what became of each."""
     rng = random.Random(seed)
-    stock, paged = models(rng.choice(list(MODELS)), device)
-    options, stem = draw_options(rng), [rng.randrange(3, VOCAB) for _ in range(12)]
+    stock, paged = models(rng.choice([*MODELS, *HYBRIDS, *WITH_IMAGES]), device)
+    options, stem = draw_options(rng), [rng.randrange(3, VOCAB) for _ in range(20)]
     if device == "cuda" and options["backend"] == "cpu":
         options["backend"] = "triton"
     hf_paged.enable(paged, **options)

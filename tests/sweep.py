@@ -17,6 +17,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
 import hf_paged
@@ -37,7 +38,7 @@ SIZES = {
     "moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank image_size",
     16: "head_dim v_head_dim kv_channels global_head_dim swa_head_dim hidden_size_per_layer_input linear_key_head_dim "
     "linear_value_head_dim mamba_d_state state_size ssm_state_size mamba_chunk_size chunk_size index_head_dim "
-    "linear_head_dim mamba_d_head mamba_head_dim num_position_embeddings num_patches",
+    "linear_head_dim num_position_embeddings num_patches",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim laurel_rank patch_size mamba_dt_rank",
     6: "sliding_window window_size attention_window_size",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads attention_heads "

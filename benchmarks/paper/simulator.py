@@ -78,7 +78,7 @@ class Setup:
 
 
 class SimulatedModel:
-    vocab_size, max_positions, has_dropout = sys.maxsize, None, False
+    vocab_size, max_positions, has_dropout, num_axes = sys.maxsize, None, False, 0
 
     def addresses(self) -> list[int]:
         return []

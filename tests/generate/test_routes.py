@@ -112,7 +112,8 @@ def test_strict_refuses_only_the_stock_route_and_the_reason_is_logged_once(caplo
 
 def test_inputs_embeds_with_max_length():
     stock, paged = pair()
-    check(stock, paged, "cache", inputs_embeds=torch.randn(2, 5, 32), max_length=8)
+    check(stock, paged, inputs_embeds=torch.randn(2, 5, 32), max_length=8)
+    check(stock, paged, "cache", inputs_embeds=torch.randn(2, 5, 32), max_length=8, return_dict_in_generate=True)
 
 
 def test_no_input_at_all():
@@ -228,19 +229,6 @@ def test_train_mode():
     check(*pair(tiny().train()), "continuous", **batch(9, 4))
 
 
-def test_the_same_text_with_two_images():
-    vision = transformers.CLIPVisionConfig(
-        hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2, image_size=8, patch_size=4
-    )
-    config = transformers.LlavaConfig(vision_config=vision, text_config=tiny().config, image_token_id=VOCAB - 1)
-    config.image_seq_length = 4
-    stock, paged = pair(transformers.LlavaForConditionalGeneration(config).eval())
-    inputs = padded([[VOCAB - 1] * 4 + [5, 6, 7, 8, 9]])
-    outputs = [check(stock, paged, "cache", **inputs, pixel_values=torch.randn(1, 3, 8, 8) * 9) for _ in range(2)]
-    assert not torch.equal(*outputs)
-    assert "the prompt has images" in hf_paged.stats(paged).reason
-
-
 def test_an_encoder_decoder():
     config = transformers.T5Config(
         vocab_size=VOCAB, d_model=16, d_kv=4, d_ff=16, num_layers=1, decoder_start_token_id=0
@@ -286,14 +274,14 @@ def test_logits_far_from_zero_do_not_cost_a_model_its_route_in_half_precision():
 
 
 ON_KERNELS = """mixtral qwen2_moe qwen3_moe gemma3_text gemma3n_text gemma4_text phi phi3 gpt_neox opt olmo olmo2
-    granite glm4 gpt_oss deepseek_v2 deepseek_v3 stablelm nemotron phimoe gemma3 gemma4 gemma4_unified"""
+    granite glm4 gpt_oss deepseek_v2 deepseek_v3 stablelm nemotron phimoe gemma3 gemma4 gemma4_unified
+    olmo_hybrid zamba2"""
 ELSEWHERE = {
     "bloom": "cache",
     "bart": "cache",
-    "jamba": "cache",
-    "qwen3_next": "cache",
+    "recurrent_gemma": "cache",
     "gpt_neo": "cache",
-    "mamba": "stock",
+    "rwkv": "stock",
 }
 
 

@@ -341,3 +341,13 @@ def test_a_cuda_graph_follows_new_lengths() -> None:
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_device_other_than_the_current_one() -> None:
     check_backend(BACKEND, replace(layer(), device=torch.device("cuda", 1)), 16, MIXED, Scoring(0.25))
+
+
+@pytest.mark.parametrize("shape", [(3, 7), (2, 40, 64)])
+def test_states_move_between_the_pool_and_rows(shape: tuple[int, ...]) -> None:
+    pool, new = torch.randn(5, *shape, device=DEVICE), torch.randn(3, *shape, device=DEVICE)
+    kv, before = with_addresses(LayerKV(pool, pool)), pool.clone()
+    slots = torch.tensor([3, -1, 1], dtype=torch.int32, device=DEVICE)
+    assert torch.equal(BACKEND.read_states(kv, slots), torch.stack([pool[3], pool[0] * 0, pool[1]]))
+    BACKEND.write_states(kv, slots, new)
+    assert torch.equal(pool, torch.stack([before[0], new[2], before[2], new[0], before[4]]))

@@ -133,6 +133,13 @@ def run_other_operations(case: Case) -> None:
         make.compile(forms, *outputs, *operations.every_norm(make), *operations.every_combination(make))()
 
 
+def run_states(case: Case) -> None:
+    for dtype in (case.dtype, torch.float32):
+        pool, slots = empty(8, 32, 128, 128, dtype=dtype), empty(3, dtype=torch.int32)
+        states = backend.TritonBackend().read_states(LayerKV(pool, pool), slots)
+        backend.TritonBackend().write_states(LayerKV(pool, pool), slots, states)
+
+
 def run_with_dropout(case: Case) -> None:
     for query_len in (1, 300):
         kv, batch = make_step(case, [query_len], 512)
@@ -243,6 +250,11 @@ def test_the_machine_code(compiler: Compiler, arch: int, case: Case) -> None:
         assert Counter(kernel["mode"] for kernel in kernels) == {"decode": 2, "ragged": 2, "prefix": 1, None: 3}
         assert all(kernel["vectorized"] for kernel in kernels if kernel["kernel"] in ("write_kernel", "copy_kernel"))
         assert all(kernel["work"] != "run_other_lengths" for kernel in kernels), "new lengths caused a compilation"
+
+
+def test_moving_states(compiler: Compiler) -> None:
+    kernels = compiler(90, LLAMA, run_states)
+    assert len(kernels) == 4 and all(kernel["vectorized"] and not kernel["spilled"] for kernel in kernels)
 
 
 @pytest.mark.parametrize("arch", [80, 90])

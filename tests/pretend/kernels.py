@@ -27,6 +27,7 @@ def install():
     _stand_in(TritonBackend, "write", _write)
     _stand_in(TritonBackend, "attend", _attend)
     _stand_in(TritonBackend, "copy_blocks", Backend.copy_blocks)
+    _stand_in(TritonBackend, "move_states", _move_states)
     real_form = TritonFusions.form
 
     def form(fusions, operation, device):
@@ -78,6 +79,19 @@ def _attend(backend, query, kv, batch, scoring):
 
     _launch(kernel, [query, batch.block_tables, *sinks, *_pointers(kv)], [output])
     return output
+
+
+def _move_states(backend, kv, slots, states, writes):
+    pool, blocks, rows = _find(kv), on_host(slots), on_host(states)
+
+    def kernel():
+        stored, is_real = pool(writes).states, blocks >= 0
+        if writes:
+            stored[blocks[is_real]] = rows[is_real]
+        else:
+            rows.zero_()[is_real] = stored[blocks[is_real]]
+
+    _launch(kernel, [slots, *_pointers(kv), *[states] * writes], [] if writes else [states])
 
 
 def _fused(operation, plain, tensors, count, step):

@@ -11,7 +11,6 @@ import torch
 from datasets import Dataset, load_from_disk
 from datasets.fingerprint import Hasher, dumps
 from peft import LoraConfig, get_peft_model
-from PIL import Image
 from transformers import T5Config, T5ForConditionalGeneration
 
 import hf_paged
@@ -180,16 +179,14 @@ def test_an_encoder_decoder(tmp_path):
 @pytest.mark.parametrize(
     "message",
     [
-        {"content": [{"type": "image", "url": "cat.png"}, {"type": "text", "text": "What is this?"}]},
-        {"content": [{"type": "image_url", "image_url": {"url": "cat.png"}}]},
+        {"content": [{"type": "video", "url": "cat.mp4"}, {"type": "text", "text": "What is this?"}]},
         {"content": [{"type": "audio"}]},
         {"content": "What is this?", "images": ["cat.png"]},
-        {"content": [Image.new("RGB", (2, 2)), "What is this?"]},
     ],
-    ids=range(5),
+    ids=range(3),
 )
-def test_media_in_a_chat_is_refused(message):
-    with pytest.raises(ValueError, match=r"row 1 has a message with .* takes text alone"):
+def test_other_media_in_a_chat_is_refused(message):
+    with pytest.raises(ValueError, match=r"row 1 has a message with .* takes text, and images as parts"):
         make().generate(["one", [{"role": "user"} | message]])
 
 
