@@ -24,6 +24,7 @@ class Reclaimer:
         self.stepped_at = 0.0
         self.is_paused = False  # it has work, such as a stream that is not being read, but has given up its blocks
         self.has_reclaimed = False  # for a stuck group, and no forward has run since
+        self._others_were_busy = False  # when it did. One that has finished since then still holds its memory
         budget.register(self)
 
     @property
@@ -39,7 +40,7 @@ class Reclaimer:
         """A group has the pool to itself and cannot go on: find it memory, wait for some, or fail its request."""
         others, runner = budget.other_owners(self), self.runner
         if not self.has_reclaimed:
-            self.has_reclaimed = True
+            self.has_reclaimed, self._others_were_busy = True, any(other.busy for other in others)
             runner.pressure.uncap_pool()
             for other in others:
                 other.reclaim()
@@ -48,7 +49,8 @@ class Reclaimer:
                 memory.grows_exactly = len(runner.kv_cache.groups) > 1
             return
         self.has_reclaimed = False
-        if self.world.size == 1 and any(other.busy for other in others) and runner.capacity.would_fit_alone(group):
+        is_contended = self._others_were_busy or any(other.busy for other in others)
+        if self.world.size == 1 and is_contended and runner.capacity.would_fit_alone(group):
             self.recovery.restart()  # holding nothing while we wait, two models cannot block each other
             time.sleep(RETRY_SECONDS)
         else:

@@ -24,7 +24,18 @@ from tests.kernels.children import in_child
 from tests.kernels.cpu_support import spec_for
 
 HOST = library.host()
-ENTRY_POINTS = ("write", "attend", "linear", "experts", "norm", "combine", "ranking", "run_table")
+ENTRY_POINTS = (
+    "write",
+    "attend",
+    "linear",
+    "experts",
+    "norm",
+    "combine",
+    "ranking",
+    "convolution",
+    "delta_rule",
+    "run_table",
+)
 RUN_FIRST_STAGE = """
     %table = inttoptr i64 %args to ptr
     %field = getelementptr i64, ptr %table, i64 1

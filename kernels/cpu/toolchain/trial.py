@@ -113,6 +113,16 @@ class Trial:
         self.run(library.combine, args.CombineArgs(team, rows, inputs, self.keep(term), 1, self.output))
         self.run(library.ranking, args.RankingArgs(team, rows % 3, rows, inputs, 2, zeros, self.output, self.ints(0)))
 
+    def run_recurrences(self, size: int) -> None:
+        """Of a sequence that starts, and of one that goes on."""
+        states = args.States(self.keys, 2 * size * size, 2, self.ints(0, 5, 6), self.ints(5, 9), self.ints(0, 1))
+        zeros, output = self.zeros, self.output
+        self.run(
+            self.library.convolution, args.ConvolutionArgs(self.team, states, size, 4, zeros, zeros, zeros, output)
+        )
+        sizes = 2, 1, size, size
+        self.run(self.library.delta_rule, args.DeltaRuleArgs(self.team, states, *sizes, 1e-6, *[zeros] * 5, output))
+
     def run_attention(self, rows: int, dim: int, block_shift: int, extras: bool) -> None:
         """Write, and attend."""
         stride = KV_HEADS * dim << block_shift
@@ -155,6 +165,8 @@ def main() -> None:
     # Keys and values are read in place with few rows, whole vectors and large blocks. Otherwise they are staged.
     for rows, (dim, block_shift), extras in product((1, 6, 29), ((64, 4), (22, 1)), (False, True)):
         trial.run_attention(rows, dim, block_shift, extras)
+    for size in (64, 20):
+        trial.run_recurrences(size)
     print(f"\n{RESULT}passed")
 
 
