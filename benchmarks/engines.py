@@ -8,6 +8,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ import hf_paged
 from benchmarks.workloads import Workload
 from hf_paged.engine.engine import Handle
 from hf_paged.patches.generate.batching import Client, in_order
-from hf_paged.text.completion import one_row
+from hf_paged.text.rows import one_row
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,13 @@ def generate(model: Any, workload: Workload, prompts: list[list[int]], **more: A
 def generate_each(model: Any, workload: Workload, output_lengths: list[int]) -> int:
     """A call for each prompt, with its own length, in one continuous batch: as a pipeline and `TextGenerator` do it."""
 
-    settings, num_tokens = workload.settings | {"pad_token_id": 0}, 0
+    settings, num_tokens, client = workload.settings | {"pad_token_id": 0}, 0, Client(model)
     requests = zip(workload.prompts, output_lengths, strict=True)
-    calls = ((len(prompt), one_row(prompt) | settings | {"max_new_tokens": length}) for prompt, length in requests)
-    for item in filter(None, in_order(Client(model), calls)):
+    calls = (
+        (len(prompt), partial(client.submit, one_row(prompt) | settings | {"max_new_tokens": length}))
+        for prompt, length in requests
+    )
+    for item in filter(None, in_order(client, calls)):
         if isinstance(item, Handle):
             item.step()
         elif item.call is None:

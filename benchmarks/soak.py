@@ -34,7 +34,9 @@ import hf_paged
 from hf_paged.engine.forward_batch import ForwardBatch
 from hf_paged.engine.memory.arena import MappedArena, TensorArena
 from hf_paged.patches.compat import CACHE
+from hf_paged.patches.generate.batching import Client
 from hf_paged.text import tasks
+from hf_paged.text.rows import Row
 from hf_paged.text.streaming import stream_tokens
 
 logger = logging.getLogger("soak")
@@ -167,9 +169,10 @@ def make_models(seed: int) -> list[tuple[Any, Any]]:
         LlavaForConditionalGeneration(LlavaConfig(vision_config=vision, text_config=text, image_token_index=IMAGE))
     )
     options: dict[str, Any] = {"block_size": BLOCK_SIZE, "num_blocks": NUM_BLOCKS, "progress": False}
+    preemptions: list[Any] = ["recompute", "swap"] * 2
     return [
         (stock.eval(), hf_paged.enable(copy.deepcopy(stock), preemption=preemption, **options))
-        for stock, preemption in zip(models, ["recompute", "swap"] * 2, strict=True)
+        for stock, preemption in zip(models, preemptions, strict=True)
     ]
 
 
@@ -205,7 +208,7 @@ def serve(model: Any, order: Order) -> Tensor | BaseException:
             return generate(streamer=Fuse(EXPECTED_ERRORS[order.kind]))
         if order.kind in ("stream", "closed stream"):
             settings = {name: value for name, value in arguments.items() if name not in ("input_ids", "attention_mask")}
-            stream = tasks.run(stream_tokens(model, order.prompts[0], settings))
+            stream = tasks.run(stream_tokens(Client(model), Row(order.prompts[0], settings)))
             tokens = islice(stream, None if order.kind == "stream" else 1)
             del stream  # so that it is closed by being dropped
             return torch.tensor([order.prompts[0] + list(tokens)])

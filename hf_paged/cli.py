@@ -15,6 +15,7 @@ from transformers.utils import find_adapter_config_file, logging
 
 import hf_paged
 from hf_paged.check import check
+from hf_paged.jobs import command as job
 from hf_paged.options import format_bytes
 from hf_paged.patches.compat import CACHE
 from hf_paged.patches.runtime import require_runtime
@@ -47,11 +48,14 @@ def main(argv: list[str] | None = None) -> int:
     check_parser = commands.add_parser("check", help="show a model's route and backend, and compare it with stock")
     check_parser.add_argument("model", help="a name on the Hub or a folder")
     check_parser.set_defaults(run=print_check)
+    job.add_arguments(commands.add_parser("generate", help="complete the prompts of a file, in a job that can resume"))
     for command in (demo_parser, check_parser):
         command.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
         command.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
         command.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
     arguments = parser.parse_args(argv)
+    if "run" not in arguments:
+        return job.run(arguments)
     logging.disable_progress_bar()
     try:
         options = {"dtype": arguments.dtype, "trust_remote_code": arguments.trust_remote_code}

@@ -61,6 +61,7 @@ QUANTIZER_STATE = {  # what bitsandbytes' products read, beside the weight. Its 
     "MatmulLtState": ("threshold", "CB", "SCB"),
 }
 PASSIVE_HOOKS = {"output_capturing_hook", "make_inputs_require_grads"}  # they change no value
+ADAPTER_NAMES_HOOK = "_adapter_names_pre_forward_hook"  # of PEFT
 CONFIG_HASH = "_original_object_hash"  # which differs between processes
 
 
@@ -153,6 +154,16 @@ def withhold_from_generate(stand_in: Any, names: set[str], withheld: dict[str, A
 def is_wrapped_function(module: nn.Module) -> bool:
     """Transformers calls a function that a hub's kernel may replace as a module, which is no part of the model."""
     return type(module).__name__ == "Func" and type(module).__module__.startswith(("transformers.", "kernels."))
+
+
+def adapter_layers(modules: list[nn.Module]) -> list[Any]:
+    """PEFT's layers, and its wrappers of modules that an adapter replaces."""
+    return [m for m in modules if type(m).__module__.startswith("peft.") and hasattr(m, "_disable_adapters")]
+
+
+def activate_adapters(layer: Any, names: list[str]) -> None:
+    """For a copy of one of those. PEFT's own setters would change the parameters that it shares too."""
+    vars(layer).update(_active_adapter=names, _disable_adapters=not names)
 
 
 def selects_logits(model: PreTrainedModel) -> bool:

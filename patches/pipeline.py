@@ -21,6 +21,7 @@ from transformers.pipelines.text_generation import TextGenerationPipeline
 from hf_paged.engine.engine import Handle
 from hf_paged.patches.compat import has_pipeline_forward
 from hf_paged.patches.generate.batching import Client, in_order
+from hf_paged.patches.generate.continuous import ContinuousCall
 from hf_paged.patches.generate.progress import Progress
 from hf_paged.patches.runtime import Installed, Runtime, installed, unwrap
 
@@ -77,12 +78,12 @@ class _Forwards:
     def __iter__(self) -> Iterator[Any]:
         dataset, client = self.batches.dataset, Client(self.pipe.model)
         total = len(self) if isinstance(getattr(dataset, "loader", dataset), Sized) else None
-        calls = ((batch, self._arguments(batch)) for batch in self.batches)
+        calls = ((batch, functools.partial(self._submit, client, batch)) for batch in self.batches)
         has_images = isinstance(self.pipe, ImageTextToTextPipeline)
         unit = "batch" if self.batches.batch_size > 1 else "prompt"
         with (
             Progress(client.runtime, total, unit) as progress,
-            closing(in_order(client, calls, total is None or has_images, _drop_pixels)) as items,
+            closing(in_order(client, calls, total is None or has_images)) as items,
         ):
             for item in filter(None, items):
                 if isinstance(item, Handle):
@@ -95,6 +96,12 @@ class _Forwards:
                     yield client.run_unbatched(forward, 1, progress)
                 else:
                     yield self._forward_with(item.key, _returning(item.call.output()))
+
+    def _submit(self, client: Client, batch: Any) -> ContinuousCall | None:
+        call = client.submit(self._arguments(batch))
+        for name in [name for name in batch if call and name.startswith("pixel_")]:
+            del batch[name]  # which would wait with the batch for its turn
+        return call
 
     def _arguments(self, batch: Any) -> dict[str, Any]:
         recorded: dict[str, Any] = {}
@@ -117,11 +124,6 @@ class _StandIn:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
-
-
-def _drop_pixels(batch: Any) -> None:
-    for name in [name for name in batch if name.startswith("pixel_")]:
-        del batch[name]
 
 
 def _returning(output: Any) -> Callable[..., Any]:

@@ -163,6 +163,17 @@ class Runtime:
         batch_key, state = BatchKey(packed, autocast), (packed, weights, autocast)
         return PreparedModel(packed, engine, batch_key, state, weights, salt, may_share_prefixes, fused)
 
+    def mixing_adapters(self, prepared: PreparedModel | Refusal) -> PreparedModel | Refusal:
+        """Return a prepared model in the form in which each row has its own adapter."""
+        if isinstance(prepared, Refusal):
+            return prepared
+        with self._lock:
+            packed, autocast = self._verdicts.mixing(prepared.packed), prepared.batch_key.autocast
+            if isinstance(packed, Refusal):
+                return packed
+            fused = packed.fuse(autocast)
+        return dataclasses.replace(prepared, packed=packed, batch_key=BatchKey(packed, autocast), fused=fused)
+
     @property
     def has_compiled_parts(self) -> bool:
         with self._lock:

@@ -16,7 +16,7 @@ from hf_paged.core.types import StepPlan
 from hf_paged.engine.engine import Handle
 from hf_paged.errors import Refusal
 from hf_paged.patches.generate.batching import Client
-from hf_paged.text.completion import one_row
+from hf_paged.text.rows import one_row
 
 
 def load(name: str) -> Any:

@@ -78,7 +78,7 @@ class Setup:
 
 
 class SimulatedModel:
-    vocab_size, max_positions, has_dropout, num_axes = sys.maxsize, None, False, 0
+    vocab_size, max_positions, has_dropout, num_axes, mixes_adapters = sys.maxsize, None, False, 0, False
 
     def addresses(self) -> list[int]:
         return []

@@ -29,6 +29,7 @@ class Sequence:
     tables: list[list[int]] = field(default_factory=list)  # one per layer group; empty while it holds no blocks
     block_scores: list[float] = field(default_factory=list)  # of its leading blocks, under a KV budget
     media: Digestible | None = None  # the images or other embeddings in its prompt
+    adapter: int = 0  # which of the model's choices of adapters it runs with
 
 
 @dataclass(eq=False)

@@ -28,6 +28,7 @@ class ForwardBatch:
     position_ids: Tensor  # [1, T], or [axes, 1, T]
     logit_indices: Tensor  # the packed tokens whose logits are wanted
     host_logit_indices: list[int]
+    adapters: Tensor  # [T]: each token's `Sequence.adapter`, if the model mixes them
     batches: dict[tuple[int, torch.device], Batch]  # by layer group and device
     kv_cache: KVCache
     scratch: dict[Any, Any]  # for the model's use; emptied whenever the engine idles
@@ -59,6 +60,9 @@ class Model(Protocol):
     @property
     def num_axes(self) -> int:
         """Of a position, or 0 if that is a plain number."""
+
+    @property
+    def mixes_adapters(self) -> bool: ...
 
     @property
     def has_dropout(self) -> bool:
@@ -99,7 +103,7 @@ def autocast_as(state: AutocastState, kinds: Iterable[str]) -> ExitStack:
 
 @dataclass(frozen=True)
 class Packing:
-    # Token ids, positions, logit indices and query starts; then each group's context lengths, tables and slots.
+    # Token ids, positions, logit indices, query starts and adapters; then each group's lengths, tables and slots.
     arrays: list[np.ndarray]
     max_query_len: int
     groups: list[tuple[int, int]]  # the longest context of each, and the prefix that all rows share
@@ -136,18 +140,17 @@ class PackedTensors(NamedTuple):
     position_ids: Tensor
     logit_indices: Tensor
     query_starts: Tensor
+    adapters: Tensor
     layer_groups: list[tuple[Tensor, ...]]  # the context lengths, block tables and slots of each
 
     @classmethod
     def of(cls, tensors: list[Tensor]) -> Self:
-        input_ids, position_ids, logit_indices, query_starts, *rest = tensors
+        input_ids, position_ids, logit_indices, query_starts, adapters, *rest = tensors
         layer_groups = [tuple(rest[start : start + 3]) for start in range(0, len(rest), 3)]
-        return cls(input_ids, position_ids, logit_indices, query_starts, layer_groups)
+        return cls(input_ids, position_ids, logit_indices, query_starts, adapters, layer_groups)
 
 
-def pack(
-    chunks: tuple[Chunk, ...], tables: BlockTables, num_axes: int, shape: tuple[int, int] | None = None
-) -> Packing:
+def pack(chunks: tuple[Chunk, ...], tables: BlockTables, model: Model, shape: tuple[int, int] | None = None) -> Packing:
     """Lay chunks end to end, as integer arrays that go to a device in one transfer.
 
     With a `shape`, pad to that many rows and blocks a row. A padding row has one token, and writes and sees nothing.
@@ -161,9 +164,10 @@ def pack(
         [position for _, _, start, end, _ in chunks for position in range(start, end)] + [0] * padding,
         [index for count, end in zip(wanted, starts[1:], strict=True) for index in range(end - count, end)],
         starts,
+        np.repeat([chunk.sequence.adapter for chunk in chunks] + [0] * padding, sizes) if model.mixes_adapters else [],
     ]
-    if num_axes:
-        positions = arrays[1] = np.tile(arrays[1], (num_axes, 1))
+    if model.num_axes:
+        positions = arrays[1] = np.tile(arrays[1], (model.num_axes, 1))
         for (_, sequence, start, end, _), offset in zip(chunks, starts, strict=False):
             if sequence.media is not None:
                 positions[:, offset : offset + end - start] += cast(Media, sequence.media).shifts(start, end)
@@ -200,7 +204,7 @@ def build_batch(
     chunks: tuple[Chunk, ...], kv_cache: KVCache, scratch: dict[Any, Any], pending: Tensor | None = None
 ) -> ForwardBatch:
     """Pack chunks, and upload them as a batch."""
-    packing = pack(chunks, kv_cache.tables, cast(BatchKey, chunks[0].group.batch_key).model.num_axes)
+    packing = pack(chunks, kv_cache.tables, cast(BatchKey, chunks[0].group.batch_key).model)
     devices = dict.fromkeys(layer.spec.device for layer in kv_cache.layers)
     buffers = {device: packing.upload(device, pending=pending) for device in devices}
     return make_batch(packing, buffers, kv_cache, scratch, embedded=_embedded(chunks))
@@ -247,4 +251,4 @@ def make_batch(
             host = None if static or device.type == "cpu" else batch(on_host, layer_group)
             batches[layer_group, device] = batch(tensors, layer_group, host)
     inputs = first.input_ids.long()[None], first.position_ids.long().unsqueeze(-2), first.logit_indices.long()
-    return ForwardBatch(*inputs, on_host.logit_indices.tolist(), batches, kv_cache, scratch, embedded)
+    return ForwardBatch(*inputs, on_host.logit_indices.tolist(), first.adapters, batches, kv_cache, scratch, embedded)

@@ -34,6 +34,7 @@ class Request:
     owner: Hashable = field(default_factory=object)  # owners get equal shares of the running batch
     publishes: bool = True  # whether its blocks go into the prefix index
     media: dict[int, Media] = field(default_factory=dict)  # of the prompts that have any, by their index
+    adapters: dict[int, int] = field(default_factory=dict)  # likewise, for a model that mixes adapters
     # Written by the engine
     groups: dict[SequenceGroup, None] = field(default_factory=dict)  # those that have not finished
     num_generated: int = 0
@@ -44,11 +45,19 @@ class Request:
         self, prompt: list[int], salt: bytes, rows: tuple[int, ...], *outputs: Iterable[int]
     ) -> SequenceGroup:
         """Build a group with one sequence for each of these continuations of a prompt."""
-        media = self.media.get(rows[0] // self.decoder.repeats)
+        index = rows[0] // self.decoder.repeats
+        media, adapter = self.media.get(index), self.adapters.get(index, 0)
+        salt += b"adapter %d" % adapter if adapter else b""
         sequences = [
-            Sequence([*prompt, *output], salt, len(prompt), publishes=self.publishes, media=media) for output in outputs
+            Sequence([*prompt, *output], salt, len(prompt), publishes=self.publishes, media=media, adapter=adapter)
+            for output in outputs
         ]
         return SequenceGroup(sequences, rows, self.batch_key, self.owner)
+
+    def identity(self, index: int) -> Hashable:
+        """Equal for prompts that have the same logits."""
+        media = self.media.get(index)
+        return media and media.key, self.adapters.get(index, 0), *self.prompts[index]
 
 
 # The updates that a decoder can ask for
@@ -64,6 +73,13 @@ class Fork(NamedTuple):
 
     group: SequenceGroup
     tokens: dict[int, int]  # by row
+
+
+class Branch(NamedTuple):
+    """As `Fork`, with several given tokens for each row, whose logits are all wanted."""
+
+    group: SequenceGroup
+    tokens: dict[int, list[int]]
 
 
 class Reorder(NamedTuple):
@@ -92,7 +108,7 @@ class Fail(NamedTuple):
     error: Exception
 
 
-Update = Append | Fork | Reorder | Finish | Park | Fail
+Update = Append | Fork | Branch | Reorder | Finish | Park | Fail
 
 
 class LogitsSlice(NamedTuple):
@@ -161,7 +177,7 @@ class PendingTokens:
     def __init__(self, decision: Decision, sequences: list[Sequence | None]) -> None:
         self.tokens = decision.tensors[0]
         self._finish = decision.finish
-        self._download = Download(self.tokens)
+        self._download = Download(*decision.tensors)
         self._sequences = [sequence for sequence in sequences if sequence is not None]
         for index, sequence in enumerate(sequences):
             if sequence is not None:
@@ -269,6 +285,13 @@ class RequestTable:
                         fork.sequences[0].tokens.append(token)
                     self._adopt(request, forks)
                     self._count(request, len(group.rows))
+                    self.remove(group)
+                case Branch(_, branches):
+                    forks = self.scheduler.fork(group, list(branches))
+                    for fork, given in zip(forks, branches.values(), strict=True):
+                        fork.sequences[0].tokens += given
+                        fork.sequences[0].num_wanted = len(given)
+                    self._adopt(request, forks)
                     self.remove(group)
                 case Reorder(_, parents, tokens):
                     self.scheduler.reorder(group, parents)

@@ -1,64 +1,89 @@
-"""Completes rows of tokens: in the continuous batch, or else in padded batches through `model.generate`."""
+"""Completes rows: in the continuous batch, or else in padded batches through `model.generate`."""
 
-from collections.abc import Generator
+import functools
+from collections import defaultdict, deque
+from collections.abc import Generator, Iterable
 from contextlib import closing
-from itertools import takewhile
-from typing import Any
-
-import torch
 
 from hf_paged.engine.engine import Handle
-from hf_paged.errors import RowError
 from hf_paged.patches.generate.batching import Client, in_order
+from hf_paged.patches.generate.continuous import ContinuousCall
 from hf_paged.patches.generate.progress import Progress
-from hf_paged.patches.route import prepare_model
 from hf_paged.patches.runtime import PreparedModel
-from hf_paged.text.padded import PaddedBatches, Row
+from hf_paged.text.padded import PaddedBatches
+from hf_paged.text.rows import MAX_REMEMBERED, Row
 from hf_paged.text.tasks import Signal
+
+LOOK_AHEAD = 16  # times the rows that may run at once. So a long row does not leave the engine idle behind it
 
 
 def complete_rows(
-    client: Client, rows: list[Row], settings: dict[str, Any]
-) -> Generator[Handle | Signal, None, list[list[list[int]]]]:
-    """Generate for each row, as part of a task. Return the generated tokens of each row's samples."""
-    runtime, outputs = client.runtime, dict[int, list[list[int]]]()
-    prepared = prepare_model(runtime)
-    if isinstance(prepared, PreparedModel):
-        prepared.engine.check_rows(
-            prepared.packed, [row if isinstance(row, list) else [] for row in rows]
-        )  # before any work is done
-    # The rows have the same settings, so only their lengths and their images can give them different routes.
-    is_mixed = len({isinstance(row, list) for row in rows}) > 1
-    rows_differ = isinstance(prepared, PreparedModel) and (is_mixed or bool(prepared.packed.limits))
-    calls = takewhile(
-        lambda _: rows_differ or not client.has_refused,
-        ((number, one_row(row) | settings) for number, row in enumerate(rows)),
-    )
-    with Progress(runtime, len(rows), "prompt") as progress:
-        with closing(in_order(client, calls)) as items:
-            for item in items:
-                if item is None:
-                    yield Signal.PAUSE
-                    continue
-                if isinstance(item, Handle):
-                    yield item
+    client: Client, rows: Iterable[Row], total: int, window: int | None = None
+) -> Generator[Handle | Signal | Row, None, None]:
+    """Generate for each row, as part of a task, and yield each in its order once it is done.
+
+    Rows that need a slower route run together at the end, or whenever `window` rows wait.
+    """
+    waiting: deque[Row] = deque()
+    refused: dict[int, object] = {}
+    calls = ((row, functools.partial(_submit, client, row, refused)) for row in rows)
+    with (
+        Progress(client.runtime, total, "prompt") as progress,
+        closing(in_order(client, calls, False, LOOK_AHEAD)) as items,
+    ):
+        for item in items:
+            if item is None or isinstance(item, Handle):
+                yield item or Signal.PAUSE
+                if item:
                     client.show(progress)
-                    continue
-                try:
-                    if item.error is not None:
-                        raise item.error
-                    if item.call is not None:
-                        outputs[item.key] = item.call.new_tokens()
-                except RowError as error:
-                    raise type(error)(item.key, error.detail) from None
-        if others := [number for number in range(len(rows)) if number not in outputs]:
-            yield Signal.WILL_BLOCK
-            outputs.update(PaddedBatches(client, rows, settings).complete(others, progress))
-    return [outputs[number] for number in range(len(rows))]
+                continue
+            if item.error is not None:
+                raise item.error
+            if item.call is not None:
+                _collect(item.key, item.call)
+            elif item.key.is_done:
+                client.count_finished(1)
+            waiting.append(item.key)
+            if len(waiting) == window:
+                yield from _complete_others(client, waiting, progress)
+            while waiting and waiting[0].is_done:
+                yield waiting.popleft()
+        yield from _complete_others(client, waiting, progress)
+        yield from waiting
 
 
-def one_row(prompt: Row, device: torch.device | str = "cpu") -> dict[str, Any]:
-    if not isinstance(prompt, list):
-        return prompt.inputs(device)
-    input_ids = torch.tensor([prompt], device=device)
-    return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
+def _submit(client: Client, row: Row, refused: dict[int, object]) -> ContinuousCall | None:
+    """`refused` has the arguments of earlier rows that could not be submitted, whatever their prompt."""
+    is_plain = row.extras is None and isinstance(row.prompt, list)
+    if row.is_done or (is_plain and id(row.arguments) in refused):
+        return None
+    try:
+        call = client.submit(row.inputs() | row.arguments, row.extras)
+    except Exception as error:
+        row.fail(error)
+        return None
+    if call is None and is_plain and len(refused) < MAX_REMEMBERED:
+        prepared = client.prepared(may_mix=False)
+        if not (isinstance(prepared, PreparedModel) and prepared.packed.limits):
+            refused[id(row.arguments)] = row.arguments
+    return call
+
+
+def _collect(row: Row, call: ContinuousCall) -> None:
+    try:
+        samples = call.samples()
+    except Exception as error:
+        row.fail(error)
+    else:
+        row.finish(samples)
+
+
+def _complete_others(client: Client, rows: Iterable[Row], progress: Progress) -> Generator[Signal, None, None]:
+    alike = defaultdict(list)
+    for row in rows:
+        if not row.is_done:
+            alike[id(row.arguments)].append(row)
+    if alike:
+        yield Signal.WILL_BLOCK
+    for own in alike.values():
+        PaddedBatches(client, own).complete(progress)

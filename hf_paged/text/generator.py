@@ -1,32 +1,32 @@
 """`TextGenerator`: text in, text out, for `datasets.map`, scripts and services."""
 
+import itertools
 import os
-import sys
 import threading
 import warnings
-from collections.abc import AsyncGenerator, Generator, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from contextlib import aclosing, closing
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from transformers import PreTrainedTokenizerBase
-
 from hf_paged.api import enable
 from hf_paged.engine.turns import call_after_fork, go_serial_if_forked
-from hf_paged.errors import RowError
 from hf_paged.options import Options
 from hf_paged.patches.generate.batching import Client
-from hf_paged.patches.generate.stock_loop import generation_setting
 from hf_paged.patches.runtime import installed, unwrap
-from hf_paged.text import loading, tasks
+from hf_paged.text import dataset, loading, tasks
 from hf_paged.text.completion import complete_rows
+from hf_paged.text.grammars import Grammars
 from hf_paged.text.images import ImagePrompt, as_parts, take_images
-from hf_paged.text.padded import Row
 from hf_paged.text.pickling import State, portable
-from hf_paged.text.prompts import Prompt, as_list, checked, decode, encode, is_single
+from hf_paged.text.prompts import Prompt, as_list, checked, encode, encode_continuation, is_single
+from hf_paged.text.rows import Row, RowMaker
+from hf_paged.text.scoring import score_pairs
+from hf_paged.text.settings import Settings, merged, split
 from hf_paged.text.streaming import stream_text, stream_tokens
 from hf_paged.text.tasks import AsyncDriver, Output, Signal, Task
+
+RUNNING = ("_loaded", "_processor", "_grammars", "_lock", "_hinted", "_num_mapped", "_driver")  # and so not pickled
 
 
 class TextGenerator:
@@ -38,17 +38,21 @@ class TextGenerator:
         processor: For a model that sees images, its processor or the name of that, with the same default. One that
             is given as `tokenizer` counts as this.
         input_column: The column of prompts, when this is given to `map`.
+        settings_column: A column of dicts, each with its row's own settings. A value of None is not set.
         image_column: A column with an image or a list of them for each row, beside those that its chat holds.
         output_column: The column to add. With `num_return_sequences` above 1, each row of it is a list.
         model_kwargs: For `from_pretrained`, with a name.
         paged_options: For `hf_paged.enable`.
         chat_template_kwargs: For `apply_chat_template`.
-        **generate_kwargs: For `generate`. Each method takes more, for that call.
+        **generate_kwargs: The shared settings. Each method takes more, for that call. They are the arguments of
+            `generate`, and details, logprobs, seed, presence_penalty, frequency_penalty, json_schema, regex, adapter
+            and on_error.
     """
 
     _hinted: bool
-    _processor_source: Any = None  # these two are absent from the pickles of earlier releases
+    _processor_source: Any = None  # these are absent from the pickles of earlier releases
     _image_column: str | None = None
+    _settings_column: str | None = None
 
     def __init__(
         self,
@@ -57,6 +61,7 @@ class TextGenerator:
         *,
         processor: Any = None,
         input_column: str = "prompt",
+        settings_column: str | None = None,
         image_column: str | None = None,
         output_column: str = "completion",
         model_kwargs: Mapping[str, Any] | None = None,
@@ -68,13 +73,14 @@ class TextGenerator:
         if processor is None and hasattr(tokenizer, "image_processor"):
             tokenizer, processor = None, tokenizer
         self._tokenizer_source, self._processor_source, self._image_column = tokenizer, processor, image_column
-        self._input_column, self._output_column = input_column, output_column
+        self._input_column, self._output_column, self._settings_column = input_column, output_column, settings_column
         self._model_kwargs = dict(model_kwargs or {})
         self._paged_options = dict(paged_options or {})
         self._chat_template_kwargs = dict(chat_template_kwargs or {})
         self._generate_kwargs = generate_kwargs
         self._start_afresh()
         Options(**self._paged_options)  # refuse bad ones now, not in a worker
+        Settings(**split(generate_kwargs)[0])
         if not isinstance(self._source, str):
             if model_kwargs:
                 raise ValueError("model_kwargs are for loading a model by name, and this one is loaded: drop them")
@@ -87,34 +93,68 @@ class TextGenerator:
         if not hasattr(batch, "keys") and not hasattr(batch, "column_names"):
             raise TypeError("a TextGenerator is called with a batch of a dataset. For prompts, use its generate method")
         columns = list(batch.column_names if hasattr(batch, "column_names") else batch.keys())
-        for setting, name in (("input_column", self._input_column), ("image_column", self._image_column)):
+        names = {
+            "input_column": self._input_column,
+            "settings_column": self._settings_column,
+            "image_column": self._image_column,
+        }
+        for setting, name in names.items():
             if name is not None and name not in columns:
                 raise ValueError(f"there is no column {name!r}, only {columns}: set {setting}")
-        values = as_list(batch[self._input_column])
-        images = None if self._image_column is None else batch[self._image_column]
-        if is_single(values) and not self._hinted:
+        single = is_single(values := as_list(batch[self._input_column]))
+        if single and not self._hinted:
             self._hinted = True
             warnings.warn("hf_paged: pass batched=True to map, or rows are generated one at a time", stacklevel=2)
-        (completions,) = tasks.run(self._complete(values, {}, rank, f" of column {self._input_column!r}", images))
-        if hasattr(batch, "append_column"):  # map replaces an Arrow table or a DataFrame, rather than updating it
-            return batch.append_column(self._output_column, [completions])
-        if hasattr(batch, "assign"):
-            return batch.assign(**{self._output_column: completions})
-        return (dict(batch) if _is_from_ray(batch[self._input_column]) else {}) | {self._output_column: completions}
+        prompts = [values] if single else values
+        settings, images = (
+            [None] * len(prompts) if name is None else [batch[name]] if single else as_list(batch[name])
+            for name in (self._settings_column, self._image_column)
+        )
+        places = dataset.places_in_map(len(prompts)) or [next(self._num_mapped) for _ in prompts]
+        task = self._complete(prompts, {}, settings, images, places, rank, f" of column {self._input_column!r}")
+        (rows,) = tasks.run(task)
+        column = dataset.as_column(rows, settings, self._load(rank)[1]) if rows else []
+        return dataset.with_column(batch, self._output_column, column[0] if single else column, self._input_column)
 
-    def generate(self, prompts: Any, **generate_kwargs: Any) -> Any:
-        """Complete a list of prompts in one continuous batch, or a single prompt."""
-        (completions,) = tasks.run(self._complete(as_list(prompts), generate_kwargs))
-        return completions
+    def generate(self, prompts: Any, settings: Any = None, **generate_kwargs: Any) -> Any:
+        """Complete a list of prompts in one continuous batch, or a single prompt. `settings` has each one's own."""
+        task, single = self._start(prompts, settings, generate_kwargs)
+        (rows,) = tasks.run(task)
+        return self._results(rows, single)
+
+    def score(self, contexts: Any, continuations: Any, *, adapter: str | None = None) -> Any:
+        """Return the `Score` of each continuation after its context. One context may stand for all."""
+        contexts, continuations = as_list(contexts), as_list(continuations)
+        single = is_single(continuations)
+        continuations = [continuations] if single else continuations
+        contexts = [contexts] * len(continuations) if is_single(contexts) else contexts
+        if len(contexts) != len(continuations):
+            raise ValueError(f"there are {len(contexts)} contexts for {len(continuations)} continuations: pair them up")
+        maker, pairs = self._row_maker({"on_error": "raise"} | ({"adapter": adapter} if adapter else {})), []
+        for number, (context, continuation) in enumerate(zip(contexts, continuations, strict=True)):
+            if not number or context != contexts[number - 1]:
+                row = maker.make(number, context)
+            if not isinstance(row.prompt, list):
+                raise ValueError(f"row {number} has an image, but score takes text alone")
+            pairs.append(
+                (row.prompt, encode_continuation(self._load()[1], context, row.prompt, continuation, f"row {number}"))
+            )
+        scores = (
+            tasks.result_of(score_pairs(maker.client, pairs, row.extras.adapter if row.extras else None))
+            if pairs
+            else []
+        )
+        return scores[0] if single else scores
 
     def stream(self, prompt: Prompt, **generate_kwargs: Any) -> Generator[str, None, None]:
         """Yield the completion in pieces. Closing or dropping the iterator ends the work and frees its blocks."""
         return tasks.run(self._start_stream(prompt, generate_kwargs))
 
-    async def agenerate(self, prompts: Any, **generate_kwargs: Any) -> Any:
+    async def agenerate(self, prompts: Any, settings: Any = None, **generate_kwargs: Any) -> Any:
         """As `generate`. Concurrent calls share one batch, and cancelling one frees its blocks."""
-        (completions,) = [each async for each in self._driver.run(self._complete(as_list(prompts), generate_kwargs))]
-        return completions
+        task, single = self._start(prompts, settings, generate_kwargs)
+        (rows,) = [each async for each in self._driver.run(task)]
+        return self._results(rows, single)
 
     async def astream(self, prompt: Prompt, **generate_kwargs: Any) -> AsyncGenerator[str, None]:
         """As `stream`."""
@@ -128,11 +168,7 @@ class TextGenerator:
 
     def __getstate__(self) -> dict[str, Any]:
         """What `datasets` fingerprints and sends to workers: the settings and the weights, but nothing that runs."""
-        state = {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("_loaded", "_processor", "_lock", "_hinted", "_driver")
-        }
+        state = {name: value for name, value in vars(self).items() if name not in RUNNING}
         if not isinstance(self._source, str):
             state["_source"] = portable(self._source)
         elif os.path.isdir(self._source):
@@ -147,6 +183,8 @@ class TextGenerator:
     def _start_afresh(self) -> None:
         self._loaded: tuple[Any, Any] | None = None
         self._processor: Any = None
+        self._grammars: Grammars | None = None
+        self._num_mapped = itertools.count()  # numbers the rows of batches that do not come from `datasets`
         self._hinted = False
         self._driver = AsyncDriver()
         self._renew_lock()
@@ -176,17 +214,17 @@ class TextGenerator:
             self._processor = loading.load_beside("processor", self._processor_source, self._source, self._model_kwargs)
         return self._processor
 
-    def _encode(self, prompt: Prompt, images: list[Any], where: str) -> Row:
-        model, tokenizer = self._load()
+    def _encode(
+        self, given: Any, column: Any, where: str, template_kwargs: Mapping[str, Any]
+    ) -> list[int] | ImagePrompt:
+        (model, tokenizer), (prompt, images) = self._load(), take_images(checked(given, where), column, where)
         if not images:
             is_given = self._processor_source is not None
             is_needed = self._tokenizer_source is None and not loading.has_text_form(model)
             if not isinstance(prompt, str) and (is_given or is_needed):
-                tokenizer, prompt = (
-                    self._load_processor(),
-                    [m | {"content": as_parts(m.get("content"))} for m in prompt],
-                )
-            return encode(tokenizer, prompt, where, self._chat_template_kwargs)
+                tokenizer = self._load_processor()
+                prompt = [message | {"content": as_parts(message.get("content"))} for message in prompt]
+            return encode(tokenizer, prompt, where, template_kwargs)
         if not loading.sees_images(model):
             raise ValueError(
                 f"{where} has an image, but {type(unwrap(model)).__name__} takes text alone. Load a vision-language "
@@ -195,56 +233,70 @@ class TextGenerator:
         processor = self._load_processor()
         if isinstance(prompt, str) and str(getattr(processor, "image_token", None)) not in prompt:
             prompt, _ = take_images([{"role": "user", "content": prompt}], images, where)
-        row = ImagePrompt(prompt, images, where, processor, self._chat_template_kwargs, unwrap(model).dtype)
+        row = ImagePrompt(prompt, images, where, processor, template_kwargs, unwrap(model).dtype)
         row.check()
         return row
 
-    def _settings(self, model: Any, tokenizer: PreTrainedTokenizerBase, overrides: dict[str, Any]) -> dict[str, Any]:
-        settings = self._generate_kwargs | overrides | {"tokenizer": tokenizer, "return_dict_in_generate": False}
-        if _setting(model, settings, "pad_token_id") is None and (eos := _setting(model, settings, "eos_token_id")):
-            settings["pad_token_id"] = eos if isinstance(eos, int) else eos[0]  # as stock does, but with no warning
-        return settings
+    def _row_maker(self, overrides: Mapping[str, Any], rank: int | None = None) -> RowMaker:
+        model, tokenizer = self._load(rank)
+        if self._grammars is None:
+            self._grammars = Grammars(tokenizer)
+        shared = merged({**self._generate_kwargs, "chat_template_kwargs": self._chat_template_kwargs}, overrides)
+        return RowMaker(Client(model), self._encode, self._grammars, shared)
 
     def _complete(
-        self, values: Any, overrides: dict[str, Any], rank: int | None = None, column: str = "", images: Any = None
-    ) -> Task[Any]:
-        """A task whose one output is the completions."""
-        single = is_single(values)
-        prompts = [checked(value, f"row {row}{column}") for row, value in enumerate([values] if single else values)]
+        self,
+        prompts: list[Any],
+        overrides: dict[str, Any],
+        settings: list[Any],
+        images: list[Any],
+        places: Sequence[int],
+        rank: int | None = None,
+        column: str = "",
+    ) -> Task[list[Row]]:
+        """A task whose one output is the finished rows."""
+        if (self._generate_kwargs | overrides).get("on_error") != "record" and not any(settings):
+            for number, prompt in enumerate(prompts):  # before a model is loaded
+                checked(prompt, f"row {number}{column}")
         if not prompts:
             yield Output([])
             return
-        images = [None] * len(prompts) if images is None else [images] if single else as_list(images)
-        pairs = [take_images(prompt, images[row], f"row {row}{column}") for row, prompt in enumerate(prompts)]
-        model, tokenizer = self._load(rank)
-        settings = self._settings(model, tokenizer, overrides)
-        rows = []
-        for row, (prompt, own_images) in enumerate(pairs):
-            rows.append(self._encode(prompt, own_images, f"row {row}{column}"))
+        maker, rows = self._row_maker(overrides, rank), []
+        for number, prompt in enumerate(prompts):
+            rows.append(maker.make(number, prompt, settings[number], images[number], column, places[number]))
             yield Signal.PAUSE
-        client = Client(model)
-        try:
-            outputs = yield from complete_rows(client, rows, settings)
-        except RowError as error:
-            raise type(error)(error.row, f"{column} {error.detail}".lstrip()) from None
-        texts = [[decode(tokenizer, tokens) for tokens in samples] for samples in outputs]
-        completions = [samples if len(samples) > 1 else samples[0] for samples in texts]
-        yield Output(completions[0] if single else completions, client.runtime, client.runtime.last_call.taken)
+        with closing(complete_rows(maker.client, rows, len(rows))) as items:
+            yield from (item for item in items if not isinstance(item, Row))
+        yield Output(rows, maker.client.runtime, maker.client.runtime.last_call.taken)
+
+    def _start(self, prompts: Any, settings: Any, overrides: dict[str, Any]) -> tuple[Task[list[Row]], bool]:
+        """Return the task of `generate`, and whether it was given a single prompt."""
+        single = is_single(prompts := as_list(prompts))
+        prompts, settings = [prompts] if single else prompts, as_list(settings)
+        if single and isinstance(settings, Mapping):
+            settings = [settings]
+        if settings is not None and (not isinstance(settings, list) or len(settings) != len(prompts)):
+            raise ValueError(
+                f"settings must be a list with a dict or None for each of the {len(prompts)} prompts. Pass those that "
+                "all share as keyword arguments"
+            )
+        nothing = [None] * len(prompts)
+        return self._complete(prompts, overrides, settings or nothing, nothing, range(len(prompts))), single
+
+    def _results(self, rows: list[Row], single: bool) -> Any:
+        results = []
+        for row in rows:
+            values = [each if row.settings.has_details else each.text for each in row.completions(self._load()[1])]
+            results.append(values if len(values) > 1 else values[0])
+        return results[0] if single else results
 
     def _start_stream(self, prompt: Prompt, overrides: dict[str, Any]) -> Task[str]:
         """Check a stream's arguments now, and return its task."""
-        prompt, images = take_images(checked(prompt, "the prompt"), None, "the prompt")
-        model, tokenizer = self._load()
-        settings = self._settings(model, tokenizer, overrides)
-        if _setting(model, settings, "num_beams", 1) > 1 or _setting(model, settings, "num_return_sequences", 1) > 1:
+        checked(prompt, "the prompt")
+        if overrides.get("details") or overrides.get("logprobs") is not None:
+            raise ValueError("a stream is text alone: use generate for details or logprobs")
+        maker = self._row_maker(overrides | {"on_error": "raise", "logprobs": None})
+        row = maker.make(-1, prompt, place=0)
+        if maker.setting(row.arguments, "num_beams", 1) > 1 or row.num_samples > 1:
             raise ValueError("a stream is one sequence: use generate for beams or several samples")
-        return stream_text(stream_tokens(model, self._encode(prompt, images, "the prompt"), settings), tokenizer)
-
-
-def _is_from_ray(column: Any) -> bool:
-    """Ray Data keeps only the columns that are returned. For `datasets`, returning them would undo `remove_columns`."""
-    return isinstance(column, np.ndarray) and "ray" in sys.modules and sys.modules["ray"].is_initialized()
-
-
-def _setting(model: Any, settings: dict[str, Any], name: str, default: Any = None) -> Any:
-    return generation_setting(unwrap(model), settings, name, default)
+        return stream_text(stream_tokens(maker.client, row), self._load()[1])

@@ -3,7 +3,7 @@
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
@@ -11,22 +11,25 @@ import torch
 from torch import Tensor
 from transformers import StoppingCriteriaList
 
+from hf_paged.engine.decoding.logprobs import Logprob
 from hf_paged.engine.model_runner import halves
-from hf_paged.errors import CapacityError, RowError, is_out_of_memory
+from hf_paged.errors import CapacityError, Refusal, RowError, is_out_of_memory
 from hf_paged.patches.compat import CACHE_NAMES
 from hf_paged.patches.generate.batching import Client
+from hf_paged.patches.generate.continuous import Sample
+from hf_paged.patches.generate.extras import Extras, generate_with
 from hf_paged.patches.generate.processors import built_in_name
 from hf_paged.patches.generate.progress import Progress
-from hf_paged.patches.generate.stock_loop import generation_setting
+from hf_paged.patches.generate.stock_loop import generation_setting, run_stock_generate
+from hf_paged.patches.model.adapters import with_adapter
 from hf_paged.patches.model.assembly import vocabulary_size
 from hf_paged.patches.model.foreign import name_of
 from hf_paged.patches.model.limits import learned_positions, rope_limits
 from hf_paged.patches.model.probe import Batching
-from hf_paged.patches.route import prepare_model
+from hf_paged.patches.route import Route, announce, prepare_model
 from hf_paged.patches.runtime import PreparedModel
-from hf_paged.text.images import ImagePrompt
+from hf_paged.text.rows import Row
 
-Row = list[int] | ImagePrompt
 CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 ONE_ROW_ONLY = (
     *("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "speculation_type"),
@@ -36,6 +39,8 @@ COUNTS_PADDING = (
     *("min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "forced_bos_token_id"),
     *("bad_words_ids", "sequence_bias", "watermarking_config"),
 )
+NEEDS_LOOP = "a row has an adapter of its own, and settings that need Transformers' loop. Leave those out"
+DEFAULT_NEW_TOKENS = 20  # of Transformers
 NO_TOKEN = 2**31 - 1
 BATCH_MATTERS = (
     "hf_paged: your processors and criteria get all rows as one padded batch, and with this model or these settings "
@@ -47,13 +52,14 @@ class PaddedBatches:
     """A user's logits processor or stopping criterion may keep state for each row, so it gets all rows as one batch.
 
     Otherwise rows of similar length go together, and are padded only where that cannot change their tokens. A row
-    with images goes alone.
+    with images, or with settings that `generate` does not have, goes alone.
     """
 
-    def __init__(self, client: Client, rows: list[Row], settings: dict[str, Any]) -> None:
-        self.client, self.settings = client, settings
-        self.rows = {number: row for number, row in enumerate(rows) if isinstance(row, list)}
-        self.with_images = {number: row for number, row in enumerate(rows) if not isinstance(row, list)}
+    def __init__(self, client: Client, rows: list[Row]) -> None:
+        """The rows have the same arguments."""
+        self.client, self.rows, self.settings = client, rows, rows[0].arguments
+        settings = self.settings
+        self.tokens = {n: row.prompt for n, row in enumerate(rows) if isinstance(row.prompt, list) and not row.extras}
         self.model, self.base = client.model, client.runtime.model
         self.has_callbacks = any(settings.get(name) for name in CALLBACKS)
         self.has_criteria = bool(settings.get("stopping_criteria") or self._setting("stop_strings"))
@@ -63,27 +69,45 @@ class PaddedBatches:
         pad = self._setting("pad_token_id")
         self.pad = pad if pad in specials else next(iter(specials), pad or 0)
 
-    def complete(self, numbers: list[int], progress: Progress) -> Iterator[tuple[int, list[list[int]]]]:
-        """Yield each of these rows' number, and the generated tokens of its samples."""
-        texts = [number for number in numbers if number in self.rows]
-        batches = [*self._plan(texts), *([number] for number in numbers if number in self.with_images)][::-1]
+    def complete(self, progress: Progress) -> None:
+        alone = [[number] for number in range(len(self.rows)) if number not in self.tokens]
+        batches = [*self._plan(list(self.tokens)), *alone][::-1]
         while batches:
             batch = batches.pop()
             try:
                 output = self.client.run_unbatched(functools.partial(self._generate, batch), len(batch), progress)
             except Exception as error:
-                if isinstance(error, _StopsAllRows):
-                    batches += [[number] for number in reversed(batch)]
-                    continue
-                lacks_memory = isinstance(error, CapacityError) or is_out_of_memory(error)
-                if lacks_memory and len(batch) > 1 and not self.has_callbacks:
-                    batches += reversed([list(half) for half in halves(batch)])
-                    continue
-                if isinstance(error, RowError):
-                    raise type(error)(batch[error.row], error.detail) from None
-                raise
-            for number, samples in zip(batch, output.unflatten(0, (len(batch), -1)).tolist(), strict=True):
-                yield number, [self._trim(tokens, is_alone=len(output) == 1) for tokens in samples]
+                batches += reversed(self._after_failure(batch, error))
+                continue
+            sequences, logprobs = output[0].unflatten(0, (len(batch), -1)).tolist(), output[1]
+            for row, own in zip((self.rows[number] for number in batch), sequences, strict=True):
+                samples = [self._trim(tokens, is_alone=len(output[0]) == 1) for tokens in own]
+                row.finish(
+                    [self._sample(row, tokens, logprobs[n] if logprobs else None) for n, tokens in enumerate(samples)]
+                )
+
+    def _after_failure(self, batch: list[int], error: Exception) -> list[list[int]]:
+        """Return the batches to try in its place."""
+        if isinstance(error, _StopsAllRows):
+            return [[number] for number in batch]
+        lacks_memory = (isinstance(error, CapacityError) or is_out_of_memory(error)) and not self.has_callbacks
+        if isinstance(error, RowError) and not (lacks_memory and len(batch) > 1):
+            self.rows[batch.pop(error.row)].fail(error)
+            return [batch] if batch else []
+        if len(batch) > 1 and (
+            lacks_memory or any(self.rows[number].settings.on_error == "record" for number in batch)
+        ):
+            return [list(half) for half in halves(batch)]
+        self.rows[batch[0]].fail(error)
+        return []
+
+    def _sample(self, row: Row, tokens: list[int], logprobs: list[Logprob] | None) -> Sample:
+        limit = self._setting("max_new_tokens")
+        if limit is None:
+            before = 1 if self.base.config.is_encoder_decoder else row.num_prompt_tokens
+            limit = self._setting("max_length", before + DEFAULT_NEW_TOKENS) - before
+        is_cut_off = len(tokens) >= limit and not set(tokens[-1:]) & set(self.eos)
+        return Sample(tokens, "length" if is_cut_off else "stop", logprobs and logprobs[: len(tokens)])
 
     def _setting(self, name: str, default: Any = None) -> Any:
         return generation_setting(self.base, self.settings, name, default)
@@ -110,7 +134,7 @@ class PaddedBatches:
         return batches + [[number] for number in alone]
 
     def _length(self, number: int) -> int:
-        return len(self.rows[number])
+        return len(self.tokens[number])
 
     def _batching(self, longest: int) -> Batching:
         """Find the most that can share a batch with no effect on any row's tokens."""
@@ -144,20 +168,21 @@ class PaddedBatches:
             settings["stopping_criteria"] = StoppingCriteriaList(criteria)
         return settings
 
-    def _generate(self, batch: list[int]) -> Tensor:
-        """Return the generated part of the output."""
+    def _generate(self, batch: list[int]) -> tuple[Tensor, list[list[Logprob]] | None]:
+        """Return the generated part of the output, and its log-probabilities if they are wanted."""
         device, is_seq2seq = input_device_of(self.model), self.base.config.is_encoder_decoder
-        if batch[0] in self.with_images:
-            inputs = self.with_images[batch[0]].inputs(device)
-        else:
+        if batch[0] in self.tokens:
             inputs = {name: tensor.to(device) for name, tensor in self._pad(batch, is_seq2seq).items()}
+        else:
+            inputs = self.rows[batch[0]].inputs(device)
         is_alone = len(batch) == self._setting("num_return_sequences", 1) == 1
-        output = self.model.generate(**inputs, **self.settings if is_alone else self._batch_settings(len(batch)))
+        arguments = inputs | (self.settings if is_alone else self._batch_settings(len(batch)))
+        output, logprobs = generate_unbatched(self.client, self.rows[batch[0]].extras, **arguments)
         # The output of an encoder-decoder begins with the decoder's first token, not with the prompt.
-        return output[:, 1 if is_seq2seq else inputs["input_ids"].shape[1] :]
+        return output[:, 1 if is_seq2seq else inputs["input_ids"].shape[1] :], logprobs
 
     def _pad(self, batch: list[int], is_seq2seq: bool) -> dict[str, Tensor]:
-        rows = [self.rows[number] for number in batch]
+        rows = [self.tokens[number] for number in batch]
         input_ids = torch.empty(len(rows), max(map(len, rows)), dtype=torch.long, device="cpu")
         mask = torch.zeros_like(input_ids)
         for index, row in enumerate(rows):
@@ -199,6 +224,27 @@ class _EachRow:
             if stops:
                 warnings.warn(BATCH_MATTERS, stacklevel=2)
         return stops
+
+
+def generate_unbatched(
+    client: Client, extras: Extras | None, /, **arguments: Any
+) -> tuple[Tensor, list[list[Logprob]] | None]:
+    """Make a call of the model's own `generate`. An adapter other than the active one runs in a view, as stock."""
+    runtime = client.runtime
+    if extras is None:
+        return client.model.generate(**arguments), None
+    if extras.adapter is None:
+        return generate_with(extras, runtime.model, client.model.generate, **arguments)
+    prepared, view = (
+        client.prepared(extras.adapter, "pixel_values" not in arguments),
+        with_adapter(runtime.model, extras.adapter),
+    )
+    announce(runtime, Route("stock", prepared.reason if isinstance(prepared, Refusal) else NEEDS_LOOP))
+
+    def generate(**given: Any) -> Any:
+        return run_stock_generate(runtime, functools.partial(type(view).generate, view), given, given, False)
+
+    return generate_with(extras, view, generate, **arguments)
 
 
 def input_device_of(model: Any) -> torch.device:

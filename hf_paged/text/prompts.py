@@ -94,6 +94,16 @@ def encode(tokenizer: Any, prompt: Prompt, where: str, chat_template_kwargs: Map
     return [int(token) for token in tokens] or [tokenizer.bos_token_id]
 
 
+def encode_continuation(tokenizer: Any, context: Prompt, tokens: list[int], continuation: Any, where: str) -> list[int]:
+    """The tokens that follow the context's in the whole text. If one would span the two, it is encoded by itself."""
+    if not isinstance(continuation, str):
+        raise TypeError(f"the continuation of {where} is a {type(continuation).__name__}, but it must be a string")
+    whole = tokenizer(context + continuation)["input_ids"] if isinstance(context, str) else []
+    if whole[: len(tokens)] == tokens:
+        return list(whole[len(tokens) :])
+    return list(tokenizer(continuation, add_special_tokens=False)["input_ids"])
+
+
 def decode(tokenizer: PreTrainedTokenizerBase, tokens: list[int]) -> str:
     return str(tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 

@@ -16,9 +16,9 @@ from hf_paged.errors import UnsupportedError
 from hf_paged.patches.generate.batching import Client
 from hf_paged.patches.model.foreign import active_mode
 from hf_paged.patches.runtime import Runtime
-from hf_paged.text.completion import one_row
-from hf_paged.text.padded import Row, input_device_of
+from hf_paged.text.padded import generate_unbatched, input_device_of
 from hf_paged.text.prompts import PieceDecoder
+from hf_paged.text.rows import Row
 from hf_paged.text.tasks import Output, Signal, Task
 
 JOIN_SECONDS = 10.0  # bounded, since a finalizer may be the one that waits
@@ -40,15 +40,15 @@ def stream_text(tokens: Task[int], tokenizer: PreTrainedTokenizerBase) -> Task[s
         yield Output(piece, last.runtime, last.taken)
 
 
-def stream_tokens(model: Any, prompt: Row, settings: dict[str, Any]) -> Task[int]:
+def stream_tokens(client: Client, row: Row) -> Task[int]:
     """A task whose outputs are the tokens of one call. Closing or dropping it ends the call."""
     _refuse_modes()
-    client = Client(model)
-    call = client.submit(one_row(prompt) | settings)
+    call = client.submit(row.inputs() | row.arguments, row.extras)
     if call is None:
         yield Signal.WILL_BLOCK
-        inputs = one_row(prompt, input_device_of(model))
-        yield from _stream_from_thread(functools.partial(model.generate, **inputs | settings), client.runtime)
+        arguments = row.inputs(input_device_of(client.model)) | row.arguments
+        generate = functools.partial(generate_unbatched, client, row.extras, **arguments)
+        yield from _stream_from_thread(generate, client.runtime)
         return
     handle = call.handle
     try:
@@ -66,7 +66,7 @@ def stream_tokens(model: Any, prompt: Row, settings: dict[str, Any]) -> Task[int
         handle.abort(wait=False)
         raise
     handle.abort()
-    call.output()  # raises the call's error, if it has one
+    row.finish(call.samples())  # raises the call's error, if it has one
 
 
 def _refuse_modes() -> None:

@@ -12,7 +12,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from hf_paged.engine.engine import Engine, Handle
 from hf_paged.engine.turns import call_after_fork
@@ -54,6 +54,16 @@ def run(task: Task[T]) -> Generator[T, None, None]:
     with closing(task):
         while isinstance(output := _next_output(task), Output):
             yield output.receive()
+
+
+def result_of(work: Generator[Handle, None, T]) -> T:
+    """Run the steps that a part of a task asks for, and return what it returns."""
+    with closing(work):
+        try:
+            while True:
+                next(work).step()
+        except StopIteration as end:
+            return cast(T, end.value)
 
 
 def _next_output(task: Task[T], check: Callable[[], None] = lambda: None) -> Output[T] | Signal:

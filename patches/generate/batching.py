@@ -11,6 +11,7 @@ from hf_paged.engine.request import Request
 from hf_paged.errors import Refusal
 from hf_paged.patches.generate.continuous import ContinuousCall
 from hf_paged.patches.generate.entry import prepare_call
+from hf_paged.patches.generate.extras import Extras
 from hf_paged.patches.generate.media import Embedder
 from hf_paged.patches.generate.progress import Progress, observed
 from hf_paged.patches.model.foreign import is_foreign
@@ -22,6 +23,7 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 LOOK_AHEAD = 2  # times the calls that may run at once: finished ones wait for those before them
+WITH_IMAGES = "a row has both an adapter of its own and images. Make that adapter the active one"
 MAX_MEDIA_BYTES = 1 << 30  # of the embeddings of the calls that have been submitted, past which no more are
 
 
@@ -33,7 +35,7 @@ class Client:
         self.model = model
         self.runtime = require_runtime(model)
         self._prepared: PreparedModel | Refusal | None = None
-        self.has_refused = False  # a call of `in_order`
+        self.mixes_adapters = False  # so that calls with no adapter of their own share a step with those that have
         self._owner, self._embedder = object(), Embedder()
         self._running: list[Request] = []
         self._num_finished = self._finished_tokens = 0
@@ -42,21 +44,30 @@ class Client:
         """Have the next call check the model for changes. Calls share a check until then."""
         self._prepared = None
 
+    def prepared(self, adapter: str | None = None, may_mix: bool = True) -> PreparedModel | Refusal:
+        """Return the model for a call with this adapter."""
+        self._prepared = plain = self._prepared or prepare_model(self.runtime)
+        self.mixes_adapters |= adapter is not None
+        if not may_mix or not self.mixes_adapters:
+            return plain if adapter is None else Refusal(WITH_IMAGES)
+        mixing = self.runtime.mixing_adapters(plain)
+        return plain if adapter is None and isinstance(mixing, Refusal) else mixing
+
     @torch.no_grad()
-    def submit(self, arguments: dict[str, Any]) -> ContinuousCall | None:
+    def submit(self, arguments: dict[str, Any], extras: Extras | None = None) -> ContinuousCall | None:
         """Submit a call with its inputs on the host, or return None if it must go through `model.generate`."""
         runtime = self.runtime
         agree_on_call(runtime.world, runtime.model, arguments)
         has_streamer = runtime.world.any(arguments.get("streamer") is not None)  # to prepare a call would feed it
-        if has_streamer or not self._reaches_our_generate(arguments) or refuse_early(runtime, arguments, False):
+        if has_streamer or not self.reaches_our_generate(arguments) or refuse_early(runtime, arguments, False):
             return None
         call = prepare_call(runtime, (), arguments, on_host=True)
-        self._prepared = self._prepared or prepare_model(runtime, after_refuse_early=True)
-        route = choose_route(runtime, call, self._prepared, self._embedder)
-        if route.name != "continuous" or route.prepared is None:
+        adapter = extras.adapter if extras else None
+        route = choose_route(runtime, call, self.prepared(adapter, may_mix=not call.images), self._embedder)
+        if route.name != "continuous" or (extras and extras.logprobs is not None and call.config.num_beams > 1):
             return None
         announce(runtime, route)
-        submitted = ContinuousCall(runtime, route.prepared, call, route.prompts, self._owner)
+        submitted = ContinuousCall(runtime, route, call, self._owner, extras, [adapter] if adapter else ())
         self._running.append(submitted.handle.request)
         return submitted
 
@@ -69,10 +80,14 @@ class Client:
             self.show(progress, count)
 
         result = observed(work, on_step)
-        self._num_finished += num_calls
+        self.count_finished(num_calls)
         self._finished_tokens += counters[0]()
         self.show(progress)
         return result
+
+    def count_finished(self, num_calls: int) -> None:
+        """For the progress bar: these have ended without being submitted."""
+        self._num_finished += num_calls
 
     def show(self, progress: Progress, other_tokens: Callable[[], int] = lambda: 0) -> None:
         """Update a bar with the calls that have finished, and the tokens of all."""
@@ -89,7 +104,7 @@ class Client:
             lambda: self._finished_tokens + sum(request.num_generated for request in running) + other_tokens(),
         )
 
-    def _reaches_our_generate(self, arguments: dict[str, Any]) -> bool:
+    def reaches_our_generate(self, arguments: dict[str, Any]) -> bool:
         """Say whether `model.generate` would pass the call on to ours unchanged. A user's wrapper must see it."""
         model, base = self.model, self.runtime.model
         patch = installed(base)
@@ -119,39 +134,37 @@ class Outcome(NamedTuple, Generic[K]):
 
 def in_order(
     client: Client,
-    calls: Iterable[tuple[K, dict[str, Any]]],
+    calls: Iterable[tuple[K, Callable[[], ContinuousCall | None]]],
     reads_lazily: bool = False,
-    on_submit: Callable[[K], object] = id,
+    look_ahead: int = LOOK_AHEAD,
 ) -> Generator[Outcome[K] | Handle | None, None, None]:
-    """Keep the engine filled with calls, each a key and its arguments, and yield their outcomes in order.
+    """Keep the engine filled with calls, each a key and what submits it, and yield their outcomes in order.
 
     In between it yields the handle that it is waiting for, and its caller then runs a step. After each submission it
     yields None, so that other work can have a turn. With `reads_lazily`, no call is read past one that could not be
     submitted, until that one's outcome has been taken.
     """
     width = client.runtime.options.running_limit
-    source: Iterator[tuple[K, dict[str, Any]]] | None = iter(calls)
+    source: Iterator[tuple[K, Callable[[], ContinuousCall | None]]] | None = iter(calls)
     source_error, engine, is_closed = None, None, False
     queue: deque[Outcome[K]] = deque()
+    active: list[ContinuousCall] = []
+    media_bytes = 0  # of the calls in the queue
     try:
         while source or queue:
-            num_active = sum(not _is_done(each) for each in queue)
+            active = [call for call in active if not call.handle.done]
             # Each round of new calls checks the model for changes, so they come several at a time.
-            num_wanted = width + width // 8 - num_active if num_active < width else 0
-            media_bytes = sum(each.call.media_bytes for each in queue if each.call)
+            num_wanted = width + width // 8 - len(active) if len(active) < width else 0
             client.recheck_model()
-            for _ in range(min(num_wanted, LOOK_AHEAD * width - len(queue))):
-                if (
-                    source is None
-                    or media_bytes > MAX_MEDIA_BYTES
-                    or (reads_lazily and queue and queue[0].call is None)
-                ):
+            for _ in range(min(num_wanted, look_ahead * width - len(queue))):
+                is_held_up = media_bytes > MAX_MEDIA_BYTES or (reads_lazily and queue and queue[0].call is None)
+                if source is None or is_held_up:
                     break
                 try:
-                    queue.append(outcome := _submit(client, *next(source)))
-                    if outcome.call is not None:
-                        media_bytes += outcome.call.media_bytes
-                        on_submit(outcome.key)
+                    queue.append(_submit(*next(source)))
+                    if (call := queue[-1].call) is not None:
+                        active.append(call)
+                        media_bytes += call.media_bytes
                 except StopIteration:
                     source = None
                 except Exception as error:  # it comes out after the outcomes before it
@@ -164,6 +177,7 @@ def in_order(
                 head.prepared.packed.note_moved_weights()
                 yield head.handle
             while queue and _is_done(queue[0]):
+                media_bytes -= queue[0].call.media_bytes if queue[0].call else 0
                 yield queue.popleft()
         if source_error is not None:
             raise source_error
@@ -179,13 +193,11 @@ def in_order(
             engine.trim_if_idle(wait=not is_closed)
 
 
-def _submit(client: Client, key: K, arguments: dict[str, Any]) -> Outcome[K]:
+def _submit(key: K, submit: Callable[[], ContinuousCall | None]) -> Outcome[K]:
     try:
-        call = client.submit(arguments)
+        return Outcome(key, submit())
     except Exception as error:
         return Outcome(key, error=error)
-    client.has_refused |= call is None
-    return Outcome(key, call)
 
 
 def _is_done(outcome: Outcome[K]) -> bool:

@@ -3,7 +3,7 @@
 import time
 from collections import abc
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,19 +13,28 @@ from transformers.generation.streamers import BaseStreamer
 
 from hf_paged.engine.cuda.transfer import upload
 from hf_paged.engine.decoding.beams import BeamDecoder, BeamSearch, BeamSettings
+from hf_paged.engine.decoding.logprobs import Logprob
 from hf_paged.engine.decoding.sample import SampleDecoder
-from hf_paged.engine.request import Decoder, Request
+from hf_paged.engine.request import Decoder, FinishReason, Request
 from hf_paged.errors import PagedError, Refusal
 from hf_paged.patches import compat
 from hf_paged.patches.cache.access import cache_of_output
 from hf_paged.patches.cache.paged_cache import PagedCache
 from hf_paged.patches.compat import CACHE
 from hf_paged.patches.generate import progress
-from hf_paged.patches.generate.media import Prompts
+from hf_paged.patches.generate.extras import Extras
 from hf_paged.patches.generate.processors import sampling_params, warn_as_stock
 from hf_paged.patches.model.packed import unpad
-from hf_paged.patches.route import GenerateCall
-from hf_paged.patches.runtime import PreparedModel, Runtime
+from hf_paged.patches.route import GenerateCall, Route
+from hf_paged.patches.runtime import Runtime
+
+
+class Sample(NamedTuple):
+    """One sequence of a call's output, with no prompt and no padding."""
+
+    tokens: list[int]
+    reason: FinishReason
+    logprobs: list[Logprob] | None = None
 
 
 class ContinuousCall:
@@ -34,11 +43,14 @@ class ContinuousCall:
     def __init__(
         self,
         runtime: Runtime,
-        prepared: PreparedModel,
+        route: Route,
         call: GenerateCall,
-        prompts: Prompts | None,
         owner: Hashable = None,
+        extras: Extras | None = None,
+        adapters: abc.Sequence[str | None] = (),  # of each prompt, if the route's model mixes them
     ) -> None:
+        assert route.prepared is not None
+        prepared = route.prepared
         self.runtime, self.prepared, self.call = runtime, prepared, call
         self.taken = runtime.last_call.taken
         config, repeats = call.config, call.repeats
@@ -46,15 +58,19 @@ class ContinuousCall:
         pad, eos = compat.pad_token(config), compat.eos_tokens(config)
         self._pad = None if pad is None else int(pad)
         self._eos = [] if eos is None else eos.tolist()
-        seed = runtime.world.draw_seed() if config.do_sample else 0
+        seed = extras.seed if extras else None
+        if seed is None:
+            seed = runtime.world.draw_seed() if config.do_sample else 0
         params = sampling_params(call.host_ids, call.processors, call.criteria, config, seed)
+        params = extras.applied_to(params) if extras else params
         self._decoder: Decoder
         if config.num_beams > 1:
             self._decoder = BeamDecoder(params, self._beam_settings())
         else:
             self._decoder = SampleDecoder(params, repeats, may_run_ahead=not call.has_foreign_streamer)
-        tokens, media = prompts or (unpad(call.host_ids[::repeats], call.mask[::repeats]), {})
+        tokens, media = route.prompts or (unpad(call.host_ids[::repeats], call.mask[::repeats]), {})
         request = Request(tokens, self._decoder, prepared.batch_key, prepared.salt, owner or object(), media=media)
+        request.adapters = dict(enumerate(map(prepared.packed.adapter_choices.index, adapters)))
         self.media_bytes = sum(each.embeddings.vectors.nbytes for each in media.values())
         call.images.clear()  # they are far larger than their embeddings
         self.handle = prepared.engine.submit(request)
@@ -86,13 +102,17 @@ class ContinuousCall:
             return sequences
         return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE: self._cache(sequences)})
 
-    def new_tokens(self) -> list[list[int]]:
-        """Return the generated tokens of each sequence of `output`, with no padding."""
+    def samples(self) -> list[Sample]:
+        """Return the sequences of `output`."""
         self.output()
-        if isinstance(self._decoder, BeamDecoder):
-            count = self.call.config.num_return_sequences
-            return [list(hypothesis.tokens) for each in self._decoder.searches for hypothesis in each.best[:count]]
-        return [output.tolist() for output in self._decoder.outputs]
+        decoder = self._decoder
+        if isinstance(decoder, BeamDecoder):
+            best = [(s, h.tokens) for s in decoder.searches for h in s.best[: self.call.config.num_return_sequences]]
+            return [Sample(list(tokens), search.params.finish_reason(tokens)) for search, tokens in best]
+        logprobs = cast(SampleDecoder, decoder).logprobs
+        return [
+            Sample(o.tolist(), decoder.ends[row].reason, logprobs.get(row)) for row, o in enumerate(decoder.outputs)
+        ]
 
     def _wait(self) -> None:
         handle, started_at = self.handle, time.monotonic()
@@ -117,6 +137,7 @@ class ContinuousCall:
     def _follow_model(self) -> None:
         """Go on with the model as it is now, over the KV so far, as stock would after a streamer has changed it."""
         now = self.runtime.prepare(self.prepared.weights, reruns_foreign_code=False)
+        now = self.runtime.mixing_adapters(now) if self.prepared.packed.mixes_adapters else now
         if isinstance(now, Refusal) or now.engine is not self.prepared.engine:
             cause = now.reason if isinstance(now, Refusal) else "its keys and values have another shape or place"
             raise PagedError(f"the streamer has changed the model, so that this call cannot go on: {cause}")

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
+from hf_paged.errors import Refusal
 from hf_paged.patches import compat
 from hf_paged.patches.compat import CACHE, LOOPS, shallow_copy
 from hf_paged.patches.generate.continuous import ContinuousCall
 from hf_paged.patches.generate.stock_loop import run_stock_generate, run_stock_loop
+from hf_paged.patches.model.adapters import adapter_names, lifting_row_hooks
 from hf_paged.patches.model.images import image_arguments
 from hf_paged.patches.route import (
     LOOP_ARGUMENTS,
@@ -48,14 +50,34 @@ def generate(
 @torch.no_grad()
 def _run_call(runtime: Runtime, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     call = prepare_call(runtime, args, kwargs)
-    route = choose_route(runtime, call, prepare_model(runtime, after_refuse_early=True))
+    model = prepare_model(runtime, after_refuse_early=True)
+    if isinstance(model, Refusal) and adapter_names(runtime.model):
+        with lifting_row_hooks(runtime.model) as names:
+            if names and (route := _route_with_adapters(runtime, call, names)):
+                announce(runtime, route)
+                return ContinuousCall(runtime, route, call, adapters=names[:: call.repeats]).run()
+    route = choose_route(runtime, call, model)
     announce(runtime, route)
-    if route.name == "continuous" and route.prepared is not None:
-        return ContinuousCall(runtime, route.prepared, call, route.prompts).run()
+    if route.name == "continuous":
+        return ContinuousCall(runtime, route, call).run()
     if call.images:  # Transformers' loop wants them as it prepares them. The streamer has had the prompt
         again = dict(zip(PARAMETERS, args, strict=False)) | kwargs | {"streamer": None}
         call = replace(prepare_call(runtime, (), again, keeps_images=False), loop_arguments=call.loop_arguments)
     return run_stock_loop(runtime, call, route)
+
+
+def _route_with_adapters(runtime: Runtime, call: GenerateCall, names: list[str]) -> Route | None:
+    """Return route `continuous`, if a call with PEFT's `adapter_names` can take it. No cache could go on with those."""
+    by_prompt = [name for name in names[:: call.repeats] for _ in range(call.repeats)]
+    if (
+        len(names) != len(call.input_ids)
+        or list(names) != by_prompt
+        or call.images
+        or call.config.return_dict_in_generate
+    ):
+        return None
+    route = choose_route(runtime, call, runtime.mixing_adapters(prepare_model(runtime, after_refuse_early=True)))
+    return route if route.name == "continuous" else None
 
 
 def prepare_call(

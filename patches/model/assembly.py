@@ -17,7 +17,7 @@ from hf_paged.kernels.interface import Backend, LayerSpec
 from hf_paged.kernels.selection import select_backend, select_fusions
 from hf_paged.options import Options
 from hf_paged.patches import compat
-from hf_paged.patches.model import limits, mixer_probe
+from hf_paged.patches.model import adapters, limits, mixer_probe
 from hf_paged.patches.model.audit import Audit
 from hf_paged.patches.model.embeddings import MediaForward, media_modules
 from hf_paged.patches.model.fingerprint import Placement
@@ -37,13 +37,19 @@ def stock_layers(model: PreTrainedModel) -> list[Any]:
 
 
 def assemble(
-    model: PreTrainedModel, options: Options, audit: Audit, tolerance: float, has_dropout: bool = False
+    model: PreTrainedModel,
+    options: Options,
+    audit: Audit,
+    tolerance: float,
+    has_dropout: bool = False,
+    mixes_adapters: bool = False,
 ) -> PackedModel:
     """Without `has_dropout`, that of the attention is left out. Mixers are tried to within `tolerance`."""
     if has_dropout and is_sharded(model):
         raise NotPageable("it is in train mode with dropout, which all its ranks must draw alike", CALL_EVAL)
     mixers = _find_mixers(model, options, audit, tolerance)
-    view = _paged_view(model, mixers, may_get_program)
+    new_view = functools.partial(_paged_view, model, mixers, mixes_adapters)
+    view = new_view(may_get_program)
     applies_softcap = compat.attention_name(model.config.get_text_config(decoder=True)) != "sdpa"
     input_ids = ordinary_tokens(model, 3)[None].to(input_device(model))
     positions = torch.arange(3, device=input_ids.device)[None]
@@ -84,7 +90,7 @@ def assemble(
     if uniform and is_resident and (fusions := select_fusions(layers[0].backend, spec, size)):
 
         def copy_root() -> PackedForward:
-            return PackedForward(_paged_view(model, mixers, lambda _: True), selects)
+            return PackedForward(new_view(lambda _: True), selects)
 
         tokens = ordinary_tokens(model, max(TOKENS)).to(input_ids.device)
         # Foreign code around the model's own call belongs to the root.
@@ -92,7 +98,7 @@ def assemble(
         compiler = Compiler(root, copy_root, tokens, num_axes, foreign, survey.calls, layers, fusions)
     return PackedModel(
         root,
-        functools.partial(_paged_view, model, mixers, may_get_program),
+        functools.partial(new_view, may_get_program),
         tuple(survey.calls),
         layers,
         lengths,
@@ -108,6 +114,7 @@ def assemble(
         compiler,
         Placement(walk(model)),
         compat.configs_that_switch_experts(model, view),
+        adapters.choices(model) if mixes_adapters else (),
     )
 
 
@@ -122,7 +129,9 @@ def _find_mixers(model: PreTrainedModel, options: Options, audit: Audit, toleran
     return audit.run(lambda: mixer_probe.find_mixers(view, input_ids, tolerance))
 
 
-def _paged_view(model: PreTrainedModel, mixers: Sequence[Mixer], copies: Callable[[nn.Module], bool]) -> Any:
+def _paged_view(
+    model: PreTrainedModel, mixers: Sequence[Mixer], mixes_adapters: bool, copies: Callable[[nn.Module], bool]
+) -> Any:
     """A view whose mixers and embeddings have stand-ins too. Each of those must be a copy."""
     plain = walk(make_view(model, None)) if mixers else []
     replaced = {model.get_input_embeddings(), *(plain[mixer.place] for mixer in mixers)}
@@ -134,6 +143,8 @@ def _paged_view(model: PreTrainedModel, mixers: Sequence[Mixer], copies: Callabl
     for depth, module in enumerate(media_modules(view)):
         if module is not model.get_input_embeddings():
             module.forward = MediaForward(module.forward, depth)
+    if mixes_adapters:
+        adapters.mix_adapters(view)
     return view
 
 

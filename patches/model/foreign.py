@@ -124,7 +124,9 @@ def is_foreign_hook(hook: Any) -> bool:
 def describe_hook(hook: Any, owner: str) -> str:
     author = next(_authors(hook), "")
     if _within(author, ["peft"]):
-        return "PEFT treats rows or tokens differently, as for adapter_names or aLoRA. Use one plain adapter in a call"
+        return (
+            "PEFT treats rows or tokens differently, in a way that needs its own hooks. Use plain LoRA and plain calls"
+        )
     remedy = (
         "Make it permanent with prune.remove" if author == "torch.nn.utils.prune" else "Remove it while you generate"
     )

@@ -78,6 +78,7 @@ class PackedModel:
     compiler: Fuser | None
     placement: Placement
     expert_configs: list[Any]  # of the view, where its experts have a better form for a few tokens
+    adapter_choices: tuple[str | None, ...] = ()  # if it mixes adapters: what a `Sequence.adapter` counts
     media_refusals: dict[str, str | None] = field(default_factory=dict)  # by kind of input, once that has been tried
     _fused_shares: dict[AutocastState, float] = field(default_factory=dict)
 
@@ -89,6 +90,10 @@ class PackedModel:
     def widest_window(self) -> int:
         """0 if no layer has a sliding window."""
         return max((layer.kind.size for layer in self.layers if isinstance(layer.kind, SlidingWindow)), default=0)
+
+    @property
+    def mixes_adapters(self) -> bool:
+        return bool(self.adapter_choices)
 
     @property
     def has_mixers(self) -> bool:

@@ -3,10 +3,10 @@
 import hashlib
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from enum import IntEnum, auto
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ from hf_paged.kernels.conformance import product_error
 from hf_paged.options import Options
 from hf_paged.patches import compat
 from hf_paged.patches.compat import shallow_copy
+from hf_paged.patches.model import adapters
 from hf_paged.patches.model.assembly import assemble, input_device, ordinary_tokens, stock_layers
 from hf_paged.patches.model.audit import Audit
 from hf_paged.patches.model.dropout import NoDropout, without_dropout
@@ -64,28 +65,64 @@ def probe(model: PreTrainedModel, options: Options, world: World, audit: Audit) 
         raise
 
 
+def probe_mixing(model: PreTrainedModel, options: Options, world: World, audit: Audit) -> PackedModel:
+    """For a model that has passed the probe, return it with each row's own adapter, or raise `NotPageable`."""
+    with _refusing_on_failure(), _trial(model, audit.model):
+        adapters.check_mixable(model)
+        packed = assemble(model, options, audit, _layer_tolerance(model), mixes_adapters=True)
+        packed.fuse(packed.current_autocast())
+        choices = packed.adapter_choices
+        prompts = ordinary_tokens(model, len(choices) * min(LENGTHS)).view(len(choices), -1)
+        views = (model if name is None else adapters.with_adapter(model, name) for name in choices)
+        inputs = prompts[:, None].to(input_device(model))
+        expected = [
+            _generate(view, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}).logits[0]
+            for view, ids in zip(views, inputs, strict=True)
+        ]
+        rows = _private_rows(packed, options, world, len(choices))
+        for adapter, sequence in enumerate(rows.sequences):
+            sequence.adapter = adapter
+        with closing(rows):
+            actual = rows.extend(BatchKey(packed, packed.current_autocast()), prompts.tolist(), [1] * len(choices))
+        half = _half_tolerance(packed, precision(model))
+        errors = relative_error(torch.cat(cast(list[Tensor], actual)), torch.cat(expected), bool(half))
+        if not float(errors.median() if half else errors.max()) <= (half or _full_tolerance(inputs.device)):
+            raise NotPageable("its adapters give other logits together than alone", CHECK_WEIGHTS)
+    return packed
+
+
+def _layer_tolerance(model: PreTrainedModel) -> float:
+    return TOLERANCE.get(precision(model), 5 * TOLERANCE_FP32) / 3
+
+
 def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit) -> PackedModel:
+    with _refusing_on_failure(), _trial(model, audit.model) as dropout:
+        _check_structure(model)
+        tolerance = _layer_tolerance(model)
+        packed = assemble(model, options, audit, tolerance)
+        in_view = set(audit.foreign)
+        prompts, inputs = _padded_batch(model, packed)
+        stock = audit.run(lambda: _generate(_eager(model, audit.model), inputs))
+        for code in audit.foreign:
+            if code not in in_view and audit.takes_tensors(code):
+                raise _bypassed(code)
+        check_per_token(model)
+        if world.any(audit.has_foreign_code):
+            _check_foreign_code(model, audit, inputs, packed)
+        elif packed.has_mixers or has_additions(model):
+            check_tokens_stay_apart(model, packed)
+        is_fusion_right = _compare_fused(prompts, stock, packed, precision(model), options, world)
+        if dropout.was_active:  # its programs are recorded at their first use, with the dropout in them
+            packed = assemble(model, options, audit, tolerance, has_dropout=True)
+            if not is_fusion_right:
+                packed.turn_fusion_off()
+    return packed
+
+
+@contextmanager
+def _refusing_on_failure() -> Iterator[None]:
     try:
-        with _trial(model, audit.model) as dropout:
-            _check_structure(model)
-            tolerance = TOLERANCE.get(precision(model), 5 * TOLERANCE_FP32) / 3  # of one layer
-            packed = assemble(model, options, audit, tolerance)
-            in_view = set(audit.foreign)
-            prompts, inputs = _padded_batch(model, packed)
-            stock = audit.run(lambda: _generate(_eager(model, audit.model), inputs))
-            for code in audit.foreign:
-                if code not in in_view and audit.takes_tensors(code):
-                    raise _bypassed(code)
-            check_per_token(model)
-            if world.any(audit.has_foreign_code):
-                _check_foreign_code(model, audit, inputs, packed)
-            elif packed.has_mixers or has_additions(model):
-                check_tokens_stay_apart(model, packed)
-            is_fusion_right = _compare_fused(prompts, stock, packed, precision(model), options, world)
-            if dropout.was_active:  # its programs are recorded at their first use, with the dropout in them
-                packed = assemble(model, options, audit, tolerance, has_dropout=True)
-                if not is_fusion_right:
-                    packed.turn_fusion_off()
+        yield
     except NotPageable:
         raise
     except MaskUsedError:
@@ -95,7 +132,6 @@ def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit)
             raise  # neither is a fact about the model
         detail = str(error).partition("\n")[0].rstrip(".")
         raise NotPageable(f"a forward on packed tokens fails with {type(error).__name__}: {detail}") from None
-    return packed
 
 
 @contextmanager
@@ -236,10 +272,8 @@ def _compare(
 ) -> None:
     """Feed the tokens of stock's `generate` through a small engine of our own."""
     width = max(map(len, prompts))
-    private = Options(block_size=options.block_size, prefix_cache=False)
-    engine = Engine(ModelRunner(packed.layers, private, Account(exempt=True), world, use_graphs=False), Counters())
     # The third row starts as the second does. Wherever they lie in the pack, their logits must be as good as equal.
-    rows, batch_key = ForcedRows.of(engine, None, [[], [], []]), BatchKey(packed, packed.current_autocast())
+    rows, batch_key = _private_rows(packed, options, world, 3), BatchKey(packed, packed.current_autocast())
     try:
         *first, echo = rows.extend(batch_key, [*prompts, prompts[1] + prompts[1][:1]], [1, 1, 2])
         ours = [first]
@@ -249,11 +283,10 @@ def _compare(
         rows.close()
 
     actual = torch.cat([logits for step in ours for logits in step if logits is not None])
-    dtypes = dtype, actual.dtype, *(layer.spec.dtype for layer in packed.layers)
-    tolerance = max(TOLERANCE.get(each, 0.0) for each in dtypes)
+    tolerance = _half_tolerance(packed, dtype, actual.dtype)
     errors = relative_error(actual, torch.cat(stock.logits), half_precision=bool(tolerance))
     error = float(errors.median() if tolerance else errors.max())
-    tolerance = tolerance or TOLERANCE_FP32 * (1 if product_error(actual.device) < 1e-5 else 10)  # as under TF32
+    tolerance = tolerance or _full_tolerance(actual.device)
     assert echo is not None
     if not float(relative_error(echo[:1], actual[1:2])) <= tolerance / 3:
         raise NotPageable(
@@ -262,6 +295,21 @@ def _compare(
     if not error <= tolerance:
         cause = f"its packed logits differ from its own by {error:.2g} of their spread"
         raise NotPageable(cause, CHECK_WEIGHTS, rests_on_weights=True)
+
+
+def _private_rows(packed: PackedModel, options: Options, world: World, count: int) -> ForcedRows:
+    private = Options(block_size=options.block_size, prefix_cache=False)
+    engine = Engine(ModelRunner(packed.layers, private, Account(exempt=True), world, use_graphs=False), Counters())
+    return ForcedRows.of(engine, None, [[] for _ in range(count)])
+
+
+def _half_tolerance(packed: PackedModel, *dtypes: torch.dtype) -> float:
+    """0 if nothing is in half precision."""
+    return max(TOLERANCE.get(each, 0.0) for each in (*dtypes, *(layer.spec.dtype for layer in packed.layers)))
+
+
+def _full_tolerance(device: torch.device) -> float:
+    return TOLERANCE_FP32 * (1 if product_error(device) < 1e-5 else 10)  # as under TF32
 
 
 def relative_error(actual: Tensor, expected: Tensor, half_precision: bool = False) -> Tensor:

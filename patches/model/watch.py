@@ -1,6 +1,6 @@
 """Remembers whether a model runs on the kernels, for as long as all that the probe depended on stays the same."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from hf_paged.patches.model.audit import Audit
 from hf_paged.patches.model.fingerprint import Fingerprint, StepCounter
 from hf_paged.patches.model.inventory import Inventory
 from hf_paged.patches.model.packed import PackedModel
-from hf_paged.patches.model.probe import behaviour, probe
+from hf_paged.patches.model.probe import behaviour, probe, probe_mixing
 from hf_paged.patches.model.survey import NotPageable
 
 MAX_VERDICTS = 4  # training loops switch between a few states: train and eval, adapters on and off
@@ -29,6 +29,7 @@ class Verdict:
     settings: list[Any]
     behaviour: bytes | None = None  # of a model with foreign code, whose state no inventory can list in full
     weights: Fingerprint | None = None  # set where other weights might give another result
+    mixing: PackedModel | Refusal | None = None  # the same model with each row's own adapter, once that is asked for
 
     def code_is_unchanged(self) -> bool:
         if not self.code.is_intact():
@@ -82,6 +83,20 @@ class Verdicts:
         same = [other for other in self._verdicts if other.model.modules == verdict.model.modules]
         self._verdicts = [*same[1 - MAX_VERDICTS :], verdict]
         return verdict, self.fingerprint(verdict) if isinstance(verdict.result, PackedModel) else None
+
+    def mixing(self, packed: PackedModel) -> PackedModel | Refusal:
+        """Return the form of a probed model in which each row has its own adapter."""
+        verdict = next((verdict for verdict in self._verdicts if verdict.result is packed), None)
+        if verdict is None or packed.has_dropout:
+            return Refusal("the rows have their own adapters, and the model is in training. Call model.eval()")
+        if verdict.mixing is None:
+            with self.world.bounded():
+                try:
+                    mixing = probe_mixing(self.model, self.options, self.world, Audit(self.inventory()))
+                    verdict.mixing = replace(mixing, placement=packed.placement)
+                except NotPageable as refusal:
+                    verdict.mixing = Refusal(f"the rows have their own adapters, and {refusal}")
+        return verdict.mixing
 
     def fingerprint(self, verdict: Verdict) -> Fingerprint:
         return fingerprint.take([verdict.model, verdict.code], self._steps)

@@ -18,6 +18,7 @@ from hf_paged.errors import is_out_of_memory
 from hf_paged.kernels.fused import PLAIN_TENSORS, Attention, Fusions, MismatchError, Rows, Weight, expert_linear
 from hf_paged.kernels.interface import LayerSpec
 from hf_paged.patches import compat
+from hf_paged.patches.model.adapters import GatedForward
 from hf_paged.patches.model.embeddings import MediaForward
 from hf_paged.patches.model.foreign import is_foreign_class
 from hf_paged.patches.model.mixers import MixerForward, mixer_of
@@ -123,6 +124,8 @@ class Compiler:
                 forward = functools.partial(_experts, recorder, clone) if is_experts else clone.forward
                 if isinstance(forward, MediaForward):
                     forward = replace(forward, combine=functools.partial(_with_media, recorder))
+                elif isinstance(forward, GatedForward):
+                    forward = replace(forward, gates=functools.partial(_gates, recorder, forward.gates))
                 elif isinstance(forward, MixerForward):
                     forward = functools.partial(self._mix, recorder, module, clone, forward)
                 clone.forward = recorder.wrap(module, forward)
@@ -218,6 +221,10 @@ def _has_plain_tensors(module: nn.Module) -> bool:
 
 def _with_media(recorder: Recorder, hidden: Tensor, depth: int) -> Tensor:
     return recorder.as_one_node(with_media, (hidden, depth), hidden.clone)
+
+
+def _gates(recorder: Recorder, gates: Callable[[int], Tensor], count: int) -> Tensor:
+    return recorder.as_one_node(gates, (count,), lambda: gates(count))
 
 
 def _experts(recorder: Recorder, module: Any, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

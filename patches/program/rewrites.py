@@ -164,7 +164,8 @@ def _without_repeats(graph: Graph) -> Graph:
 
     for node in graph.nodes:
         node.args, node.kwargs = replaced(node.args), {name: replaced(item) for name, item in node.kwargs.items()}
-        first = earlier.setdefault(repr((node.target, node.args, node.kwargs)), node) if name_of(node) else node
+        is_pure = name_of(node) or getattr(node.target, "is_pure", False)
+        first = earlier.setdefault(repr((node.target, node.args, node.kwargs)), node) if is_pure else node
         if first is node:
             nodes.append(node)
         else:

@@ -99,7 +99,7 @@ class DecodeGraphs:
         shape = graphs.find(rows, width)
         if shape is None or (graph := graphs.by_shape[shape]) is None:
             return None
-        pack(chunks, kv_cache.tables, batch_key.model.num_axes, shape).upload(self._device, graph.buffer, pending)
+        pack(chunks, kv_cache.tables, batch_key.model, shape).upload(self._device, graph.buffer, pending)
         graph.replay()
         return graph.output[: len(chunks)].clone()
 
@@ -112,8 +112,7 @@ class DecodeGraphs:
         shape: tuple[int, int],
     ) -> Graph:
         """Capture on padding alone, and check on the step's own rows, so that anything the graph has frozen shows."""
-        graphs, num_axes = self.graphs[batch_key.model], batch_key.model.num_axes
-        padding = pack((), kv_cache.tables, num_axes, shape)
+        graphs, padding = self.graphs[batch_key.model], pack((), kv_cache.tables, batch_key.model, shape)
         buffer = padding.upload(self._device)
 
         def forward() -> Tensor:
@@ -125,7 +124,7 @@ class DecodeGraphs:
         replay = capture(lambda: output.copy_(forward()), self._device)
 
         chunks = chunks[: shape[0]]
-        pack(chunks, kv_cache.tables, num_axes, shape).upload(self._device, buffer, pending)
+        pack(chunks, kv_cache.tables, batch_key.model, shape).upload(self._device, buffer, pending)
         with kv_cache.keeping_states(chunks):
             replay()
         with kv_cache.keeping_states(chunks):

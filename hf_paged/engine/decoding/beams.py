@@ -93,8 +93,7 @@ class BeamDecoder(Decoder):
 
     def _end(self, row: int) -> None:
         params, tokens = self.searches[row].params, self.searches[row].best[0].tokens
-        is_cut_off = len(tokens) >= params.max_new_tokens and tokens[-1] not in params.eos
-        self.ends[row] = End(len(tokens), "length" if is_cut_off else "stop")
+        self.ends[row] = End(len(tokens), params.finish_reason(tokens))
         self.outputs[row] = array("i", tokens)
 
 

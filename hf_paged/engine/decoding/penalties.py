@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hf_paged.engine.cuda.transfer import upload
+from hf_paged.engine.decoding.constraint import Constraint
 
 ABSENT = -1
 
@@ -24,6 +25,7 @@ class Row(NamedTuple):
     prompt: np.ndarray  # with its padding, which Transformers' processors see too
     num_unpenalised: int  # leading tokens that a repetition penalty ignores
     generated: Sequence[int]
+    constraint: Constraint | None = None
 
 
 class History:
@@ -37,7 +39,7 @@ class History:
     def last(self, count: int) -> np.ndarray:
         """The last `count` tokens of each row, with `ABSENT` before those of a shorter one."""
         tokens = np.full((len(self.rows), count), ABSENT, np.int32)
-        for target, (prompt, _, generated) in zip(tokens, self.rows, strict=True):
+        for target, (prompt, _, generated, _) in zip(tokens, self.rows, strict=True):
             end = max(0, count - len(generated))
             target[end:] = generated[max(0, len(generated) - count) :]
             target[max(0, end - len(prompt)) : end] = prompt[max(0, len(prompt) - end) :]
@@ -70,6 +72,31 @@ class RepetitionPenalty:
         wider, places = _with_spare_column(scores, history.tokens, counted)
         own = wider.gather(1, places)
         return wider.scatter_(1, places, torch.where(own < 0, own * self.penalty, own / self.penalty))[:, :-1]
+
+
+@dataclass(frozen=True)
+class CountPenalty:
+    """Lowers the score of each token that a row has generated: by `presence`, and by `frequency` for each time."""
+
+    presence: float
+    frequency: float
+
+    def __call__(self, history: History, scores: Tensor) -> Tensor:
+        tokens = upload(history.last(max(1, history.ages.max())), scores.device).long()
+        is_generated = torch.arange(tokens.shape[1], 0, -1, device=scores.device) <= history.column(history.ages)
+        wider, places = _with_spare_column(scores, tokens, is_generated)
+        wider.scatter_(1, places, wider.gather(1, places) - self.presence)
+        return wider.scatter_add_(1, places, torch.full_like(places, -self.frequency, dtype=wider.dtype))[:, :-1]
+
+
+@dataclass(frozen=True)
+class FollowGrammar:
+    """Rules out what each row's own constraint does not allow, so rows with different grammars share a batch."""
+
+    def __call__(self, history: History, scores: Tensor) -> Tensor:
+        size = scores.shape[1]
+        allowed = np.stack([cast(Constraint, row.constraint).allowed(row.generated, size) for row in history.rows])
+        return torch.where(upload(allowed, scores.device), scores, -torch.inf)
 
 
 @dataclass(frozen=True)
@@ -132,7 +159,7 @@ class SequenceBias:
 
 @dataclass(frozen=True)
 class Ban:
-    """SamplingParams tokens out for rows that have generated at least `start` tokens, and fewer than `end`."""
+    """Rules tokens out for rows that have generated at least `start` tokens, and fewer than `end`."""
 
     tokens: tuple[int, ...]
     start: int = 0

@@ -6,7 +6,7 @@ from array import array
 from collections import abc, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -16,6 +16,8 @@ from torch.nn import functional
 
 from hf_paged.core.types import Sequence, SequenceGroup
 from hf_paged.engine.cuda.transfer import upload
+from hf_paged.engine.decoding.constraint import Constraint
+from hf_paged.engine.decoding.logprobs import Logprob, read_logprobs, reduce_logits
 from hf_paged.engine.decoding.penalties import History, Row
 from hf_paged.engine.decoding.sampler import INVALID, SEGMENT, Sampler, invalid_scores, random_bits
 from hf_paged.engine.forward_batch import BatchKey
@@ -26,6 +28,7 @@ from hf_paged.engine.request import (
     End,
     Fail,
     Finish,
+    FinishReason,
     Fork,
     InParts,
     LogitsSlice,
@@ -48,6 +51,8 @@ class SamplingParams:
     seed: int = 0
     processors: tuple[Callable[[History, Tensor], Tensor], ...] = ()
     stopping_criteria: tuple[Callable[[History], list[bool]], ...] = ()
+    constraint: Constraint | None = None
+    logprobs: int | None = None  # if they are wanted: of how many of the best tokens, beside the chosen one
 
     @functools.cached_property
     def kind(self) -> object:
@@ -55,7 +60,7 @@ class SamplingParams:
         return _interned((self.sampler, self.processors, self.stopping_criteria))
 
     def history(self, row: int, generated: abc.Sequence[int]) -> Row:
-        return Row(self.prompts[row], self.num_unpenalised[row], generated)
+        return Row(self.prompts[row], self.num_unpenalised[row], generated, self.constraint)
 
     def process(self, rows: abc.Sequence[Row], scores: Tensor) -> Tensor:
         if self.processors:
@@ -63,6 +68,10 @@ class SamplingParams:
             for processor in self.processors:
                 scores = processor(history, scores)
         return scores
+
+    def finish_reason(self, tokens: abc.Sequence[int]) -> FinishReason:
+        """For a sequence that has ended."""
+        return "length" if len(tokens) >= self.max_new_tokens and tokens[-1] not in self.eos else "stop"
 
     def should_stop(self, rows: abc.Sequence[Row]) -> list[bool]:
         """Apply the stopping criteria. That is done on the host, which needs the tokens anyway, so it costs no sync."""
@@ -85,12 +94,12 @@ class SampleDecoder(Decoder):
         self.params = params
         self.repeats = repeats
         self.may_run_ahead = may_run_ahead
+        self.logprobs: dict[int, list[Logprob]] = defaultdict(list)  # by row; written before their token
 
     def start(self, request: Request, max_rows: int) -> list[SequenceGroup]:
-        rows_of: dict[tuple[object, ...], list[int]] = defaultdict(list)
-        for index, prompt in enumerate(request.prompts):
-            media = request.media.get(index)
-            rows_of[media and media.key, *prompt] += range(index * self.repeats, (index + 1) * self.repeats)
+        rows_of: dict[Hashable, list[int]] = defaultdict(list)
+        for index in range(len(request.prompts)):
+            rows_of[request.identity(index)] += range(index * self.repeats, (index + 1) * self.repeats)
         groups = []
         each_alone = ([row] for row in range(len(self.outputs)))
         for rows in each_alone if request.batch_key.model.has_dropout else rows_of.values():
@@ -114,15 +123,23 @@ class SampleDecoder(Decoder):
             ]
         kinds = list(by_kind.values())
         parts = [part for choices in kinds for part in in_parts(functools.partial(_choose, logits), choices)]
+        chosen = parts[0] if len(parts) == 1 else torch.cat(parts)
+        reported = [pair for pair in enumerate(chain(*kinds)) if pair[1].decoder.params.logprobs is not None]
+        reduced = in_parts(functools.partial(_reduce, logits, chosen), reported) if reported else []
 
         def finish(tensors: list[Tensor]) -> list[Update]:
+            if reported:
+                for (_, (decoder, _, row, _)), (value, best) in zip(reported, read_logprobs(tensors[1:]), strict=True):
+                    decoder.logprobs[row][len(decoder.outputs[row]) :] = [
+                        Logprob(value, best[: decoder.params.logprobs])
+                    ]
             tokens = iter(tensors[0].tolist())
             return [update for choices in kinds for update in _record(choices, list(islice(tokens, len(choices))))]
 
         def ahead() -> list[Sequence | None]:
             return [c.group.sequences[0] if _can_run_ahead(c) else None for choices in kinds for c in choices]
 
-        return Decision([parts[0] if len(parts) == 1 else torch.cat(parts)], finish, ahead)
+        return Decision([chosen, *chain(*reduced)], finish, ahead)
 
 
 class _Choice(NamedTuple):
@@ -144,6 +161,13 @@ def _choose(logits: Tensor, choices: abc.Sequence[_Choice]) -> Tensor:
         return argmax(scores)
     bits = [random_bits(decoder.params.seed, row, len(decoder.outputs[row])) for decoder, _, row, _ in choices]
     return params.sampler.sample(scores, bits).to(logits.device)
+
+
+def _reduce(logits: Tensor, chosen: Tensor, reported: abc.Sequence[tuple[int, _Choice]]) -> list[Tensor]:
+    """Find the log-probabilities of some choices, each given with its place among the chosen tokens."""
+    places, rows = upload([(place, choice.logit_row) for place, choice in reported], logits.device).T
+    num_best = max(choice.decoder.params.logprobs or 0 for _, choice in reported)
+    return reduce_logits(logits, rows, chosen[places], num_best)
 
 
 def _can_run_ahead(choice: _Choice) -> bool:

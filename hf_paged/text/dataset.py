@@ -1,0 +1,55 @@
+"""A batch as `datasets` or Ray Data hands it over: where its rows stand, and how it takes a new column."""
+
+import dataclasses
+import sys
+from collections.abc import Mapping
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from hf_paged.text.results import Column
+from hf_paged.text.rows import Row
+
+MAX_DEPTH = 12  # of a user's functions between `map` and the generator
+
+
+def places_in_map(count: int) -> list[int] | None:
+    """The indices in their dataset of the rows that a `map` is working on. It tells them only if its user asks."""
+    frame: FrameType | None = sys._getframe()
+    for _ in range(MAX_DEPTH):
+        if frame is None:
+            break
+        if frame.f_code.co_name == "apply_function" and frame.f_globals.get("__name__", "").startswith("datasets."):
+            indices = np.atleast_1d(frame.f_locals.get("indices", [])) + frame.f_locals.get("offset", 0)
+            return list(indices.tolist()) if len(indices) == count else None
+        frame = frame.f_back
+    return None
+
+
+def as_column(rows: list[Row], settings: list[Any], tokenizer: Any) -> list[Any]:
+    """All of a column's rows have one type. Arrow gives each row's settings the same keys, so those decide it."""
+    names = {name for own in settings if isinstance(own, Mapping) for name in own}
+    column = Column()
+    column.has_details = bool(names & {"details", "logprobs"}) or any(row.settings.has_details for row in rows)
+    column.is_nested = "num_return_sequences" in names or any(row.num_samples > 1 for row in rows)
+    for row in rows:
+        values = [dataclasses.asdict(each) if column.has_details else each.text for each in row.completions(tokenizer)]
+        column.append(values if column.is_nested else values[0])
+    return column if column.has_details or any(row.error for row in rows) else list(column)
+
+
+def with_column(batch: Any, name: str, values: Any, input_column: str) -> Any:
+    """`map` replaces an Arrow table or a DataFrame, and updates a dict."""
+    if hasattr(batch, "append_column"):
+        return batch.append_column(name, values.__arrow_array__() if isinstance(values, Column) else [values])
+    if hasattr(batch, "assign"):
+        if isinstance(values, Column) and "pyarrow" in sys.modules:
+            values = sys.modules["pandas"].arrays.ArrowExtensionArray(values.__arrow_array__())
+        return batch.assign(**{name: values})
+    return (dict(batch) if _is_from_ray(batch[input_column]) else {}) | {name: values}
+
+
+def _is_from_ray(column: Any) -> bool:
+    """Ray Data keeps only the columns that are returned. For `datasets`, returning them would undo `remove_columns`."""
+    return isinstance(column, np.ndarray) and "ray" in sys.modules and sys.modules["ray"].is_initialized()

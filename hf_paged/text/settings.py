@@ -1,0 +1,108 @@
+"""Reads a row's own settings, and checks those that `generate` does not have."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any, cast
+
+from hf_paged.text.prompts import as_list
+
+MAX_LOGPROBS = 100
+INTEGERS = {"max_new_tokens", "min_new_tokens", "max_length", "min_length", "top_k", "num_beams", "seed", "logprobs"}
+INTEGERS |= {"num_return_sequences", "no_repeat_ngram_size"}
+REALS = {"temperature", "top_p", "min_p", "typical_p", "repetition_penalty", "length_penalty"}
+REALS |= {"presence_penalty", "frequency_penalty"}
+TYPES: dict[str, Any] = {
+    "do_sample": bool,
+    "details": bool,
+    "regex": str,
+    "adapter": str,
+    "chat_template_kwargs": Mapping,
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    details: bool = False
+    logprobs: int | None = None
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    json_schema: Any = None
+    regex: str | None = None
+    adapter: str | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    on_error: str = "raise"
+
+    def __post_init__(self) -> None:
+        if self.on_error not in ("raise", "record"):
+            raise ValueError(f"on_error is {self.on_error!r:.60}, but it must be 'raise' or 'record'")
+        if self.logprobs is not None and not 0 <= self.logprobs <= MAX_LOGPROBS:
+            raise ValueError(f"logprobs is {self.logprobs}, but it must be from 0 to {MAX_LOGPROBS}")
+        if self.json_schema is not None and self.regex is not None:
+            raise ValueError("json_schema and regex are both set: keep one")
+
+    @property
+    def has_details(self) -> bool:
+        return self.details or self.logprobs is not None
+
+
+OWN_NAMES = {each.name for each in fields(Settings)}
+GRAMMARS = {"json_schema", "regex"}
+
+
+def split(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return those of our own settings that are set, checked, and the arguments for `generate`."""
+    own = {name: _typed(name, value) for name, value in given.items() if name in OWN_NAMES and value is not None}
+    return own, {name: value for name, value in given.items() if name not in OWN_NAMES}
+
+
+def merged(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's grammar of either kind replaces the shared one, and its template's arguments add to those."""
+    result = {name: value for name, value in shared.items() if name not in GRAMMARS or GRAMMARS.isdisjoint(own)} | dict(
+        own
+    )
+    if all(isinstance(each.get("chat_template_kwargs"), Mapping) for each in (shared, own)):
+        result["chat_template_kwargs"] = {**shared["chat_template_kwargs"], **own["chat_template_kwargs"]}
+    return result
+
+
+def of_row(given: Any, is_from_column: bool) -> dict[str, Any]:
+    """A row's settings, less those that are not set. They are a dict, or the JSON of one."""
+    if _is_unset(given) or (isinstance(given, str) and not given.strip()):
+        return {}
+    if isinstance(given, str):
+        try:
+            given, is_from_column = json.loads(given), False
+        except ValueError as error:
+            raise ValueError(f"its settings are text, but not JSON ({error})") from None
+    if not isinstance(given, Mapping):
+        raise TypeError(f"its settings are a {type(given).__name__}, but they must be a dict or None")
+    given = _without_unset(given) if is_from_column else given
+    return {name: _typed(name, value) for name, value in given.items() if not _is_unset(value)}
+
+
+def _without_unset(value: Any) -> Any:
+    """Arrow gives every dict in a column the keys of all the others, at any depth, as None."""
+    if isinstance(value := as_list(value), Mapping):
+        return {key: _without_unset(item) for key, item in value.items() if not _is_unset(item)}
+    return list(map(_without_unset, value)) if isinstance(value, list) else value
+
+
+def _is_unset(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _typed(name: str, value: Any) -> Any:
+    """JSON and Arrow do not keep whole numbers and floats apart, and Transformers insists on each."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool) and abs(cast(float, value)) < math.inf
+    if name in INTEGERS and is_number and (isinstance(value, Integral) or float(value).is_integer()):
+        return int(value)
+    if name in REALS and is_number:
+        return float(value)
+    wanted = "a whole number" if name in INTEGERS else "a finite number" if name in REALS else None
+    if wanted or not isinstance(value, TYPES.get(name, object)):
+        raise ValueError(f"{name} is {value!r:.60}, but it must be {wanted or 'a ' + TYPES[name].__name__}")
+    return value

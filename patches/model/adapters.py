@@ -1,0 +1,129 @@
+"""Runs each row of a batch with its own LoRA adapter.
+
+In a *mixing* view all adapters are active, and a gate clears each one's low-rank activation for the tokens of other
+rows. So PEFT's own forward does the work, and is fused as any other.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from hf_paged.patches import compat
+from hf_paged.patches.model.foreign import name_of
+from hf_paged.patches.model.packed import PagedHandler, current_handler
+from hf_paged.patches.model.survey import NotPageable
+from hf_paged.patches.model.view import make_view, walk
+
+BASE = "__base__"  # PEFT's name for no adapter
+PLAIN_LORA = "Use plain LoRA on the linear layers to mix adapters at full speed"
+
+
+def adapter_names(model: nn.Module) -> list[str]:
+    return list(getattr(model, "peft_config", None) or ())
+
+
+def choices(model: nn.Module) -> tuple[str | None, ...]:
+    """What a `Sequence.adapter` counts. None stands for the adapters that are active."""
+    return None, BASE, *adapter_names(model)
+
+
+def is_merged(model: nn.Module) -> bool:
+    return any(getattr(layer, "merged", False) for layer in compat.adapter_layers(walk(model)))
+
+
+def with_adapter(model: Any, name: str) -> Any:
+    """A view with the model's own attention, in which only this adapter is active. It may be of any kind."""
+    view = make_view(model, None)
+    for layer in compat.adapter_layers(walk(view)):
+        compat.activate_adapters(layer, [] if name == BASE else [name])
+    return view
+
+
+def check_mixable(model: nn.Module) -> None:
+    if is_merged(model):
+        raise NotPageable("an adapter is merged", "Call unmerge_adapter()")
+    for layer in compat.adapter_layers(walk(model)):
+        kind = type(layer)
+        is_linear = kind.__module__.startswith("peft.tuners.lora.") and "Linear" in kind.__name__
+        if not is_linear or layer.lora_variant or any(linear.bias is not None for linear in layer.lora_B.values()):
+            raise NotPageable(f"an adapter has a {kind.__name__} that is not plain LoRA", PLAIN_LORA)
+
+
+def mix_adapters(view: nn.Module) -> None:
+    """The view's linear layers must be copies."""
+    layers, names = list(compat.adapter_layers(walk(view))), adapter_names(view)
+    active = set() if layers[0].disable_adapters else set(layers[0].active_adapters)
+    gates = [[name in active if choice is None else name == choice for name in names] for choice in choices(view)]
+    tables: dict[torch.device, Tensor] = {}
+    for layer in layers:
+        compat.activate_adapters(layer, names)
+        for name, linear in layer.lora_A.items():
+            device = linear.weight.device
+            if device not in tables:
+                tables[device] = torch.tensor(gates, dtype=torch.float32, device=device)
+            linear.forward = GatedForward(linear.forward, _Gates(tables[device]), names.index(name))
+
+
+@dataclass(frozen=True, eq=False)
+class _Gates:
+    """Gives `[rows, adapters]` for the step's tokens, or for those whose logits are wanted."""
+
+    table: Tensor  # `[choices, adapters]`
+    is_pure = True  # within a step, so that a program calls it once
+
+    def __call__(self, count: int) -> Tensor:
+        handler = current_handler.get()
+        if not isinstance(handler, PagedHandler):
+            return self.table[:1].repeat(count, 1)
+        adapters, wanted = handler.batch.adapters, handler.batch.logit_indices
+        if count != len(adapters):
+            if count != max(1, len(wanted)):
+                raise NotPageable("an adapter gets only some of the tokens, as in an expert or a mixer", PLAIN_LORA)
+            adapters = adapters[wanted] if len(wanted) else adapters[:1]
+        return self.table.index_select(0, adapters.to(self.table.device))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Gates) and self.table.device == other.table.device  # as in two views of one model
+
+    def __repr__(self) -> str:
+        return f"gates on {self.table.device}"
+
+
+@dataclass(frozen=True, eq=False)
+class GatedForward:
+    """Stands in for the forward of an adapter's first linear layer."""
+
+    forward: Callable[[Tensor], Tensor]
+    gates: Callable[[int], Tensor]
+    adapter: int
+
+    def __call__(self, x: Tensor) -> Tensor:
+        hidden = self.forward(x)
+        gates = self.gates(hidden.shape[:-1].numel())[:, self.adapter]
+        return hidden * gates.view(*hidden.shape[:-1], 1).to(hidden.dtype)
+
+
+@contextmanager
+def lifting_row_hooks(model: nn.Module) -> Iterator[list[str] | None]:
+    """Take off for a while the hooks by which PEFT passes `adapter_names`, and yield those names if there are any."""
+    found = [
+        (module._forward_pre_hooks, key, hook)
+        for module in walk(model)
+        for key, hook in list(module._forward_pre_hooks.items())
+        if isinstance(hook, functools.partial) and name_of(hook) == compat.ADAPTER_NAMES_HOOK
+    ]
+    if len({id(hook.keywords["adapter_names"]) for *_, hook in found}) != 1:
+        yield None
+        return
+    try:
+        for hooks, key, _ in found:
+            del hooks[key]
+        yield cast(list[str], found[0][2].keywords["adapter_names"])
+    finally:
+        for hooks, key, hook in found:
+            hooks[key] = hook
