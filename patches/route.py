@@ -386,6 +386,8 @@ def _why_not_packable(
         return "position_ids are not one number for each token. Leave them to generate"
     elif ((positions.cpu() != padded_positions(mask)[:, -new:]) & mask[:, -new:]).any():
         return "position_ids are not the count of each row's tokens. Leave them to generate"
+    if packed.counts_padding and not mask.all():
+        return "padding reaches this model's recurrent state, and so changes its answers. Use hf_paged.TextGenerator"
     if (packed.widest_window or packed.has_mixers) and (mask[:, :-1] & ~mask[:, 1:]).any():
         counter = "a recurrent state" if packed.has_mixers else "a sliding window"
         return f"the attention mask has holes, which count towards {counter}. Pad on the left only"

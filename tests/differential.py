@@ -108,6 +108,8 @@ def draw_call(rng, stem, model):
         "prefix_allowed_tokens_fn": (0.03, lambda: lambda row, ids: list(range(row + len(ids), VOCAB, 2))),
     }
     call |= {name: value() for name, (chance, value) in optional.items() if rng.random() < chance}
+    if "pixel_values" in call and "use_cache" in call:  # stock would take a generated image token for an image
+        call["suppress_tokens"] = [*call.get("suppress_tokens", ()), model.config.image_token_id]
     mode = rng.random()
     if mode < 0.3:
         call["num_beams"] = rng.randint(2, 4)

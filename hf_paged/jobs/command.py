@@ -15,6 +15,7 @@ from hf_paged.jobs.job import Job, with_sampling
 from hf_paged.jobs.output import Output
 from hf_paged.jobs.reading import FORMATS, Input, JobError
 from hf_paged.text import TextGenerator, loading
+from hf_paged.text.settings import of_row
 
 SETTINGS: dict[str, tuple[type, str]] = {
     "max_new_tokens": (int, "the most tokens in a completion (default: 256)"),
@@ -107,7 +108,7 @@ def _job(arguments: argparse.Namespace, output: Output) -> Job:
     arguments.dtype = arguments.dtype or ("float32" if arguments.device == "cpu" else "auto")
     given = {name: getattr(arguments, name) for name in SETTINGS} | {"stop_strings": arguments.stop}
     given["json_schema"] = _schema(arguments.json_schema)
-    settings = {"max_new_tokens": 256} | {name: value for name, value in given.items() if value is not None}
+    settings = {"max_new_tokens": 256} | of_row(given, is_from_column=False)
     settings = {"do_sample": False} | with_sampling(settings)
     adapters = _adapters(arguments)
     if adapters:

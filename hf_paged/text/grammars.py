@@ -12,6 +12,7 @@ MAX_CHARACTERS = 1 << 18  # of a schema as JSON, or of a regular expression
 MAX_KEPT = 256
 # With free whitespace, a small model may write nothing else.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+COMBINING = ("anyOf", "oneOf", "$ref", "minProperties")  # beside these, or with `allOf`, `properties` are only some
 
 
 class Grammars:
@@ -35,10 +36,12 @@ class Grammars:
     def _compile_anew(self, name: str, text: str, eos: tuple[int, ...]) -> Any:
         vocabulary, kind = self._vocabulary(eos), _llguidance().LLMatcher
         try:
-            grammar = (
-                kind.grammar_from_regex(text) if name == "regex" else kind.grammar_from_json_schema(text, JSON_LAYOUT)
-            )
-        except ValueError as error:
+            if name == "regex":
+                grammar = kind.grammar_from_regex(text)
+            else:
+                closed = text if '"allOf"' in text else json.dumps(_closed(json.loads(text)))
+                grammar = kind.grammar_from_json_schema(closed, JSON_LAYOUT)
+        except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"{name} cannot be compiled: {error}") from None
         matcher = kind(vocabulary, grammar, log_level=0)
         matcher.compute_bitmask()  # which finds a grammar that nothing fits
@@ -68,6 +71,21 @@ def _as_json(schema: Any) -> str:
         return schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"json_schema is not JSON: {error}") from None
+
+
+def _closed(schema: Any) -> Any:
+    """An object that lists its properties gets no others unless it asks for them, or a model would make some up."""
+    if not isinstance(schema, dict) or ("properties" in schema and not schema.keys().isdisjoint(COMBINING)):
+        return schema
+    result = dict(schema)
+    if schema.get("properties") and set(schema.get("required", ())) <= set(schema["properties"]):
+        result.setdefault("additionalProperties", False)
+    for key, value in schema.items():
+        if key in ("properties", "$defs", "definitions") and isinstance(value, dict):
+            result[key] = {name: _closed(each) for name, each in value.items()}
+        elif key in ("items", "prefixItems", "anyOf", "additionalProperties"):
+            result[key] = list(map(_closed, value)) if isinstance(value, list) else _closed(value)
+    return result
 
 
 def _llguidance() -> Any:

@@ -140,7 +140,8 @@ class PaddedBatches:
         """Find the most that can share a batch with no effect on any row's tokens."""
         runtime, limits = self.client.runtime, list(rope_limits(self.base))
         if isinstance(prepared := prepare_model(runtime), PreparedModel):
-            of_model, limits = Batching.PADDED, list(prepared.packed.limits)
+            of_model = Batching.EQUAL_LENGTHS if prepared.packed.counts_padding else Batching.PADDED
+            limits = list(prepared.packed.limits)
         elif self.base.config.is_encoder_decoder:
             of_model = Batching.PADDED
         else:

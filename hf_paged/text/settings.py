@@ -14,6 +14,7 @@ INTEGERS = {"max_new_tokens", "min_new_tokens", "max_length", "min_length", "top
 INTEGERS |= {"num_return_sequences", "no_repeat_ngram_size"}
 REALS = {"temperature", "top_p", "min_p", "typical_p", "repetition_penalty", "length_penalty"}
 REALS |= {"presence_penalty", "frequency_penalty"}
+SHARES = {"top_p", "min_p", "typical_p"}  # Transformers takes one above 1 for "off"
 TYPES: dict[str, Any] = {
     "do_sample": bool,
     "details": bool,
@@ -100,6 +101,8 @@ def _typed(name: str, value: Any) -> Any:
     is_number = isinstance(value, Real) and not isinstance(value, bool) and abs(cast(float, value)) < math.inf
     if name in INTEGERS and is_number and (isinstance(value, Integral) or float(value).is_integer()):
         return int(value)
+    if name in SHARES and is_number and not 0 <= value <= 1:
+        raise ValueError(f"{name}={value!r} is not between 0 and 1")
     if name in REALS and is_number:
         return float(value)
     wanted = "a whole number" if name in INTEGERS else "a finite number" if name in REALS else None

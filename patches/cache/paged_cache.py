@@ -64,11 +64,13 @@ class PagedCache(DynamicCache):
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        if self._rows is None:
+        if not (count := self._num_rows_with_state()):
             return super().batch_repeat_interleave(repeats)
-        self.batch_select_indices(torch.arange(len(self._mask)).repeat_interleave(repeats))
+        self.batch_select_indices(torch.arange(count).repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: Any) -> None:
+        if self._rows is None and (count := self._num_rows_with_state()):  # recurrent layers can only reorder
+            return super().reorder_cache(torch.tensor(row_numbers(count, indices)))
         if self._rows is None:
             return super().batch_select_indices(indices)
         rows = row_numbers(len(self._mask), indices)
@@ -81,6 +83,10 @@ class PagedCache(DynamicCache):
         self._rows = self._state = self._gathers_for = None
         self._set_mask(self._mask[:0, :0])
         super().reset()
+        if any(isinstance(layer, StateLayer) for layer in self.layers):  # theirs keep the batch's size, and its graph
+            fresh = DynamicCache(config=self._runtime.model.config.get_text_config(decoder=True)).layers
+            for layer, new in zip(self.layers, fresh, strict=True):
+                vars(layer).update(vars(new) if isinstance(layer, StateLayer) else {})
         self._runtime.gathered.shrink()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
@@ -110,6 +116,16 @@ class PagedCache(DynamicCache):
                 if layer.is_sliding:
                     plain.layers[index].cumulative_length = layer.get_seq_length()
         return DynamicCache, (), vars(plain)
+
+    def _num_rows_with_state(self) -> int:
+        """In the engine, or in recurrent layers."""
+        if self._rows is not None:
+            return len(self._mask)
+        layers = [layer for layer in self.layers if isinstance(layer, StateLayer)]
+        states = (
+            state for layer in layers for state in (*layer.conv_states.values(), *layer.recurrent_states.values())
+        )
+        return next((len(state) for state in states if state is not None), 0)
 
     # In place
 

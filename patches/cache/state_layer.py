@@ -33,7 +33,7 @@ class StateLayer:
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_hidden", ()):
-            raise AttributeError(name)
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         if (cache := self._cache()) is None:
             raise PagedError("this layer's PagedCache is gone, and its state with it: keep the cache in a variable")
         cache._start_gathering()

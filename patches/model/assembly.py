@@ -110,6 +110,7 @@ def assemble(
         selects,
         is_spread,
         has_dropout,
+        any(mixer.counts_padding for mixer in mixers),
         type(output),
         compiler,
         Placement(walk(model)),

@@ -3,6 +3,7 @@
 NaN shows what a forward reads, however small the weights are. The numbers then show whether it reads it rightly.
 """
 
+import functools
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -70,10 +71,10 @@ def find_mixers(view: Any, input_ids: Tensor, tolerance: float) -> list[Mixer]:
             raise NotPageable("a recurrent layer gets its state by another way than its arguments")
         mixer = Mixer(modules.index(module), given, tuple(states), first_layer)
         kind = *(state[2:] for state in states), *((type(each), vars(each).get("forward")) for each in walk(module))
+        trial = _Trial(MixerForward(mixer, module.forward), (args, kwargs), type(module).__name__, tolerance)
         if kind not in tried:
-            trial = _Trial(MixerForward(mixer, module.forward), (args, kwargs), type(module).__name__, tolerance)
             tried[kind] = run_with(survey, trial.run)
-        mixers.append(replace(mixer, resumes=tried[kind]))
+        mixers.append(replace(mixer, resumes=tried[kind], counts_padding=run_with(survey, trial.counts_padding)))
         first_layer += len(states)
     return mixers
 
@@ -92,7 +93,29 @@ class _Trial:
         self._check_rows_stay_apart(young, old, whole)
         if not self._agrees(self._in_chunks([1] * LENGTH), whole):
             raise NotPageable(f"{self.name} gives other results token by token than at once", rests_on_weights=True)
-        return self._passes_nan_on(young) and self._agrees(self._in_chunks(CHUNKS), whole)
+        resumes = self._passes_nan_on(young) and self._agrees(self._in_chunks(CHUNKS), whole)
+        if resumes:
+            self._check_extremes(young)
+        return resumes
+
+    def counts_padding(self) -> bool:
+        arguments = picked(self.arguments, LENGTH, lambda x: x[0, :6].unflatten(0, (2, 3)))
+        _, states = self.forward.run(arguments, None, tensors_in(arguments)[0].new_zeros((2, 3), dtype=torch.long))
+        return any(state.any() for state in states)
+
+    def _check_extremes(self, young: list[Tensor]) -> None:
+        """Loud inputs reach a limit that only chunks have, as on Zamba2's time step. Each head is judged by itself."""
+
+        def after(*sizes: int) -> list[Tensor]:
+            states = [torch.cat([state, state]) for state in young]
+            for size in sizes:
+                _, states = self.forward.run(picked(self.arguments, LENGTH, functools.partial(_loud, size)), states)
+            return states
+
+        for state, a, b in zip(self.forward.mixer.states, after(2), after(1, 1), strict=True):
+            a, b = (x.float().reshape(2 * x.shape[1], -1) for x in (a, b))
+            if len(state.shape) > 2 and ((a - b).norm(dim=1) > 0.4 * (a.norm(dim=1) + b.norm(dim=1))).any():
+                raise NotPageable(f"{self.name} treats a prompt and a single token differently")
 
     def _chunk(self, start: int, end: int, states: Sequence[Tensor] | None, poisons: bool = False) -> Any:
         arguments = picked(self.arguments, LENGTH, lambda x: _poisoned(x[:, start:end]) if poisons else x[:, start:end])
@@ -131,6 +154,12 @@ class _Trial:
     def _agrees(self, actual: Any, expected: Any) -> bool:
         pairs = zip(tensors_in(actual), tensors_in(expected), strict=True)
         return all((a.float() - b.float()).norm() <= self.tolerance * b.float().norm() for a, b in pairs)
+
+
+def _loud(size: int, tensor: Tensor) -> Tensor:
+    """Two rows that repeat one token, with either sign."""
+    token = tensor[:, 2:3].repeat_interleave(size, dim=1)
+    return torch.cat([64 * token, -64 * token] if tensor.is_floating_point() else [token, token])
 
 
 def _poisoned(tensor: Tensor) -> Tensor:

@@ -59,10 +59,10 @@ class Mixer:
     states: tuple[State, ...]
     first_layer: int  # the engine's layer for the first of them
     resumes: bool = True  # if not, it reads its state only for single tokens
+    counts_padding: bool = False  # whether masked tokens leave a trace in its state, as they do through a bias
 
-    def with_cache(self, arguments: Arguments, cache: DynamicCache | None) -> Arguments:
-        """There is no padding, so it gets no mask."""
-        args, kwargs = arguments[0], arguments[1] | dict.fromkeys(arguments[1].keys() & {"attention_mask"})
+    def with_cache(self, arguments: Arguments, cache: DynamicCache | None, mask: Tensor | None = None) -> Arguments:
+        args, kwargs = arguments[0], arguments[1] | dict.fromkeys(arguments[1].keys() & {"attention_mask"}, mask)
         if isinstance(place := self.cache_argument, str):
             return args, kwargs | {place: cache}
         return (*args[:place], cache, *args[place + 1 :]), kwargs
@@ -101,10 +101,12 @@ class MixerForward:
             return self._run_step((args, kwargs), handler.batch)
         return self.run((args, kwargs), None)[0]
 
-    def run(self, arguments: Arguments, states: Sequence[Tensor] | None) -> tuple[Any, list[Tensor]]:
+    def run(
+        self, arguments: Arguments, states: Sequence[Tensor] | None, mask: Tensor | None = None
+    ) -> tuple[Any, list[Tensor]]:
         """Return the output and the new states. The old ones may be overwritten."""
         cache = _StandIn(self.mixer.states, states)
-        args, kwargs = self.mixer.with_cache(arguments, cache)
+        args, kwargs = self.mixer.with_cache(arguments, cache, mask)
         output = self.forward(*args, **kwargs)
         return output, [state.table(cache)[state.state_idx] for state in self.mixer.states]
 

@@ -74,6 +74,7 @@ class PackedModel:
     selects_logits: bool  # whether `logits_to_keep` takes indices
     is_spread: bool  # over several devices
     has_dropout: bool
+    counts_padding: bool  # in a recurrent state, so that stock gives a padded row another answer than it has alone
     output_type: type
     compiler: Fuser | None
     placement: Placement

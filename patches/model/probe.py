@@ -221,6 +221,7 @@ def _padded_batch(model: PreTrainedModel, packed: PackedModel) -> tuple[list[lis
     width = min(max(LENGTHS), min(packed.limits, default=99) - NUM_STEPS)
     if width < 2:
         raise NotPageable(packed.limits[min(packed.limits)])
+    width = min(width, *LENGTHS) if packed.counts_padding else width
     prompts = [tokens[:width].tolist() for tokens in ordinary_tokens(model, sum(LENGTHS)).split(LENGTHS)]
     mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=input_device(model))
     input_ids = torch.tensor([p[:1] * (width - len(p)) + p for p in prompts], device=mask.device)

@@ -257,6 +257,44 @@ def test_half_precision_is_as_close_to_the_exact_logits_as_stocks(name):
     assert errors[0] <= errors[1]
 
 
+@pytest.mark.parametrize("name", ["lfm2", "bamba"])
+def test_padding_that_reaches_the_state_is_found_however_little_it_matters(name, caplog):
+    model = hybrid(name)
+    for path, module in model.named_modules():
+        if path.endswith(".in_proj"):
+            module.bias = torch.nn.Parameter(torch.zeros(module.out_features))
+    models = stock, paged = pair(model)
+    check(stock, paged, **batch(20, 3))
+    for size in (1e-4, 1.0):
+        for path, bias in (each for model in models for each in model.named_parameters()):
+            if path.endswith(".in_proj.bias"):
+                bias.data.fill_(size)
+        check(stock, paged, "cache", **batch(20, 3))
+        assert "padding reaches" in hf_paged.stats(paged).reason
+        check(stock, paged, **batch(9, 9))
+    assert "unfused" not in caplog.text
+
+
+def test_a_limit_that_only_chunks_have_is_found():
+    stock, paged = pair(hybrid("zamba2"))
+    assert_same(paged.generate(**batch(9, 3), **ENDLESS), stock.generate(**batch(9, 3), **ENDLESS))
+    assert hf_paged.stats(paged).route == "stock" and "Zamba2MambaMixer" in hf_paged.stats(paged).reason
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "falcon_h1"])
+def test_a_gathered_cache_repeats_selects_and_starts_again(name):
+    stock, paged = pair(hybrid(name))
+    ids, cache = batch(9, 9, 9)["input_ids"], hf_paged.PagedCache(paged)
+    whole = stock(ids, use_cache=False).logits
+    paged(ids[:2, :8], **{CACHE: cache})
+    assert_route(paged, "cache")
+    cache.batch_repeat_interleave(2)
+    cache.batch_select_indices(torch.tensor([3, 0, 1]))
+    assert_same(paged(ids[[1, 0, 0], 8:], **{CACHE: cache}).logits, whole[[1, 0, 0], 8:])
+    cache.reset()
+    assert_same(paged(ids[2:], **{CACHE: copy.deepcopy(cache)}).logits, whole[2:])
+
+
 def test_what_stays_off_the_kernels():
     stock, paged = pair(hybrid())
     holed = batch(9, 9)

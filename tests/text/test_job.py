@@ -139,8 +139,8 @@ def test_bad_rows_are_recorded_and_counted(run):
 
 
 def test_it_goes_on_from_any_byte_with_the_same_samples(run, tmp_path):
-    flags, target = ("--temperature", "1", "--seed", "3"), tmp_path / "out.jsonl"
-    assert len({row["completion"] for row in run('"one"\n' * 12, *flags)}) == 12
+    flags, target = ("--temperature", "5", "--seed", "3"), tmp_path / "out.jsonl"
+    assert len({str(row["token_ids"]) for row in run('"one"\n' * 12, *flags)}) == 12
     whole = target.read_bytes()
     for size in (0, 1, whole.index(b"\n"), whole.index(b"\n") + 1, len(whole) // 2, len(whole) - 1):
         target.write_bytes(whole[:size])

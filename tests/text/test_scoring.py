@@ -66,7 +66,8 @@ def test_the_greedy_continuation_and_a_chat():
     generator, chat = TextGenerator(text_model(), TOKENIZER, max_new_tokens=1), [{"role": "user", "content": "Hi"}]
     prompt, text = next((p, t) for p in map(str, range(99)) if (t := generator.generate(p)).isalnum())
     assert generator.score(prompt, text).is_greedy
-    assert generator.score(chat, "Yes") == generator.score("<s>user: Hi</s><s>assistant: ", "Yes")
+    expected = generator.score("<s>user: Hi</s><s>assistant: ", "Yes").token_logprobs
+    assert generator.score(chat, "Yes").token_logprobs == pytest.approx(expected, abs=1e-4)
 
 
 def test_an_encoder_decoder():

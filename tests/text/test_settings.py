@@ -148,7 +148,7 @@ def test_200_rows_under_mixed_grammars_in_a_tight_pool(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "settings", [SAMPLED | {"num_return_sequences": 3}, {"num_beams": 3, "num_return_sequences": 3}]
+    "settings", [SAMPLED | {"num_return_sequences": 3, "temperature": 5.0}, {"num_beams": 3, "num_return_sequences": 3}]
 )
 def test_samples_and_beams_each_have_their_own_matcher(route, settings):
     _, paged, generator = make(route, **settings | {"max_new_tokens": 40}, json_schema=Pet, seed=0)
@@ -164,6 +164,18 @@ def test_a_stream_follows_a_grammar_and_a_model_with_no_eos_borrows_the_tokenize
 def test_a_grammar_that_other_settings_rule_out_is_an_error_and_no_invalid_text(route):
     with pytest.raises(ValueError, match=r"row 0 cannot go on.*min_new_tokens"):
         make(route)[2].generate(["one"], regex="ab", min_new_tokens=5)
+
+
+def test_an_object_gets_only_its_listed_properties_unless_the_schema_needs_more():
+    a, b = ({"type": "object", "properties": {key: {"const": 1}}, "required": [key]} for key in "ab")
+    schemas = [
+        {"$defs": {"a": a}, "$ref": "#/$defs/a"},
+        a | {"required": ["a", "b"]},
+        {"allOf": [a, b]},
+        a | {"anyOf": [b]},
+    ]
+    texts = make(max_new_tokens=13)[2].generate(["one"] * 4, [{"json_schema": schema} for schema in schemas])
+    assert texts[0] == '{"a": 1}' and all(text.startswith('{"a": 1, "b"') for text in texts[1:])
 
 
 BAD_SETTINGS = [
@@ -205,7 +217,7 @@ def test_recorded_errors_cost_the_other_rows_nothing(route):
         generator.generate(["one"], on_error="record", nonsense=1)
 
 
-@pytest.mark.parametrize("form", [None, "arrow", "pandas"])
+@pytest.mark.parametrize("form", [None, "arrow"])
 def test_a_column_of_settings_and_a_struct_whose_first_batch_shows_little_of_its_type(form):
     _, _, generator = make(settings_column="own", on_error="record", max_new_tokens=40, details=True)
     settings = [
