@@ -19,6 +19,8 @@ from hf_paged.jobs import command as job
 from hf_paged.options import format_bytes
 from hf_paged.patches.compat import CACHE
 from hf_paged.patches.runtime import require_runtime
+from hf_paged.server import command as server
+from hf_paged.text.arguments import in_commands_words
 
 AUTO_CLASSES = {
     transformers.AutoModelForSpeechSeq2Seq: modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
@@ -48,20 +50,25 @@ def main(argv: list[str] | None = None) -> int:
     check_parser = commands.add_parser("check", help="show a model's route and backend, and compare it with stock")
     check_parser.add_argument("model", help="a name on the Hub or a folder")
     check_parser.set_defaults(run=print_check)
-    job.add_arguments(commands.add_parser("generate", help="complete the prompts of a file, in a job that can resume"))
+    for name, module, text in (
+        ("generate", job, "complete the prompts of a file, in a job that can resume"),
+        ("serve", server, "serve a model over OpenAI's protocol"),
+    ):
+        module.add_arguments(command := commands.add_parser(name, help=text))
+        command.set_defaults(start=module.run)
     for command in (demo_parser, check_parser):
         command.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
         command.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
         command.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
     arguments = parser.parse_args(argv)
-    if "run" not in arguments:
-        return job.run(arguments)
+    if "start" in arguments:
+        return int(arguments.start(arguments))
     logging.disable_progress_bar()
     try:
         options = {"dtype": arguments.dtype, "trust_remote_code": arguments.trust_remote_code}
         model = _model_class(arguments.model).from_pretrained(arguments.model, **options).to(arguments.device)
     except (OSError, ImportError, ValueError, RuntimeError, AssertionError) as error:
-        cause = str(error).replace("the argument `trust_remote_code=True`", "--trust-remote-code")
+        cause = in_commands_words(error)
         print(f"hf-paged: cannot load {arguments.model!r} on {arguments.device}: {cause}", file=sys.stderr)
         return 2
     return int(arguments.run(model, arguments))

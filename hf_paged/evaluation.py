@@ -1,6 +1,5 @@
 """`PagedLM`: a model for lm-eval that computes each shared context once, and generates in one continuous batch."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 
 from hf_paged.api import enable
-from hf_paged.engine.decoding.penalties import History
 from hf_paged.engine.engine import Handle
 from hf_paged.errors import Refusal
 from hf_paged.patches.generate.batching import Client
@@ -17,6 +15,7 @@ from hf_paged.patches.generate.extras import Extras
 from hf_paged.patches.runtime import installed, unwrap
 from hf_paged.text import tasks
 from hf_paged.text.completion import complete_rows
+from hf_paged.text.prompts import StopTexts
 from hf_paged.text.rows import Row
 from hf_paged.text.scoring import model_for_scoring, score_pairs
 
@@ -71,7 +70,7 @@ class PagedLM(HFLM):
         eos, limit = self.tok_decode(self.eot_token_id, skip_special_tokens=False), arguments.pop("max_gen_toks")
         if limit >= self.max_length:
             raise ValueError(f"max_gen_toks is {limit}, but must be below the model's max_length of {self.max_length}")
-        stop = _Until(tuple(handle_stop_sequences(arguments.pop("until", None), eos=eos)), self.tokenizer)
+        stop = StopTexts(tuple(handle_stop_sequences(arguments.pop("until", None), eos=eos)), self.tokenizer)
         tokens, _ = self.tok_batch_encode(
             [context], left_truncate_len=self.max_length - limit, truncation=self.truncation
         )
@@ -84,7 +83,7 @@ class PagedLM(HFLM):
         return Row(tokens[0].tolist(), arguments, Extras(stop=stop), number=number)
 
     def _text(self, row: Row) -> str:
-        assert row.samples and row.extras and isinstance(row.extras.stop, _Until)
+        assert row.samples and row.extras and isinstance(row.extras.stop, StopTexts)
         tokens, end = row.samples[0].tokens, self.think_end_token
         if isinstance(end, int):
             start = max((place + 1 for place, token in enumerate(tokens) if token == end), default=0)
@@ -92,16 +91,3 @@ class PagedLM(HFLM):
         else:
             text = self.tok_decode(tokens)
         return str(postprocess_generated_text(text, list(row.extras.stop.texts), end))
-
-
-@dataclass(frozen=True)
-class _Until:
-    """Stops a row whose generated text has one of these. `stop_strings` would also match from within the prompt."""
-
-    texts: tuple[str, ...]
-    tokenizer: Any = field(compare=False)
-
-    def __call__(self, history: History) -> list[bool]:
-        count = max((len(text.encode()) for text in self.texts), default=0) + 1
-        tails = (self.tokenizer.decode(list(row.generated[-count:])) for row in history.rows)
-        return [any(text and text in tail for text in self.texts) for tail in tails]

@@ -295,3 +295,12 @@ def apply_post_expert_norm(experts: Any, outputs: Tensor, choices: Tensor) -> Te
     if not getattr(experts, "has_post_expert_norm", False):  # which Transformers 5.17 lacks
         return outputs
     return experts._apply_post_expert_norm(outputs.flatten(0, 1), choices.flatten()).view_as(outputs)
+
+
+def response_template(tokenizer: Any, config: PreTrainedConfig) -> Any:
+    """The tokenizer's own, or the one that `transformers serve` has for this kind of model, or None."""
+    try:
+        from transformers.cli.serving.utils import get_response_template
+    except ImportError:
+        return getattr(tokenizer, "response_template", None)
+    return get_response_template(tokenizer, SimpleNamespace(config=config, model_type=config.model_type))

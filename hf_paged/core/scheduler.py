@@ -294,6 +294,7 @@ class Scheduler:
         self.tables.publish(sequence, end)
         if is_fresh and not group.started:
             self.counters.cached_tokens += start
+            group.num_cached = start
         group.started = True
         first_wanted = len(sequence.tokens) - sequence.num_wanted
         self._chunks.append(Chunk(group, sequence, start, end, max(0, end - max(start, first_wanted))))

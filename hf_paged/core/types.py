@@ -42,6 +42,7 @@ class SequenceGroup:
     owner: Hashable = None  # the caller; owners get equal shares of the running batch
     swapped: bool = False  # its tables point into the swap space
     started: bool = False
+    num_cached: int = 0  # the tokens that it found in the prefix cache when it started
 
 
 class Chunk(NamedTuple):

@@ -38,6 +38,7 @@ class Request:
     # Written by the engine
     groups: dict[SequenceGroup, None] = field(default_factory=dict)  # those that have not finished
     num_generated: int = 0
+    num_cached: int = 0  # of its first prompt's tokens, once that has ended or forked
     error: BaseException | None = None
     is_done: bool = False
 
@@ -334,6 +335,8 @@ class RequestTable:
     def _disown(self, group: SequenceGroup) -> None:
         if (request := self.request_of.pop(group, None)) is not None:
             del request.groups[group]
+            if group.rows[0] == 0:
+                request.num_cached = max(request.num_cached, min(group.num_cached, len(request.prompts[0])))
             self._retire_if_done(request)
 
     def _retire_if_done(self, request: Request) -> None:

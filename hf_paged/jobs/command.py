@@ -8,13 +8,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from hf_paged.errors import PagedError, RowError
 from hf_paged.jobs.job import Job, with_sampling
 from hf_paged.jobs.output import Output
 from hf_paged.jobs.reading import FORMATS, Input, JobError
-from hf_paged.text import TextGenerator, loading
+from hf_paged.text import TextGenerator
+from hf_paged.text.arguments import adapters_of, add_model_arguments, dtype_of, in_commands_words, load_generator
 from hf_paged.text.settings import of_row
 
 SETTINGS: dict[str, tuple[type, str]] = {
@@ -35,7 +34,8 @@ OPTIONS = ("format", "encoding", "input_column", "settings_column", "image_colum
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a name on the Hub or a folder")
+    text = "a PEFT adapter for all rows, or with a name for those whose settings name it; may be repeated"
+    add_model_arguments(parser, text)
     parser.add_argument("input", type=Path, help="JSON Lines, Parquet, CSV, TSV, or a prompt on each line")
     parser.add_argument("output", type=Path, help="JSON Lines. Run the same command again to go on with it")
     parser.add_argument("--overwrite", action="store_true", help="start afresh, whatever OUTPUT holds")
@@ -60,15 +60,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     settings.add_argument(
         "--json-schema", metavar="FILE", help="each completion is JSON of this schema: a file, or its text"
     )
-    model = parser.add_argument_group("model")
-    model.add_argument(
-        "--dtype", choices=("auto", "float32", "bfloat16", "float16"), help="float32 on a CPU, else auto"
-    )
-    model.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    model.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
-    model.add_argument("--max-kv-memory", metavar="SIZE", help="a cap on the KV cache, such as 4GiB")
-    text = "a PEFT adapter for all rows, or as NAME=PATH for those whose settings name it; may be repeated"
-    model.add_argument("--adapter", action="append", default=[], metavar="PATH", help=text)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -78,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     def load() -> TextGenerator:
         nonlocal before, started_at
-        generator = _load(arguments)
+        generator = load_generator(arguments, progress=True)
         before, started_at = output.counts["tokens"], time.monotonic()
         return generator
 
@@ -88,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
         _tell(f"interrupted after {output.counts['rows']:,} rows. Run the same command again to go on")
         return 130
     except (JobError, PagedError, RowError, OSError, ImportError, ValueError, TypeError) as error:
-        _tell(str(error).replace("the argument `trust_remote_code=True`", "--trust-remote-code"))
+        _tell(in_commands_words(error))
         return 2
     counts, seconds = output.counts, time.monotonic() - started_at
     reasons = f"{counts['stop']:,} stopped, {counts['length']:,} reached the length, {counts['error']:,} errors"
@@ -105,27 +96,17 @@ def _job(arguments: argparse.Namespace, output: Output) -> Job:
         raise JobError(
             f"the suffix of {arguments.input} names no format that can be read: convert it, or pass --format"
         )
-    arguments.dtype = arguments.dtype or ("float32" if arguments.device == "cpu" else "auto")
+    arguments.dtype = dtype_of(arguments)
     given = {name: getattr(arguments, name) for name in SETTINGS} | {"stop_strings": arguments.stop}
     given["json_schema"] = _schema(arguments.json_schema)
     settings = {"max_new_tokens": 256} | of_row(given, is_from_column=False)
     settings = {"do_sample": False} | with_sampling(settings)
-    adapters = _adapters(arguments)
+    adapters = adapters_of(arguments)
     if adapters:
         settings["adapter"] = "default" if "default" in adapters else "__base__"
     options = {name: getattr(arguments, name) for name in (*OPTIONS, "dtype")} | {"adapters": list(adapters)}
     source = Input(arguments.input, arguments.format, arguments.encoding, arguments.input_column)
     return Job(source, output, [arguments.model, *adapters.values()], settings, options, arguments.on_error)
-
-
-def _adapters(arguments: argparse.Namespace) -> dict[str, str]:
-    pairs = [
-        each.split("=", 1) if "=" in each and not Path(each).exists() else ("default", each)
-        for each in arguments.adapter
-    ]
-    if len(adapters := dict(pairs)) < len(pairs):
-        raise JobError("two adapters have the same name: pass each as --adapter NAME=PATH")
-    return adapters
 
 
 def _schema(given: str | None) -> Any:
@@ -142,21 +123,6 @@ def _encoding(name: str) -> str:
         return codecs.lookup(name).name
     except LookupError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _load(arguments: argparse.Namespace) -> TextGenerator:
-    options = {
-        "dtype": arguments.dtype,
-        "device_map": arguments.device,
-        "trust_remote_code": arguments.trust_remote_code,
-    }
-    model = loading.load_model(arguments.model, options, None)
-    for name, path in _adapters(arguments).items():
-        model.load_adapter(path, adapter_name=name)
-    tokenizer = loading.load_beside("tokenizer", None, arguments.model, options)
-    processor = None if loading.has_text_form(model) else arguments.model
-    paged_options = {"max_kv_memory": arguments.max_kv_memory, "progress": True}
-    return TextGenerator(model.eval(), tokenizer, processor=processor, paged_options=paged_options)
 
 
 def _tell(message: str) -> None:

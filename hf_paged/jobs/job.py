@@ -18,10 +18,11 @@ from hf_paged.jobs.output import Output
 from hf_paged.jobs.reading import Input, JobError, Record
 from hf_paged.text import TextGenerator
 from hf_paged.text.completion import complete_rows
+from hf_paged.text.loading import context_length
+from hf_paged.text.prompts import MAX_PROMPT, text_size
 from hf_paged.text.rows import Row, RowMaker
 from hf_paged.text.settings import of_row
 
-MAX_PROMPT = 1 << 21  # characters, so that a row which could never fit is not even tokenized
 MODEL_FILES = (
     "*.safetensors",
     "*.bin",
@@ -108,7 +109,7 @@ class Job:
         prompt, settings = fields.get(column or ""), fields.get(self.options["settings_column"])
         if record.error or column is None:
             return maker.failed(number, f"cannot be read: {record.error or 'it has no prompt'}")
-        if (size := _text_size(prompt)) > MAX_PROMPT:
+        if (size := text_size(prompt)) > MAX_PROMPT:
             return maker.failed(number, f"has a prompt of {size:,} characters, and the limit is {MAX_PROMPT:,}")
         if isinstance(prompt, str) and column.strip().casefold() == "messages" and self.source.format in ("csv", "tsv"):
             try:
@@ -124,9 +125,7 @@ class Job:
         except (ValueError, TypeError) as error:
             return maker.failed(number, f"has a bad setting: {error}")
         row = maker.make(number, prompt, settings, fields.get(self.options["image_column"]) or None)
-        limit = getattr(
-            maker.client.runtime.model.config.get_text_config(decoder=True), "max_position_embeddings", None
-        )
+        limit = context_length(maker.client.runtime.model)
         if not row.is_done and row.num_prompt_tokens > (limit or row.num_prompt_tokens):
             row.fail(BadRowError(number, f"has {row.num_prompt_tokens:,} tokens, and the model's context is {limit:,}"))
         return row
@@ -137,12 +136,6 @@ def with_sampling(settings: dict[str, Any]) -> dict[str, Any]:
     if settings.get("temperature") == 0:
         return settings | {"do_sample": False, "temperature": 1.0}
     return {"do_sample": True} | settings if "temperature" in settings else settings
-
-
-def _text_size(prompt: Any) -> int:
-    if isinstance(prompt, dict):
-        return _text_size(prompt.get("content")) + _text_size(prompt.get("text"))
-    return sum(map(_text_size, prompt)) if isinstance(prompt, list) else len(prompt) if isinstance(prompt, str) else 0
 
 
 def _identify(model: str) -> str:

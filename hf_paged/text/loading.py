@@ -35,6 +35,10 @@ def load_beside(kind: str, given: Any, model: Any, model_kwargs: dict[str, Any])
     return loader.from_pretrained(name, **({} if given else _hub_settings(model_kwargs)))
 
 
+def context_length(model: Any) -> int | None:
+    return getattr(unwrap(model).config.get_text_config(decoder=True), "max_position_embeddings", None)
+
+
 def sees_images(model: Any) -> bool:
     return "image" in unwrap(model).input_modalities
 

@@ -1,11 +1,16 @@
 """Prompts to tokens, and tokens to text."""
 
+import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from hf_paged.engine.decoding.penalties import History
+
+MAX_PROMPT = 1 << 21  # characters, in a job or a request, so that one which could never fit is not even tokenized
 Chat = list[dict[str, Any]]
 Prompt = str | Chat
 MEDIA = re.compile("(input_)?(image|audio|video)(s|_url)?")
@@ -44,6 +49,12 @@ def checked(prompt: Any, where: str) -> Prompt:
         f"{where} is {found}, but a prompt is a string or a list of messages with a 'role' and a 'content'. Filter "
         "such rows out, or convert them"
     )
+
+
+def text_size(prompt: Any) -> int:
+    if isinstance(prompt, dict):
+        return text_size(prompt.get("content")) + text_size(prompt.get("text"))
+    return sum(map(text_size, prompt)) if isinstance(prompt, list) else len(prompt) if isinstance(prompt, str) else 0
 
 
 def image_part(part: Any) -> bool:
@@ -104,20 +115,20 @@ def encode_continuation(tokenizer: Any, context: Prompt, tokens: list[int], cont
     return list(tokenizer(continuation, add_special_tokens=False)["input_ids"])
 
 
-def decode(tokenizer: PreTrainedTokenizerBase, tokens: list[int]) -> str:
-    return str(tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+def decode(tokenizer: PreTrainedTokenizerBase, tokens: list[int], keeps_special: bool = False) -> str:
+    return str(tokenizer.decode(tokens, skip_special_tokens=not keeps_special, clean_up_tokenization_spaces=False))
 
 
 class PieceDecoder:
     """Gives text as it becomes final: a character that spans several tokens is held back until it is whole."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = tokenizer
-        self._window: list[int] = []  # the last piece's tokens, which decide the spacing of the next, and the new ones
-        self._num_sent = 0
+    def __init__(self, tokenizer: Any, before: Sequence[int] = (), keeps_special: bool = False) -> None:
+        self._decode = functools.partial(decode, tokenizer, keeps_special=keeps_special)
+        self._window = list(before)  # the last piece's tokens, which decide the spacing of the next, and the new ones
+        self._num_sent = len(before)
 
-    def push(self, token: int) -> str:
-        self._window.append(token)
+    def push(self, *tokens: int) -> str:
+        self._window += tokens
         piece = self.rest()
         if not piece or piece.endswith("\ufffd"):
             return ""
@@ -127,5 +138,17 @@ class PieceDecoder:
 
     def rest(self) -> str:
         """Return the text that is being held back."""
-        sent = decode(self._tokenizer, self._window[: self._num_sent])
-        return decode(self._tokenizer, self._window)[len(sent) :]
+        return self._decode(self._window)[len(self._decode(self._window[: self._num_sent])) :]
+
+
+@dataclass(frozen=True)
+class StopTexts:
+    """Stops a row whose generated text has one of these. `stop_strings` would also match from within the prompt."""
+
+    texts: tuple[str, ...]
+    tokenizer: Any = field(compare=False)
+
+    def __call__(self, history: History) -> list[bool]:
+        count = max((len(text.encode()) for text in self.texts), default=0) + 1
+        tails = (decode(self.tokenizer, list(row.generated[-count:]), keeps_special=True) for row in history.rows)
+        return [any(text and text in tail for text in self.texts) for tail in tails]

@@ -150,7 +150,7 @@ class RowMaker:
             self._known[key] = row.arguments
         row.num_samples = self.setting(row.arguments, "num_return_sequences", 1)
         row.extras = self._extras(row.settings, row.arguments, None if "seed" in own else place)
-        if row.extras and row.extras.grammar and not self._eos(row.arguments):
+        if row.extras and row.extras.grammar and not self.eos(row.arguments):
             row.arguments = row.arguments | {"eos_token_id": self.grammars.tokenizer.eos_token_id}
 
     def _completed(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -183,7 +183,7 @@ class RowMaker:
             prepare_call(runtime, (), call, on_host=True)
         return arguments
 
-    def _eos(self, arguments: dict[str, Any]) -> tuple[int, ...]:
+    def eos(self, arguments: dict[str, Any]) -> tuple[int, ...]:
         ids = torch.as_tensor(self.setting(arguments, "eos_token_id", []), device="cpu").flatten().tolist()
         return tuple(token for token in ids if 0 <= token < len(self.grammars.tokenizer))
 
@@ -193,7 +193,7 @@ class RowMaker:
         if settings.seed is not None and self.setting(arguments, "do_sample"):
             seed = int.from_bytes(hashlib.sha256(repr((settings.seed, place)).encode()).digest()[:8]) >> 2
         if settings.json_schema is not None or settings.regex is not None:
-            if not (eos := self._eos(arguments) or tuple({self.grammars.tokenizer.eos_token_id} - {None})):
+            if not (eos := self.eos(arguments) or tuple({self.grammars.tokenizer.eos_token_id} - {None})):
                 raise ValueError("json_schema and regex need a token to end with: set eos_token_id")
             grammar = self.grammars.matcher(settings, eos)
         adapter = self._adapter(settings.adapter)

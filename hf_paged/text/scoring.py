@@ -52,22 +52,19 @@ def score_pairs(client: Client, pairs: list[Pair], adapter: str | None = None) -
     with Progress(runtime, len(wanted), "continuation") as progress:
         if isinstance(prepared, Refusal):
             announce(runtime, Route("stock", prepared.reason))
-            model, found = client.model if adapter is None else with_adapter(runtime.model, adapter), []
-            for pair in wanted:
-                found.append(_by_forward(model, runtime.model, *pair))
-                progress.update(len(found), lambda: 0)
+            found = score_by_forwards(client, wanted, adapter, progress)
         else:
             prepared.engine.check_rows(prepared.packed, [context + tokens[:-1] for context, tokens in pairs])
             announce(runtime, Route("continuous", None, prepared))
-            found = yield from _on_engine(prepared, wanted, adapter, progress)
+            found = yield from score_on_engine(prepared, wanted, adapter, progress)
     scores = iter(map(_score, found, (continuation for _, continuation in wanted)))
     return [next(scores) if continuation else Score(0.0, [], True) for _, continuation in pairs]
 
 
-def _on_engine(
-    prepared: PreparedModel, pairs: list[Pair], adapter: str | None, progress: Progress
+def score_on_engine(
+    prepared: PreparedModel, pairs: list[Pair], adapter: str | None, progress: Progress, num_best: int = 1
 ) -> Generator[Handle, None, list[list[Logprob]]]:
-    decoder = ScoreDecoder([continuation for _, continuation in pairs])
+    decoder = ScoreDecoder([continuation for _, continuation in pairs], num_best)
     request = Request([context for context, _ in pairs], decoder, prepared.batch_key, prepared.salt)
     if adapter is not None:
         request.adapters = dict.fromkeys(range(len(pairs)), prepared.packed.adapter_choices.index(adapter))
@@ -83,8 +80,19 @@ def _on_engine(
     return [[own[place] for place in range(len(own))] for own in decoder.logprobs]
 
 
+def score_by_forwards(
+    client: Client, pairs: list[Pair], adapter: str | None, progress: Progress, num_best: int = 1
+) -> list[list[Logprob]]:
+    base, found = client.runtime.model, []
+    model = client.model if adapter is None else with_adapter(base, adapter)
+    for pair in pairs:
+        found.append(_by_forward(model, base, *pair, num_best))
+        progress.update(len(found), lambda: 0)
+    return found
+
+
 @torch.no_grad()
-def _by_forward(model: Any, base: Any, context: list[int], continuation: list[int]) -> list[Logprob]:
+def _by_forward(model: Any, base: Any, context: list[int], continuation: list[int], num_best: int) -> list[Logprob]:
     device, count = input_device_of(base), len(continuation)
     tokens = torch.tensor([continuation], device=device)
     if base.config.is_encoder_decoder:
@@ -95,7 +103,7 @@ def _by_forward(model: Any, base: Any, context: list[int], continuation: list[in
     mask = torch.ones_like(inputs["input_ids"])
     logits = model(**inputs, **options, attention_mask=mask, use_cache=False).logits[0, -count:]
     rows = torch.arange(count, device=logits.device)
-    return list(read_logprobs(reduce_logits(logits, rows, tokens[0].to(logits.device), 1)))
+    return list(read_logprobs(reduce_logits(logits, rows, tokens[0].to(logits.device), num_best)))
 
 
 def _score(logprobs: list[Logprob], tokens: list[int]) -> Score:

@@ -24,8 +24,8 @@ T = TypeVar("T")
 SLICE_SECONDS = 0.02  # for which one async call may prepare its prompts between two steps
 
 # Python waits for an executor's threads before it runs `atexit` functions. This hook comes before that wait.
-_exiting = threading.Event()
-threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
+exiting = threading.Event()
+threading._register_atexit(exiting.set)  # type: ignore[attr-defined]
 
 
 class Signal(Enum):
@@ -90,7 +90,7 @@ class _AsyncCall:
         return self.handle.done or self.handle.request.num_generated != self.num_generated
 
     def check(self, *_: object) -> None:
-        if self.is_cancelled or _exiting.is_set():
+        if self.is_cancelled or exiting.is_set():
             raise CancelledError
 
     def run_blocking(self) -> Output[Any] | Signal:
@@ -107,9 +107,7 @@ class AsyncDriver:
     def _renew(self) -> None:
         self._executor = ThreadPoolExecutor(1, "hf_paged")
         self._lock = threading.Lock()
-        self._awaited: dict[
-            _AsyncCall, Future[Output[Any] | Signal]
-        ] = {}  # the calls whose next output somebody awaits
+        self._awaited: dict[_AsyncCall, Future[Output[Any] | Signal]] = {}  # calls whose next output is awaited
         self._is_driving = False
 
     async def run(self, task: Task[T]) -> AsyncGenerator[T, None]:
@@ -127,7 +125,7 @@ class AsyncDriver:
                     own_thread = ThreadPoolExecutor(1, "hf_paged.blocking")
         finally:
             call.is_cancelled = True
-            if output is not Signal.END and not _exiting.is_set():
+            if output is not Signal.END and not exiting.is_set():
                 closed: Future[Any] = own_thread.submit(task.close) if own_thread else self._request_output(call)
                 await asyncio.shield(asyncio.wrap_future(closed))
             if own_thread:
@@ -152,7 +150,7 @@ class AsyncDriver:
                 return
             waiting: dict[Engine, tuple[Handle, _AsyncCall, Future[Any]]] = {}
             for call, future in awaited:
-                if _exiting.is_set():
+                if exiting.is_set():
                     self._answer(call, future).set_exception(RuntimeError("the interpreter is exiting"))
                     continue
                 if call.can_go_on:

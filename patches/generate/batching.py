@@ -30,11 +30,11 @@ MAX_MEDIA_BYTES = 1 << 30  # of the embeddings of the calls that have been submi
 class Client:
     """Submits calls without waiting for them. They have one owner, so together they get one share of the batch."""
 
-    def __init__(self, model: Any) -> None:
-        """`model` is the one whose `generate` the user would call, and may be a wrapper."""
+    def __init__(self, model: Any, prepared: PreparedModel | Refusal | None = None) -> None:
+        """`model` is the one whose `generate` the user would call. Give `prepared` if it has just been checked."""
         self.model = model
         self.runtime = require_runtime(model)
-        self._prepared: PreparedModel | Refusal | None = None
+        self._prepared = prepared
         self.mixes_adapters = False  # so that calls with no adapter of their own share a step with those that have
         self._owner, self._embedder = object(), Embedder()
         self._running: list[Request] = []

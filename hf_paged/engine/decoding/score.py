@@ -23,9 +23,9 @@ class _Target(NamedTuple):
 class ScoreDecoder(Decoder):
     """The request's prompts are the contexts. No continuation is empty, and the last token of none is computed."""
 
-    def __init__(self, continuations: list[list[int]]) -> None:
+    def __init__(self, continuations: list[list[int]], num_best: int = 1) -> None:
         super().__init__(0)
-        self.continuations = continuations
+        self.continuations, self.num_best = continuations, num_best
         self.logprobs: list[dict[int, Logprob]] = [{} for _ in continuations]  # a recomputation gives some twice
         self.num_scored = 0  # about
 
@@ -54,11 +54,11 @@ class ScoreDecoder(Decoder):
         def reduce(part: abc.Sequence[_Target]) -> list[Tensor]:
             pairs = [(logit_row, decoder.continuations[row][place]) for decoder, row, place, logit_row in part]
             rows, tokens = upload(pairs, logits.device).T
-            return reduce_logits(logits, rows, tokens, 1)
+            return reduce_logits(logits, rows, tokens, max(target.decoder.num_best for target in part))
 
         def finish(tensors: list[Tensor]) -> list[Update]:
             for (decoder, row, place, _), logprob in zip(targets, read_logprobs(tensors), strict=True):
-                decoder.logprobs[row][place] = logprob
+                decoder.logprobs[row][place] = Logprob(logprob.value, logprob.best[: decoder.num_best])
                 decoder.num_scored += place + 1 == len(decoder.continuations[row])
             updates: list[Update] = []
             for request, (group, sequence, _, end, _), _ in items:

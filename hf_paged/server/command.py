@@ -1,0 +1,72 @@
+"""The arguments of `hf-paged serve`, and its start and end."""
+
+import argparse
+import gc
+import ipaddress
+import signal
+import socket
+import sys
+
+from hf_paged.errors import PagedError
+from hf_paged.patches.model.adapters import BASE
+from hf_paged.server import KEY_VARIABLE, MAX_QUEUE, check_installed
+from hf_paged.text.arguments import adapters_of, add_model_arguments, in_commands_words, load_generator
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser, "a PEFT adapter for all requests, or with a name to ask for it by; may be repeated")
+    parser.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
+    parser.add_argument("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
+    parser.add_argument("--name", help="by which requests ask for the model (default: MODEL)")
+    parser.add_argument("--api-key", metavar="KEY", help=f"other users of a machine can see it: prefer {KEY_VARIABLE}")
+    text = "sequences that may run or wait, past which a request gets 429 (default: %(default)s)"
+    parser.add_argument("--max-queue", type=int, default=MAX_QUEUE, metavar="N", help=text)
+    text = "for running requests to end after SIGTERM or Ctrl-C (default: %(default)s)"
+    parser.add_argument("--shutdown-seconds", type=int, default=30, metavar="N", help=text)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Exits with 0 after a signal, and with 2 if it cannot start."""
+    try:
+        check_installed()
+        import uvicorn
+
+        from hf_paged.server.app import build_app, find_key
+
+        if arguments.max_queue < 1 or arguments.shutdown_seconds < 0:
+            raise ValueError("--max-queue must be at least 1, and --shutdown-seconds at least 0")
+        key, adapters = find_key(arguments.api_key), adapters_of(arguments)
+        listener = _bind(arguments.host, arguments.port)  # before the model loads, which may take minutes
+        generator = load_generator(arguments, progress=False)
+        base_adapter = None if not adapters else "default" if "default" in adapters else BASE
+        app = build_app(generator, arguments.name or arguments.model, key, arguments.max_queue, base_adapter)
+    except (PagedError, OSError, ImportError, ValueError, RuntimeError) as error:
+        _tell(f"cannot serve {arguments.model!r}: {in_commands_words(error)}")
+        return 2
+    host, port = listener.getsockname()[:2]
+    if key is None and not ipaddress.ip_address(host).is_loopback:
+        _tell(f"warning: anyone who can reach {host} can use this model. Set {KEY_VARIABLE}")
+    gc.freeze()  # a full collection of all that is loaded would stall every stream
+    seconds = arguments.shutdown_seconds
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=seconds))
+    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises each again once it has ended
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+    listener.listen(server.config.backlog)
+    _tell(f"serving on http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+    server.run([listener])
+    return 0
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((address[0], port))
+    except (OSError, OverflowError) as error:
+        raise OSError(f"{host}, port {port}, cannot be opened ({error}). Choose another --host or --port") from None
+    return listener
+
+
+def _tell(message: str) -> None:
+    print(f"hf-paged: {message}", file=sys.stderr, flush=True)
