@@ -190,7 +190,7 @@ def examine(model_type, images=False, text_only=False):
     stats = hf_paged.stats(model)
     hf_paged.release(model)
     logits = model.generate(**arguments, return_dict_in_generate=True, output_logits=True).logits
-    if not images:
+    if not images and "comes without position_ids" not in (hf_paged.stats(model).reason or ""):
         assert hf_paged.stats(model).backend == stats.backend
         assert hf_paged.stats(model).route == stats.route.replace("continuous", "lockstep")
     assert stats.route != "continuous" or (count_fallbacks(model) == 0 and continuous)

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import os
 from typing import Any
 
 from hf_paged.text import TextGenerator
@@ -23,7 +24,14 @@ def create_app(model: Any, tokenizer: Any = None, *, name: str | None = None, ap
     from hf_paged.server.app import build_app
 
     # A tokenizer keeps the padding and truncation of its last call, so its owner's threads must not share it with ours.
-    return build_app(TextGenerator(model, copy.deepcopy(tokenizer)), name, api_key)
+    return build_app(TextGenerator(model, copy.deepcopy(tokenizer)), name, find_key(api_key), MAX_QUEUE)
+
+
+def find_key(given: str | None) -> str | None:
+    key = os.environ.get(KEY_VARIABLE) if given is None else given
+    if key is not None and (not key or key != key.strip()):
+        raise ValueError(f"the API key is empty, or has spaces around it: mend it, or unset {KEY_VARIABLE} for none")
+    return key
 
 
 def check_installed() -> None:

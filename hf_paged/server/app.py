@@ -4,11 +4,10 @@ import asyncio
 import hmac
 import json
 import logging
-import os
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -18,7 +17,6 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from hf_paged.errors import BadRowError, CapacityError, RowCapacityError, UnsupportedError, is_out_of_memory
-from hf_paged.server import KEY_VARIABLE, MAX_QUEUE
 from hf_paged.server.metrics import Metrics
 from hf_paged.server.protocol import MAX_BODY, ApiError, Body, ChatBody, TextBody, read_body
 from hf_paged.server.replies import ChatReply, Reply, TextReply
@@ -43,14 +41,9 @@ class Server:
 
 
 def build_app(
-    generator: TextGenerator,
-    name: str | None,
-    api_key: str | None,
-    max_queue: int = MAX_QUEUE,
-    base_adapter: str | None = None,
+    generator: TextGenerator, name: str | None, key: str | None, max_queue: int, base_adapter: str | None = None
 ) -> FastAPI:
-    key, created = find_key(api_key), int(time.time())
-    server = Server(service := Service(generator, name, base_adapter), max_queue)
+    server, created = Server(service := Service(generator, name, base_adapter), max_queue), int(time.time())
 
     async def check_key(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -96,13 +89,6 @@ def build_app(
     return app
 
 
-def find_key(given: str | None) -> str | None:
-    key = os.environ.get(KEY_VARIABLE) if given is None else given
-    if key is not None and (not key or key != key.strip()):
-        raise ValueError(f"the API key is empty, or has spaces around it: mend it, or unset {KEY_VARIABLE} for none")
-    return key
-
-
 class Exchange(Response):
     """One request for completions. A stream starts with its first token, so that an early error has its status."""
 
@@ -112,7 +98,7 @@ class Exchange(Response):
         self.arrived_at, self.num_seats, self.is_streaming = time.monotonic(), 0, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status = 499
+        status, patience = 499, PATIENCE_SECONDS
         try:
             self._take_seats(1)
             data = await _read(Request(scope, receive))
@@ -120,16 +106,18 @@ class Exchange(Response):
             status = 200
         except ClientDisconnect:
             return
-        except Exception as error:
-            refusal = _as_api_error(error)
+        except (Exception, asyncio.CancelledError) as error:
+            refusal, patience = _as_api_error(error), 1.0
             status, ending = refusal.status, _event(refusal.body) if self.is_streaming else _error_response(refusal)
         finally:
             self._take_seats(0)
             self.server.metrics.requests.labels(status).inc()
-        if isinstance(ending, Response):
-            await ending(scope, receive, send)
-        else:
-            await send({"type": "http.response.body", "body": ending})
+        with suppress(OSError):
+            async with asyncio.timeout(patience):
+                if isinstance(ending, Response):
+                    await ending(scope, receive, send)
+                else:
+                    await send({"type": "http.response.body", "body": ending})
 
     def _take_seats(self, count: int) -> None:
         server = self.server
@@ -160,7 +148,7 @@ class Exchange(Response):
             ending = _event(reply.wrap([], True)) * body.stream_options.include_usage + b"data: [DONE]\n\n"
         else:
             ending = await _rendering(reply, deltas, lambda: _json(reply.wrap(reply.add(deltas), True)))
-        self._note_times(reply)
+        self._measure(reply)
         return ending if body.stream else Response(ending, media_type="application/json")
 
     async def _stream(self, reply: Reply, deltas: list[Delta], send: Send) -> None:
@@ -177,7 +165,9 @@ class Exchange(Response):
         except OSError:  # as a timeout is
             raise ClientDisconnect from None
 
-    def _note_times(self, reply: Reply) -> None:
+    def _measure(self, reply: Reply) -> None:
+        if (taken := reply.work.taken).route:
+            self.server.metrics.routes.labels(taken.route, taken.backend or "").inc()
         if (first := reply.work.first_token_at) is not None:
             self.server.metrics.first_token.observe(first - self.arrived_at)
             longest = max(len(sample.tokens) for row in reply.work.rows for sample in row.samples or ())
@@ -219,9 +209,11 @@ async def _rendering(reply: Reply, deltas: list[Delta], render: Callable[[], byt
     return render() if is_small else await asyncio.to_thread(render)
 
 
-def _as_api_error(error: Exception) -> ApiError:
+def _as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, asyncio.CancelledError):
+        return ApiError("the server is shutting down: try again once it is back", status=503)
     if isinstance(error, HTTPException):
         routes = "/v1/chat/completions and /v1/completions by POST; /v1/models, /metrics and /health by GET"
         return ApiError(f"{error.detail}. This server has {routes}", status=error.status_code)

@@ -9,7 +9,7 @@ import sys
 
 from hf_paged.errors import PagedError
 from hf_paged.patches.model.adapters import BASE
-from hf_paged.server import KEY_VARIABLE, MAX_QUEUE, check_installed
+from hf_paged.server import KEY_VARIABLE, MAX_QUEUE, check_installed, find_key
 from hf_paged.text.arguments import adapters_of, add_model_arguments, in_commands_words, load_generator
 
 
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
         check_installed()
         import uvicorn
 
-        from hf_paged.server.app import build_app, find_key
+        from hf_paged.server.app import build_app
 
         if arguments.max_queue < 1 or arguments.shutdown_seconds < 0:
             raise ValueError("--max-queue must be at least 1, and --shutdown-seconds at least 0")

@@ -28,6 +28,7 @@ class Metrics(Collector):
         self.requests = Counter(
             "hf_paged_requests", "By status; 499 is a disconnect", ["status"], registry=self.registry
         )
+        self.routes = Counter("hf_paged_answers", "By route", ["route", "backend"], registry=self.registry)
         self.first_token, self.per_token = (
             Histogram(f"hf_paged_{name}_seconds", text, registry=self.registry, buckets=SECONDS)
             for name, text in (

@@ -90,7 +90,8 @@ class Service:
         return prompt
 
     def _check_ids(self, ids: list[int], param: str) -> None:
-        if not 0 <= min(ids) <= max(ids) < (size := vocabulary_size(self.base)):
+        size = vocabulary_size(self.base)
+        if min(ids) < 0 or max(ids) >= size:
             raise ApiError(f"{param} has a token id outside the model's 0 to {size - 1}", param)
 
     def _client(self, arrived_at: float) -> Client:

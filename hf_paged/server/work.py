@@ -19,6 +19,7 @@ from hf_paged.patches.generate.batching import Client
 from hf_paged.patches.generate.continuous import ContinuousCall, Sample
 from hf_paged.patches.generate.extras import Extras
 from hf_paged.patches.generate.progress import Progress, cancellable
+from hf_paged.patches.runtime import RouteTaken
 from hf_paged.text.padded import PaddedBatches
 from hf_paged.text.rows import Row
 from hf_paged.text.scoring import Pair, model_for_scoring, score_by_forwards, score_on_engine
@@ -46,6 +47,7 @@ class Work:
     # Its outcome
     prompt_logprobs: dict[Row, list[Logprob]] = field(default_factory=dict)
     num_cached: int = 0
+    taken: RouteTaken = field(default_factory=RouteTaken)
     first_token_at: float | None = None
     _num_sent: Counter[tuple[Row, int]] = field(default_factory=Counter)
 
@@ -116,6 +118,7 @@ def _on_engine(work: Work) -> Task[list[Delta]]:
     if pairs := list(work.unscored().values()):
         if isinstance(prepared := model_for_scoring(client, pairs, work.adapter), Refusal):
             return
+        work.taken = client.runtime.last_call.taken
         found = yield from score_on_engine(prepared, pairs, work.adapter, work.no_bar(), work.scores_prompts or 0)
         work.prompt_logprobs = dict(zip(work.unscored(), found, strict=True))
     try:
@@ -124,7 +127,7 @@ def _on_engine(work: Work) -> Task[list[Delta]]:
                 row.finish([Sample([], "length", [])] * row.num_samples)
                 yield Output(work.news(row, row.samples or ()))
             elif call := client.submit(work.inputs.pop(row) | row.arguments, row.extras):
-                calls[row] = call
+                calls[row], work.taken = call, call.taken
             yield Signal.PAUSE
         while calls:
             deltas = [delta for row in list(calls) for delta in _poll(work, row, calls)]
@@ -163,6 +166,7 @@ def _by_generate(work: Work, send: Callable[[list[Delta]], object]) -> None:
         else:
             row.extras = replace(extras := row.extras or Extras(), stop=_Watcher(work, row, extras, send))
             PaddedBatches(work.client, [row]).complete(work.no_bar())
+        work.taken = work.client.runtime.last_call.taken
         send(work.news(row, row.samples or ()))
 
 
