@@ -1,4 +1,4 @@
-"""The Python examples of the README and the usage page run, on a tiny model in place of the named one."""
+"""The Python examples of the README and the manual run, on a tiny model in place of the named one."""
 
 import importlib.util
 import re
@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 OPTIONAL = ("lm_eval", "trl", "xgrammar")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/settings.md", "docs/server.md"])
 def test_examples(page, tmp_path):
     text_model().save_pretrained(tmp_path)
     byte_tokenizer(pad=True).save_pretrained(tmp_path)
@@ -21,7 +21,7 @@ def test_examples(page, tmp_path):
     for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
         if not any(name in example for name in missing):
             exec(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tmp_path)), names)
-            assert names["hf_paged"].stats(names["model"]).backend == "cpu"
+            assert page == "docs/server.md" or names["hf_paged"].stats(names["model"]).backend == "cpu"
     names["model"].generate(max_new_tokens=1)
     assert_route(names["model"], "continuous")
     if passed_over := [name for name in missing if name in (ROOT / page).read_text()]:
