@@ -24,7 +24,7 @@ def test_examples(page, tmp_path):
             assert page == "docs/server.md" or names["hf_paged"].stats(names["model"]).backend == "cpu"
     names["model"].generate(max_new_tokens=1)
     assert_route(names["model"], "continuous")
-    if passed_over := [name for name in missing if name in (ROOT / page).read_text()]:
+    if passed_over := [name for name in missing if re.search(rf"import {name}|from {name}", (ROOT / page).read_text())]:
         pytest.skip(f"all examples ran but those of {', '.join(passed_over)}, which ./dev clients runs")
 
 

@@ -17,6 +17,7 @@ import pytest
 from hf_paged import cli
 from hf_paged.server import protocol
 from hf_paged.server.service import Service
+from tests.server.soak import KINDS, soak
 from tests.server.support import TOKENIZER, Running, serving, stock_text
 from tests.server.test_messages import TOOLS, data_url, image_message
 from tests.support.models import text_model
@@ -199,3 +200,8 @@ def test_the_command_says_why_it_cannot_start_and_warns_of_an_open_door(server, 
         for key, warns in (([], True), (["--api-key", "a"], False)):
             assert cli.main(["serve", str(tmp_path), *key]) == 0
             assert ("anyone who can reach" in capsys.readouterr().err) == warns
+
+
+def test_a_short_soak():
+    counts, _ = soak(250)
+    assert counts.keys() >= {*KINDS, "overload"}
