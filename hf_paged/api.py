@@ -25,6 +25,7 @@ def enable(
     kv_budget: int | None = None,
     strict: bool = False,
     progress: bool | Literal["auto"] = "auto",
+    speculate: Literal["auto", False] = "auto",
 ) -> T:
     """Give a model a paged KV cache and a continuously batched `generate`. A second call replaces the options.
 
@@ -42,6 +43,7 @@ def enable(
         kv_budget: Tokens kept per sequence. This is lossy: past the budget, results differ from stock.
         strict: Raise `UnsupportedError` rather than take the "stock" route.
         progress: Show a progress bar: for long calls ("auto"), always, or never.
+        speculate: Draft tokens from n-grams where that pays ("auto"), or only for a call that asks for drafts.
 
     Returns:
         Its argument.
@@ -59,6 +61,7 @@ def enable(
         kv_budget=kv_budget,
         strict=strict,
         progress=progress,
+        speculate=speculate,
     )
     install(unwrap(model_or_pipeline), options)
     return model_or_pipeline

@@ -31,6 +31,7 @@ class Options:
     kv_budget: int | None = None
     strict: bool = False
     progress: bool | str = "auto"
+    speculate: bool | str = "auto"
 
     def __post_init__(self) -> None:
         for name in ("block_size", "num_blocks", "max_batch_tokens", "max_running", "kv_budget"):
@@ -47,6 +48,8 @@ class Options:
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if not isinstance(self.progress, bool) and self.progress != "auto":
             raise ValueError(f"progress must be True, False or 'auto', not {self.progress!r}")
+        if self.speculate is not False and self.speculate != "auto":
+            raise ValueError(f"speculate must be 'auto' or False, not {self.speculate!r}")
         if self.tokens_per_block not in BLOCK_SIZES:
             raise ValueError(f"block_size must be a power of two from 1 to 256, not {self.block_size}")
         if self.max_bytes is not None and self.num_blocks is not None:

@@ -24,6 +24,9 @@ class Stats:
     generated_tokens: int
     preemptions: int
     swapped_blocks: int
+    steps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     def __repr__(self) -> str:
         return (
@@ -33,5 +36,6 @@ class Stats:
             f"peak_running={self.peak_running},\n"
             f"      prompt_tokens={self.prompt_tokens}, cached_tokens={self.cached_tokens}, "
             f"computed_tokens={self.computed_tokens}, generated_tokens={self.generated_tokens},\n"
-            f"      preemptions={self.preemptions}, swapped_blocks={self.swapped_blocks})"
+            f"      preemptions={self.preemptions}, swapped_blocks={self.swapped_blocks},\n"
+            f"      steps={self.steps}, drafted_tokens={self.drafted_tokens}, accepted_tokens={self.accepted_tokens})"
         )

@@ -44,12 +44,12 @@ FIELDS = {
         guidance_scale watermarking_config""",
     "read by the continuous route": """
         do_sample num_beams num_return_sequences early_stopping length_penalty return_dict_in_generate pad_token_id
-        bos_token_id eos_token_id""",
+        bos_token_id eos_token_id prompt_lookup_num_tokens""",
     "read in this file": """
         use_cache cache_implementation token_healing is_assistant use_mtp speculation_type low_memory output_scores
         output_logits output_attentions output_hidden_states""",
     "selects or tunes a mode that Transformers' own loop runs": """
-        num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold prompt_lookup_num_tokens
+        num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold
         max_matching_ngram_size assistant_early_exit assistant_lookbehind target_lookbehind assistant_ensemble_weight
         penalty_alpha dola_layers diversity_penalty num_beam_groups constraints force_words_ids""",
     "cannot change the result of a decoder on a dynamic cache": """
@@ -109,6 +109,11 @@ class GenerateCall:
     def has_foreign_streamer(self) -> bool:
         streamer = self.loop_arguments.get("streamer")
         return streamer is not None and (is_foreign_class(type(streamer)) or is_foreign(streamer.put))
+
+    @property
+    def assistant_model(self) -> Any:
+        """Prompt lookup goes before it, as in stock."""
+        return None if self.config.prompt_lookup_num_tokens else self.loop_arguments.get("assistant_model")
 
     @property
     def repeats(self) -> int:
@@ -235,8 +240,8 @@ def _has_layers(cache: Any, kinds: tuple[str, ...]) -> bool:
 
 def _why_cache(runtime: Runtime, call: GenerateCall, prepared: PreparedModel) -> str | None:
     config, model = call.config, runtime.model
-    if call.loop == LOOPS["assisted_generation"]:
-        return "decoding is assisted. Leave out assistant_model and prompt_lookup_num_tokens"
+    if call.loop == LOOPS["assisted_generation"] and (reason := _why_stock_assists(runtime, call, prepared)):
+        return reason
     if runtime.options.route == "lockstep" and prepared.packed.has_dropout:
         return (
             "route='lockstep' repeats stock's draws, and the kernels draw dropout in another order. Call model.eval()"
@@ -264,6 +269,24 @@ def _why_cache(runtime: Runtime, call: GenerateCall, prepared: PreparedModel) ->
     if call.images or call.embeddings is not None:
         arguments = _as_for_text(call, prepared.packed)
     return _why_not_packable(prepared.packed, arguments, mask, mask.shape[1], length)
+
+
+def _why_stock_assists(runtime: Runtime, call: GenerateCall, prepared: PreparedModel) -> str | None:
+    if reason := _why_lockstep(runtime, call):
+        return f"decoding is assisted, and {reason}"
+    for name in ("assistant_early_exit", "assistant_ensemble_weight"):
+        if getattr(call.config, name, None) is not None:
+            return f"{name} is set. {TURN_OFF}"
+    if "assistant_tokenizer" in call.loop_arguments:
+        return "the assistant_model has another tokenizer. Use one with the model's own, or prompt_lookup_num_tokens"
+    if call.assistant_model and prepared.takes_drafts:
+        assistant = runtime.assistant(call.assistant_model)
+        return (
+            f"the assistant_model cannot draft on the kernels: {assistant.reason}"
+            if isinstance(assistant, Refusal)
+            else None
+        )
+    return None
 
 
 def _as_for_text(call: GenerateCall, packed: PackedModel) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from hf_paged.core.types import Counters
+from hf_paged.engine.assistant import Assistant
 from hf_paged.engine.cuda.capture import empty_cache
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.forward_batch import BatchKey
@@ -52,6 +53,11 @@ class PreparedModel:
     may_share_prefixes: bool  # False if foreign code was not tried, so that what it computes now must not be shared
     fused: float  # the share of the weights that fused kernels read
 
+    @property
+    def takes_drafts(self) -> bool:
+        """Ranks would have to agree on their timings, and dropout would draw in another order."""
+        return self.engine.scheduler.tables.takes_drafts and self.engine.world.size == 1 and not self.packed.has_dropout
+
 
 class RouteTaken(NamedTuple):
     route: str | None = None
@@ -67,7 +73,7 @@ class _LastCall(threading.local):
 class Runtime:
     """Holds one enabled model's engine, probe results and counters."""
 
-    def __init__(self, model: PreTrainedModel, options: Options) -> None:
+    def __init__(self, model: PreTrainedModel, options: Options, account: Account | None = None) -> None:
         go_serial_if_forked()
         configured_budget()  # refuse a malformed one now
         self.model = model
@@ -75,7 +81,7 @@ class Runtime:
         self.pid = os.getpid()
         self.world = world_of(model)
         self.world.agree("the options of enable", lambda: dataclasses.replace(options, **LOCAL_OPTIONS))
-        self.account = Account(options.max_bytes)
+        self.account = account or Account(options.max_bytes)
         self.counters = Counters()
         self.gathered = GatheredPool(options, self.account, self.counters)
         self._engine: Engine | None = None
@@ -84,6 +90,7 @@ class Runtime:
         self._missing: str | None = None  # a private name of Transformers; empty if none is, None until checked
         self._state: tuple[PackedModel, Fingerprint, int] | None = None
         self._epoch = 0
+        self._assistant: tuple[Runtime, object, Assistant] | None = None  # the last one, with its state
         self._batchings: weakref.WeakKeyDictionary[Inventory, Batching] = weakref.WeakKeyDictionary()
         self._renew_lock()
         call_after_fork(self._renew_lock)
@@ -174,6 +181,21 @@ class Runtime:
             fused = packed.fuse(autocast)
         return dataclasses.replace(prepared, packed=packed, batch_key=BatchKey(packed, autocast), fused=fused)
 
+    def assistant(self, model: Any) -> Assistant | Refusal:
+        """Return a draft model on the kernels, with its KV under this model's cap. It is not enabled or changed."""
+        with self._lock:
+            runtime, state, assistant = self._assistant or (None, None, None)
+            if runtime is None or runtime.model is not unwrap(model):
+                runtime, state = Runtime(unwrap(model), self.options, self.account.sharing()), None
+            if isinstance(prepared := runtime.prepare(), Refusal):
+                return prepared
+            if not prepared.engine.scheduler.tables.takes_drafts or runtime.world.size > 1:
+                return Refusal("it has a recurrent state, or is sharded. Use another, or prompt_lookup_num_tokens")
+            if assistant is None or state != prepared.state:
+                assistant = Assistant(prepared.engine, prepared.batch_key, prepared.salt)
+            self._assistant = runtime, prepared.state, assistant
+            return assistant
+
     @property
     def has_compiled_parts(self) -> bool:
         with self._lock:
@@ -215,6 +237,9 @@ class Runtime:
     def release(self) -> None:
         with self._lock:
             self._state = None  # blocks that live sequences hold must not be found again either
+            if self._assistant is not None:
+                self._assistant[0].release()
+            self._assistant = None
         self.gathered.shrink()
         for engine in list(self._engines):
             engine.release()

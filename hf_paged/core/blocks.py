@@ -232,13 +232,17 @@ class BlockTables:
             return
         sequence.num_computed = length
         sequence.num_hashed = min(sequence.num_hashed, len(sequence.hashes))
-        for layer_group, pool in enumerate(self.swap_pools if swapped else self.pools):
-            table = sequence.tables[layer_group]
-            for block in _held(table[self.spec.blocks_for(length) :]):
-                pool.release(block)
-            del table[self.spec.blocks_for(length) :]
+        self.shorten(sequence, swapped)
         if any(NO_BLOCK in t[self.spec.first_visible_block(g, length) :] for g, t in enumerate(sequence.tables)):
             self.release(sequence, swapped)  # a window has moved back over expired blocks
+
+    def shorten(self, sequence: Sequence, swapped: bool = False) -> None:
+        """Release the blocks past the computed tokens."""
+        count = self.spec.blocks_for(sequence.num_computed)
+        for pool, table in zip(self.swap_pools if swapped else self.pools, sequence.tables, strict=True):
+            for block in _held(table[count:]):
+                pool.release(block)
+            del table[count:]
 
     def roll_back(self, chunks: tuple[Chunk, ...]) -> None:
         """Undo the planning of chunks that were not computed. What earlier steps have computed stays."""
@@ -359,6 +363,20 @@ class BlockTables:
                     self.moves.append(Move(MoveKind.COPY, layer_group, last, table[first]))
             missing = self.spec.blocks_for(self.place(sequence, layer_group, end)) - len(table)
             table.extend(pool.allocate() for _ in range(missing))
+        return True
+
+    @property
+    def takes_drafts(self) -> bool:
+        """The other kinds of table cannot take a computed token back."""
+        return type(self) is BlockTables
+
+    def grow(self, sequence: Sequence, end: int) -> bool:
+        """As `extend`, for a sequence that has just been extended to an earlier end."""
+        counts = [self.spec.blocks_for(end) - len(table) for table in sequence.tables]
+        if not self.reserve(counts):
+            return False
+        for pool, table, count in zip(self.pools, sequence.tables, counts, strict=True):
+            table.extend(pool.allocate() for _ in range(count))
         return True
 
     def finish_chunk(self, sequence: Sequence, start: int) -> None:

@@ -119,13 +119,47 @@ class Scheduler:
         return moves
 
     def commit(self, plan: StepPlan) -> None:
-        """Record that a plan has run."""
+        """Record that a plan has run. Its drafts count once they are accepted."""
+        self.counters.steps += 1
         is_plain = self.tables.spec.kinds == (FULL,)
         for _, sequence, start, end, _ in plan.chunks:
-            sequence.num_computed = end
-            self.counters.computed_tokens += end - start
+            sequence.num_computed = min(end, len(sequence.tokens))
+            self.counters.computed_tokens += sequence.num_computed - start
             if not is_plain:
                 self.tables.finish_chunk(sequence, start)
+
+    def room_for_drafts(self, num_rows: int) -> int:
+        """In a step that has one token for each of so many rows."""
+        return min(self.max_batch_tokens, self.max_running) - num_rows
+
+    def add_drafts(self, chunk: Chunk, drafts: list[int]) -> Chunk:
+        """Lengthen a planned chunk that ends with its sequence, if that takes nobody's blocks."""
+        if not drafts or not self.tables.grow(chunk.sequence, chunk.end + len(drafts)):
+            return chunk
+        chunk.sequence.drafts = tuple(drafts)
+        self.counters.drafted_tokens += len(drafts)
+        self.counters.peak_blocks = max(self.counters.peak_blocks, self.tables.num_in_use)
+        return chunk._replace(end=chunk.end + len(drafts), num_logits=chunk.num_logits + len(drafts))
+
+    def accept_drafts(self, sequence: Sequence, count: int) -> None:
+        """Make the first drafts of a committed chunk tokens. Only now are their blocks indexed, and old ones let go."""
+        sequence.tokens += sequence.drafts[:count]
+        sequence.num_computed += count
+        self.counters.accepted_tokens += count
+        self.counters.computed_tokens += count
+        self.tables.shorten(sequence)
+        self.tables.publish(sequence, sequence.num_computed)
+        self.tables.expire(sequence)
+
+    def truncate(self, group: SequenceGroup, length: int) -> None:
+        """Drop the tokens of a group of one from `length` on, and park it."""
+        (sequence,) = group.sequences
+        if sequence.num_evicted and length < sequence.num_computed:
+            self.remove(group)  # evictions cannot be undone, only replayed
+        self.tables.truncate(sequence, length, group.swapped)
+        sequence.num_prompt_tokens = min(sequence.num_prompt_tokens, length)
+        group.swapped &= bool(sequence.tables)
+        self.park(group)
 
     def preempt(self, group: SequenceGroup) -> None:
         """Take the blocks of a running group, and put it at the head of its owner's queue."""

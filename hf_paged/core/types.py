@@ -30,6 +30,7 @@ class Sequence:
     block_scores: list[float] = field(default_factory=list)  # of its leading blocks, under a KV budget
     media: Digestible | None = None  # the images or other embeddings in its prompt
     adapter: int = 0  # which of the model's choices of adapters it runs with
+    drafts: tuple[int, ...] = ()  # guesses at the next tokens. They count only in a chunk that ends past `tokens`
 
 
 @dataclass(eq=False)
@@ -46,13 +47,24 @@ class SequenceGroup:
 
 
 class Chunk(NamedTuple):
-    """Run `sequence.tokens[start:end]` through the model, and compute the logits of the last `num_logits`."""
+    """Run a sequence's tokens `start:end` through the model, and compute the logits of the last `num_logits`."""
 
     group: SequenceGroup
     sequence: Sequence
     start: int
     end: int
     num_logits: int
+
+    @property
+    def tokens(self) -> list[int]:
+        known = self.sequence.tokens
+        if self.end <= len(known):
+            return known[self.start : self.end]
+        return [*known[self.start :], *self.sequence.drafts[max(0, self.start - len(known)) : self.end - len(known)]]
+
+    @property
+    def has_drafts(self) -> bool:
+        return self.end > len(self.sequence.tokens)
 
 
 class MoveKind(Enum):
@@ -97,3 +109,6 @@ class Counters:
     generated_tokens: int = 0
     preemptions: int = 0
     swapped_blocks: int = 0
+    steps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0

@@ -17,6 +17,7 @@ from hf_paged.engine.model_runner import ModelRunner
 from hf_paged.engine.reclaim import Reclaimer
 from hf_paged.engine.recovery import Recovery
 from hf_paged.engine.request import Decision, Decoder, FinishReason, LogitsSlice, Request, RequestTable
+from hf_paged.engine.speculation import Speculator
 from hf_paged.engine.turns import Turns, exclusive, go_serial_if_forked, run_on_pools
 from hf_paged.errors import BadRowError, is_out_of_memory
 
@@ -34,6 +35,7 @@ class Engine:
         self.requests = RequestTable(self.scheduler, self.world)
         self.recovery = Recovery(runner, self.requests)
         self.reclaimer = Reclaimer(runner, self.requests, self.recovery, self.edit)
+        self.speculator = Speculator(self.requests, runner.devices[0].type)
         self._turns = Turns()
         self._is_torn = False
         self._started_at = 0.0  # of the step's forward
@@ -154,7 +156,7 @@ class Engine:
         self.reclaimer.is_paused = False
         self.requests.free_dropped()
         self.scheduler.max_batch_tokens = min(self.runner.max_batch_tokens, self.runner.pressure.forwards.limit)
-        return self.scheduler.schedule()
+        return self.speculator.add_drafts(self.scheduler.schedule())
 
     def _run(self, plan: StepPlan) -> Tensor | None:
         """Return the logits of the plan's chunks, unless it has none or is withdrawn."""
@@ -180,8 +182,10 @@ class Engine:
         if logits is not None:
             for decoder_type, items in self.requests.logits_by_decoder(plan.chunks).items():
                 for decision in self._decide(decoder_type, items, logits):
-                    self.requests.accept(decision, self.runner.overlaps)
-            self.runner.record_time(plan.chunks, time.perf_counter() - self._started_at)
+                    self.requests.accept(decision, self.runner.overlaps and not self.speculator.needs_tokens)
+            seconds = time.perf_counter() - self._started_at
+            self.runner.record_time(plan.chunks, seconds)
+            self.speculator.record_time(plan.chunks, seconds)
         elif plan.stuck is not None and not has_settled:
             self.reclaimer.make_room_for(plan.stuck)
         if has_settled or (logits is not None and len(logits) and self.requests.pending is None):
@@ -195,6 +199,7 @@ class Engine:
 
     def _trim_if_idle(self) -> None:
         self.requests.free_dropped()
+        self.speculator.forget_ended()
         if self.scheduler.has_work and not self.reclaimer.is_paused:
             return
         try:

@@ -160,7 +160,7 @@ def pack(chunks: tuple[Chunk, ...], tables: BlockTables, model: Model, shape: tu
     wanted = [chunk.num_logits for chunk in chunks] + [1] * padding
     starts = [0, *accumulate(sizes)]
     arrays: list[list[int] | np.ndarray] = [
-        [token for _, sequence, start, end, _ in chunks for token in sequence.tokens[start:end]] + [0] * padding,
+        [token for chunk in chunks for token in chunk.tokens] + [0] * padding,
         [position for _, _, start, end, _ in chunks for position in range(start, end)] + [0] * padding,
         [index for count, end in zip(wanted, starts[1:], strict=True) for index in range(end - count, end)],
         starts,

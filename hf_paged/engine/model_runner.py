@@ -67,9 +67,7 @@ class ModelRunner:
         batch_key = cast(BatchKey, chunks[0].group.batch_key)
 
         def forward(part: Chunks) -> Tensor:
-            self.world.agree(
-                "the tokens of a step", lambda: [(c.sequence.tokens[c.start : c.end], c.start) for c in part]
-            )
+            self.world.agree("the tokens of a step", lambda: [(chunk.tokens, chunk.start) for chunk in part])
             with self.world.bounded():
                 if self.graphs is not None:
                     logits = self.graphs.replay(batch_key, part, self.kv_cache, pending, num_queued)

@@ -22,6 +22,7 @@ class Reclaimer:
         self.runner, self.requests, self.recovery, self.edit = runner, requests, recovery, edit
         self.scheduler, self.world = requests.scheduler, runner.world
         self.stepped_at = 0.0
+        self.may_wait = self.world.size == 1  # for the memory of other models
         self.is_paused = False  # it has work, such as a stream that is not being read, but has given up its blocks
         self.has_reclaimed = False  # for a stuck group, and no forward has run since
         self._others_were_busy = False  # when it did. One that has finished since then still holds its memory
@@ -50,7 +51,7 @@ class Reclaimer:
             return
         self.has_reclaimed = False
         is_contended = self._others_were_busy or any(other.busy for other in others)
-        if self.world.size == 1 and is_contended and runner.capacity.would_fit_alone(group):
+        if self.may_wait and is_contended and runner.capacity.would_fit_alone(group):
             self.recovery.restart()  # holding nothing while we wait, two models cannot block each other
             time.sleep(RETRY_SECONDS)
         else:

@@ -4,7 +4,7 @@ import sys
 from abc import ABC, abstractmethod
 from array import array
 from collections import abc, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol, TypeVar, cast
 
@@ -35,6 +35,8 @@ class Request:
     publishes: bool = True  # whether its blocks go into the prefix index
     media: dict[int, Media] = field(default_factory=dict)  # of the prompts that have any, by their index
     adapters: dict[int, int] = field(default_factory=dict)  # likewise, for a model that mixes adapters
+    drafter: "Drafter | None" = None  # for a `SampleDecoder`
+    max_drafts: int | None = None
     # Written by the engine
     groups: dict[SequenceGroup, None] = field(default_factory=dict)  # those that have not finished
     num_generated: int = 0
@@ -61,12 +63,42 @@ class Request:
         return media and media.key, self.adapters.get(index, 0), *self.prompts[index]
 
 
+class Opening(NamedTuple):
+    """A decoding row of a planned step, and the most drafts that may follow its token."""
+
+    request: Request
+    chunk: Chunk
+    room: int
+
+
+class Drafter(Protocol):
+    """Guesses the next tokens of rows."""
+
+    step_seconds: float  # that one more draft for all its rows takes
+
+    def chances(self, openings: list[Opening]) -> list[list[float]]:
+        """For each draft that it could give a row: the chance that it is right, if those before it are."""
+
+    def draft(self, openings: list[Opening]) -> list[list[int]]:
+        """For some of the rows that it was just asked about."""
+
+    def keep_only(self, groups: Container[SequenceGroup]) -> bool:
+        """Let go of the memory that it holds for other groups, and say whether it still holds any."""
+
+
 # The updates that a decoder can ask for
 
 
 class Append(NamedTuple):
     group: SequenceGroup
     token: int
+
+
+class Accept(NamedTuple):
+    """Keep so many of the drafts that have just run. An `Append` or a `Finish` follows."""
+
+    group: SequenceGroup
+    num_drafts: int
 
 
 class Fork(NamedTuple):
@@ -109,7 +141,7 @@ class Fail(NamedTuple):
     error: Exception
 
 
-Update = Append | Fork | Branch | Reorder | Finish | Park | Fail
+Update = Append | Accept | Fork | Branch | Reorder | Finish | Park | Fail
 
 
 class LogitsSlice(NamedTuple):
@@ -280,6 +312,9 @@ class RequestTable:
                 case Append(_, token):
                     group.sequences[0].tokens.append(token)
                     self._count(request, 1)
+                case Accept(_, num_drafts):
+                    self.scheduler.accept_drafts(group.sequences[0], num_drafts)
+                    self._count(request, num_drafts)
                 case Fork(_, tokens):
                     forks = self.scheduler.fork(group, list(tokens))
                     for fork, token in zip(forks, tokens.values(), strict=True):

@@ -99,14 +99,8 @@ class ForcedRows:
 
     @exclusive
     def truncate(self, lengths: list[int]) -> None:
-        scheduler = self.engine.scheduler
-        for group, sequence, length in zip(self.groups, self.sequences, lengths, strict=True):
-            if sequence.num_evicted and length < sequence.num_computed:
-                scheduler.remove(group)  # evictions cannot be undone, only replayed
-            scheduler.tables.truncate(sequence, length, group.swapped)
-            sequence.num_prompt_tokens = min(sequence.num_prompt_tokens, length)
-            group.swapped &= bool(sequence.tables)
-            scheduler.park(group)
+        for group, length in zip(self.groups, lengths, strict=True):
+            self.engine.scheduler.truncate(group, length)
 
     def close(self) -> None:
         self.engine.drop_later(self.groups)

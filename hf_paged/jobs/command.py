@@ -98,6 +98,8 @@ def _job(arguments: argparse.Namespace, output: Output) -> Job:
         )
     arguments.dtype = dtype_of(arguments)
     given = {name: getattr(arguments, name) for name in SETTINGS} | {"stop_strings": arguments.stop}
+    if name := next((name for name, value in given.items() if value != value), None):
+        raise JobError(f"--{name.replace('_', '-')} is not a number")
     given["json_schema"] = _schema(arguments.json_schema)
     settings = {"max_new_tokens": 256} | of_row(given, is_from_column=False)
     settings = {"do_sample": False} | with_sampling(settings)

@@ -92,6 +92,7 @@ class Input:
         line = start + 1
         try:
             names = [name.strip() for name in next(reader)]
+            column = self.prompt_column(names) or ""
             if repeated := [name for name in names if name and names.count(name) > 1]:
                 raise JobError(f"{self.path} has two columns named {repeated[0]!r}: rename one")
             line = start + reader.line_num + 1
@@ -103,7 +104,8 @@ class Input:
                     )
                 if any(map(str.strip, cells)):
                     pairs = enumerate(zip(names, [*cells, *[""] * len(names)], strict=False), 1)
-                    yield Record({name or f"column {place}": cell for place, (name, cell) in pairs if name or cell})
+                    fields = {name or f"column {place}": cell for place, (name, cell) in pairs if name or cell}
+                    yield Record(fields, None if fields[column].strip() else f"line {line} has no {column}")
                 line = start + reader.line_num + 1
         except csv.Error as error:
             raise JobError(
@@ -112,11 +114,17 @@ class Input:
             ) from None
 
     def _find_header(self, lines: list[str]) -> tuple[int, str]:
-        """The header is the first line that names the prompts' column, under one of the delimiters."""
+        """The header names the prompts' column, under one of the delimiters. Titles above it fill fewer cells."""
+        found = []
         for number, line in enumerate(lines):
             for delimiter in DELIMITERS[self.format]:
-                if self.prompt_column(next(csv.reader([line], delimiter=delimiter), [])):
-                    return number, delimiter
+                if self.prompt_column(cells := next(csv.reader([line], delimiter=delimiter), [])):
+                    above = (next(csv.reader([title], delimiter=delimiter), []) for title in lines[:number])
+                    *titles, own = (sum(bool(cell.strip()) for cell in row) for row in (*above, cells))
+                    if max(titles, default=0) < own:
+                        found.append((own == 1 < len(cells), number, delimiter))  # one cell of several may be a title
+        if found:
+            return min(found, key=lambda each: each[:2])[1:]
         raise self.no_column(next((line.strip() for line in lines if line.strip()), ""))
 
     def no_column(self, found: Any) -> JobError:

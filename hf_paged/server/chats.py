@@ -7,6 +7,8 @@ import json
 import re
 from typing import Any
 
+import regex
+
 from hf_paged.server.protocol import ApiError, ChatBody, Content, Function, Message, Tool, read_json
 from hf_paged.text.prompts import Chat
 
@@ -97,10 +99,29 @@ def forced_functions(body: ChatBody) -> list[Function]:
 def schema_of_call(functions: list[Function]) -> dict[str, Any]:
     """An `$id` lets each function's references start from its own parameters."""
     forms = [
-        {"name": {"const": each.name}, "arguments": {"type": "object"} | each.parameters | {"$id": f"urn:f:{number}"}}
+        {"name": {"const": each.name}, "arguments": _of_object(each.parameters) | {"$id": f"urn:f:{number}"}}
         for number, each in enumerate(functions)
     ]
     return {"anyOf": [{"type": "object", "properties": form, "required": list(form)} for form in forms]}
+
+
+def _of_object(parameters: dict[str, Any]) -> dict[str, Any]:
+    is_empty = parameters.get("properties") in ({}, None) and parameters.keys() <= {"type", "properties", "required"}
+    return {"type": "object"} | ({"additionalProperties": False} if is_empty else {}) | parameters
+
+
+def is_anchored(response_template: Any, owner: Any) -> bool:
+    """Whether a response template finds where the answer starts in a prompt. If not, it would parse the prompt too."""
+    try:
+        chat = [{"role": "user", "content": "a"}]
+        prompt = owner.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    except Exception:
+        return False
+    anchors = response_template.get("start_anchor") or []
+    pattern = response_template.get("start_anchor_pattern")
+    return any(anchor in prompt for anchor in ([anchors] if isinstance(anchors, str) else anchors)) or bool(
+        pattern and regex.search(pattern, prompt)
+    )
 
 
 def _templates(owners: list[Any]) -> list[str]:

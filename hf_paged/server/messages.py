@@ -48,13 +48,16 @@ class ParsingReader(Reader):
 
     def feed(self, text: str, reason: str | None) -> dict[str, Any]:
         delta: dict[str, Any] = {}
-        self._unread += text
-        if self._parser is not None:
-            try:
-                self._take(self._parser.feed(text), delta)
-                self._take(self._parser.finalize()[1] if reason else [], delta)
-            except (ValueError, TypeError, KeyError, SyntaxError):
-                self._parser = None
+        for word in [
+            *re.findall(r"\w+|\W", text),
+            *[None] * bool(reason),
+        ]:  # a failure loses the events of its own part
+            self._unread += word or ""
+            if self._parser is not None:
+                try:
+                    self._take(self._parser.feed(word) if word else self._parser.finalize()[1], delta)
+                except (ValueError, TypeError, KeyError, SyntaxError):
+                    self._parser = None
         if self._parser is None:
             self._add_content(self._unread, delta)
             self._unread = ""

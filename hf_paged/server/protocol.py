@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 MAX_BODY = 16 << 20  # bytes
 MAX_DEPTH = 64
+MAX_VALUES = 1 << 16  # beside a prompt's token ids. Each bad one would cost an error of its own
 MAX_SAMPLES = 128
 MAX_TOP_LOGPROBS = 20
 
@@ -205,8 +206,12 @@ def read_json(data: bytes | str, name: str) -> Any:
         raise too_deep from None
     except ValueError as error:
         raise ApiError(f"{name} is not JSON: {error}") from None
-    level = [[value]]
+    level, count = [[value]], 0
+    prompt = value.get("prompt") if isinstance(value, dict) else None
+    prompts = set(map(id, [prompt, *(each for each in prompt if type(each) is list)])) if type(prompt) is list else ()
     for _ in range(MAX_DEPTH + 1):
+        if (count := count + sum(len(each) for each in level if id(each) not in prompts)) > MAX_VALUES:
+            raise ApiError(f"{name} has more than {MAX_VALUES:,} values: send fewer")
         items = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
         if not (level := [item for item in items if type(item) in (dict, list)]):
             return value

@@ -31,6 +31,7 @@ class Reply:
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "object": self.objects[body.stream]}
         self._head |= {"model": body.model or service.name}
         self._created = int(time.time())
+        self._hidden: re.Pattern[str] | None = None
         self._choices: dict[int, Choice] = {}
         self._token_bytes = functools.cache(functools.partial(_token_bytes, self.tokenizer))
 
@@ -41,9 +42,11 @@ class Reply:
             first = delta.row.number * self.body.n + delta.sample
             for index in range(first, first + self.body.n // delta.row.num_samples):
                 if is_first := index not in self._choices:
-                    self._choices[index] = Choice(self._pieces(delta.row), self.body.stop, self.work.eos)
+                    self._choices[index] = Choice(self._pieces(delta.row), self.body.stop, self.work.eos, self._hidden)
                 if not self._choices[index].has_ended:
                     piece = self._choices[index].push(delta)
+                    if piece.is_cut and delta.row.extras and delta.row.extras.grammar:
+                        piece = piece._replace(reason="length")  # it is not what the grammar promises
                     if choice := self._render(index, delta.row, piece, is_first):
                         choices.append({"index": index, **choice})
         return choices
@@ -80,8 +83,8 @@ class TextReply(Reply):
 
     def _pieces(self, row: Row) -> PieceDecoder:
         """The text continues the prompt's, so it keeps a space that some tokenizers drop at the start."""
-        before = [] if self.service.base.config.is_encoder_decoder else cast(list[int], row.prompt)[-4:]
-        return PieceDecoder(self.tokenizer, [] if decode(self.tokenizer, before).endswith("\ufffd") else before)
+        before = [] if self.service.base.config.is_encoder_decoder else cast(list[int], row.prompt)
+        return PieceDecoder(self.tokenizer, before)
 
     def _render(self, index: int, row: Row, piece: Piece, is_first: bool) -> dict[str, Any] | None:
         prompt, echoed = self._echo(row)
@@ -100,8 +103,10 @@ class TextReply(Reply):
         text = given if isinstance(given, str) else decode(self.tokenizer, tokens, keeps_special=True)
         if self.work.scores_prompts is None:
             return text, []
-        pieces = PieceDecoder(self.tokenizer, keeps_special=text != decode(self.tokenizer, tokens))
-        return text, with_entries(pieces, tokens, [None, *self.work.prompt_logprobs.get(row, ())])[1]
+        pieces = PieceDecoder(self.tokenizer, keeps_special=True)
+        whole, entries = with_entries(pieces, tokens, [None, *self.work.prompt_logprobs.get(row, ())])
+        added = whole.find(text) if text in whole else max(0, len(whole) - len(text))  # by the tokenizer, at the start
+        return text, [entry._replace(offset=min(max(0, entry.offset - added), len(text))) for entry in entries]
 
     def _logprobs(self, entries: list[Entry]) -> dict[str, Any]:
         """The chosen token is always among the best. Of two that read alike, the likelier stands."""
@@ -127,6 +132,7 @@ class ChatReply(Reply):
         self._parses = service.response_template is not None and not (row.extras and row.extras.grammar)
         tokens = work.inputs[row]["input_ids"][0].tolist() if self._parses else []
         self._prefix = decode(self.tokenizer, tokens, keeps_special=True)
+        self._hidden = service.special_pattern if self._parses else None
         self._readers: dict[int, Reader] = {}
 
     def _pieces(self, row: Row) -> PieceDecoder:
@@ -137,9 +143,9 @@ class ChatReply(Reply):
             return ForcedCallReader() if forced_functions(self.body) else Reader()
         tools = [tool.model_dump() for tool in self.body.tools]
         parser = self.tokenizer.get_response_parser(self.service.response_template, prefix=self._prefix, tools=tools)
-        special = re.compile("|".join(map(re.escape, self.tokenizer.all_special_tokens)))
+        max_calls = math.inf if self.body.parallel_tool_calls else 1
         may_call = bool(tools) and self.body.tool_choice != "none"
-        return ParsingReader(parser, special, may_call and (math.inf if self.body.parallel_tool_calls else 1))
+        return ParsingReader(parser, self.service.special_pattern, may_call and max_calls)
 
     def _render(self, index: int, row: Row, piece: Piece, is_first: bool) -> dict[str, Any] | None:
         if is_first:

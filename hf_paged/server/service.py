@@ -1,5 +1,7 @@
 """Makes a request into work for the engine. All that can be wrong with it is found here, off the event loop."""
 
+import bisect
+import re
 import threading
 import time
 from dataclasses import replace
@@ -14,7 +16,7 @@ from hf_paged.patches.model.adapters import adapter_names
 from hf_paged.patches.model.assembly import vocabulary_size
 from hf_paged.patches.route import prepare_model
 from hf_paged.patches.runtime import PreparedModel, unwrap
-from hf_paged.server.chats import ChatFormat, forced_functions, schema_of_call
+from hf_paged.server.chats import ChatFormat, forced_functions, is_anchored, schema_of_call
 from hf_paged.server.protocol import ApiError, Body, ChatBody, TextBody
 from hf_paged.server.work import Work
 from hf_paged.text import TextGenerator, loading
@@ -37,7 +39,12 @@ class Service:
         self.response_template = compat.response_template(self.tokenizer, self.base.config)
         needs_processor = generator._processor_source is not None or not loading.has_text_form(self.model)
         owners = [self.tokenizer, *([generator._load_processor()] if needs_processor else [])]
+        if self.response_template is not None and not is_anchored(self.response_template, owners[-1]):
+            self.response_template = None
         self.chats = ChatFormat(owners, self.response_template is not None)
+        added = self.tokenizer.added_tokens_decoder.items()
+        self._special = {token.content: number for number, token in added if token.special}
+        self.special_pattern = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
         self._grammars, self._lock = Grammars(self.tokenizer), threading.Lock()
         self._checked: tuple[float, PreparedModel | Refusal | None] = 0.0, None
 
@@ -56,7 +63,7 @@ class Service:
         if isinstance(body, ChatBody):
             chat, settings["chat_template_kwargs"] = self.chats.read(body)
             prompts = [chat]
-        if (size := text_size(prompts)) > MAX_PROMPT:
+        if (size := text_size([prompts, settings.get("chat_template_kwargs")])) > MAX_PROMPT:
             message = f"the prompts have {size:,} characters, and the limit is {MAX_PROMPT:,}"
             raise ApiError(message, code="context_length_exceeded")
         client = self._client(arrived_at)
@@ -70,7 +77,7 @@ class Service:
         for row in rows:
             row.arguments = row.arguments | {"max_new_tokens": self._max_tokens(body, row, client)}
             if body.stop:
-                row.extras = replace(row.extras or Extras(), stop=StopTexts(tuple(body.stop), self.tokenizer))
+                row.extras = replace(row.extras or Extras(), stop=StopTexts(tuple(body.stop), self.tokenizer, False))
         scores = isinstance(body, TextBody) and body.echo and body.logprobs is not None
         return Work(client, rows, inputs, maker.eos(rows[0].arguments), body.stream, body.num_best if scores else None)
 
@@ -105,11 +112,13 @@ class Service:
 
     def _settings(self, body: Body) -> dict[str, Any]:
         """As `TextGenerator` takes them. What the request leaves open is the generation config's."""
-        adapter = self.base_adapter if body.model in (None, "", self.name) else body.model
+        adapters = adapter_names(self.base)
+        is_as_held = self.base_adapter is None and list(adapters) == [self.name]
+        adapter = body.model if body.model in adapters and not is_as_held else self.base_adapter
         settings = body.model_dump(include={"seed", "presence_penalty", "frequency_penalty", "repetition_penalty"})
         settings |= {"adapter": adapter, "logprobs": body.num_best, "json_schema": _schema(body), "num_beams": 1}
         settings |= {"min_new_tokens": body.min_tokens, "max_new_tokens": max(1, body.min_tokens or 0)}
-        if body.temperature is not None and body.temperature < GREEDY_BELOW:
+        if generation_setting(self.base, {"temperature": body.temperature}, "temperature", 1.0) < GREEDY_BELOW:
             settings |= {"do_sample": False, "num_return_sequences": 1}  # its copies are made afterwards
         else:
             top_k = generation_setting(self.base, {"top_k": body.top_k}, "top_k", 0)
@@ -117,7 +126,15 @@ class Service:
             settings |= {"do_sample": True, "num_return_sequences": body.n, "top_k": max(0, top_k)}
         if body.logit_bias:
             self._check_ids(list(map(int, body.logit_bias)), "logit_bias")
-            settings["sequence_bias"] = {(int(token),): float(bias) for token, bias in body.logit_bias.items()}
+            own = generation_setting(self.base, {}, "sequence_bias", {})
+            biases = {tuple(tokens): bias for tokens, bias in (own.items() if isinstance(own, dict) else own)}
+            added = {(int(token),): float(bias) for token, bias in body.logit_bias.items()}
+            settings["sequence_bias"] = biases | {key: biases.get(key, 0.0) + bias for key, bias in added.items()}
+        if special := [self._special[stop] for stop in body.stop if stop in self._special]:  # they are in no text
+            eos = generation_setting(self.base, {}, "eos_token_id", [])
+            settings["eos_token_id"] = [*([eos] if isinstance(eos, int) else eos), *special]
+        if body.min_tokens and set(body.stop) - self._special.keys():
+            raise ApiError("min_tokens does not hold back a stop string: leave out one of them", "min_tokens")
         if isinstance(body, ChatBody) and body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs: set that to true", "top_logprobs")
         if isinstance(body, TextBody) and body.best_of not in (None, body.n):
@@ -127,16 +144,19 @@ class Service:
         return {name: value for name, value in settings.items() if value is not None}
 
     def _max_tokens(self, body: Body, row: Row, client: Client) -> int:
-        """By default, the rest of the context, or of the lengths at which the model stays on the kernels."""
+        """By default, the rest of the context, of the pool, or of the lengths at which the model stays on the kernels."""
         length, asked = row.num_prompt_tokens, body.max_tokens
         if isinstance(body, ChatBody) and body.max_completion_tokens is not None:
             asked = body.max_completion_tokens
         if asked == 0 and not (isinstance(body, TextBody) and body.echo):
             raise ApiError("max_tokens must be at least 1, unless the prompt is echoed", "max_tokens")
         if asked is None:
-            prepared = client.prepared(may_mix=False)
-            limits = [] if isinstance(prepared, Refusal) else [n for n in prepared.packed.limits if n > length]
-            asked = max(1, min([self.context, *limits]) - length)
+            end = self.context
+            if isinstance(prepared := client.prepared(may_mix=False), PreparedModel):
+                capacity = prepared.engine.runner.capacity
+                end = bisect.bisect(range(1, end + 1), False, key=lambda n: capacity.refusal(0, n) is not None)
+                end = min([end, *(n for n in prepared.packed.limits if n > length)])
+            asked = max(1, end - length)
         if length + asked > self.context + 1:  # the last token is never fed back
             message = (
                 f"the model's maximum context length is {self.context:,} tokens, but the prompt has {length:,} and the "

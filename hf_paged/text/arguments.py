@@ -48,4 +48,6 @@ def load_generator(arguments: argparse.Namespace, progress: bool) -> TextGenerat
 
 
 def in_commands_words(error: Exception) -> str:
+    if "Repo id must" in str(error):
+        return f"there is no such folder, and it is no name on the Hub either ({error})"
     return str(error).replace("the argument `trust_remote_code=True`", "--trust-remote-code")

@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from collections.abc import Mapping
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,17 +22,34 @@ def places_in_map(count: int) -> list[int] | None:
             break
         if frame.f_code.co_name == "apply_function" and frame.f_globals.get("__name__", "").startswith("datasets."):
             indices = np.atleast_1d(frame.f_locals.get("indices", [])) + frame.f_locals.get("offset", 0)
-            return list(indices.tolist()) if len(indices) == count else None
+            if len(indices) in (0, count):
+                return list(indices.tolist()) or None
+            return [-((int(indices[0]) + 1 << 32) + number) for number in range(count)]  # not one prompt for each row
         frame = frame.f_back
     return None
 
 
-def as_column(rows: list[Row], settings: list[Any], tokenizer: Any) -> list[Any]:
+class Layout(NamedTuple):
+    has_details: bool
+    is_nested: bool
+
+
+def layout_of(rows: list[Row], settings: list[Any], earlier: Layout | None) -> Layout:
     """All of a column's rows have one type. Arrow gives each row's settings the same keys, so those decide it."""
     names = {name for own in settings if isinstance(own, Mapping) for name in own}
+    has_details = bool(names & {"details", "logprobs"}) or any(row.settings.has_details for row in rows)
+    is_nested = "num_return_sequences" in names or any(row.num_samples > 1 for row in rows)
+    if earlier and (has_details > earlier.has_details or is_nested > earlier.is_nested):
+        raise ValueError(
+            "a row asks for details or several samples, but earlier batches have made a column without them: give the "
+            "TextGenerator details=True, or a num_return_sequences above 1, for all rows"
+        )
+    return earlier or Layout(has_details, is_nested)
+
+
+def as_column(rows: list[Row], layout: Layout, tokenizer: Any) -> list[Any]:
     column = Column()
-    column.has_details = bool(names & {"details", "logprobs"}) or any(row.settings.has_details for row in rows)
-    column.is_nested = "num_return_sequences" in names or any(row.num_samples > 1 for row in rows)
+    column.has_details, column.is_nested = layout
     for row in rows:
         values = [dataclasses.asdict(each) if column.has_details else each.text for each in row.completions(tokenizer)]
         column.append(values if column.is_nested else values[0])

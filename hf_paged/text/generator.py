@@ -19,14 +19,23 @@ from hf_paged.text.completion import complete_rows
 from hf_paged.text.grammars import Grammars
 from hf_paged.text.images import ImagePrompt, as_parts, take_images
 from hf_paged.text.pickling import State, portable
-from hf_paged.text.prompts import Prompt, as_list, checked, encode, encode_continuation, is_single
+from hf_paged.text.prompts import Prompt, as_list, checked, encode, encode_pair, is_single
 from hf_paged.text.rows import Row, RowMaker
 from hf_paged.text.scoring import score_pairs
 from hf_paged.text.settings import Settings, merged, split
 from hf_paged.text.streaming import stream_text, stream_tokens
 from hf_paged.text.tasks import AsyncDriver, Output, Signal, Task
 
-RUNNING = ("_loaded", "_processor", "_grammars", "_lock", "_hinted", "_num_mapped", "_driver")  # and so not pickled
+RUNNING = (
+    "_loaded",
+    "_processor",
+    "_grammars",
+    "_lock",
+    "_hinted",
+    "_num_mapped",
+    "_layout",
+    "_driver",
+)  # and so not pickled
 
 
 class TextGenerator:
@@ -113,7 +122,10 @@ class TextGenerator:
         places = dataset.places_in_map(len(prompts)) or [next(self._num_mapped) for _ in prompts]
         task = self._complete(prompts, {}, settings, images, places, rank, f" of column {self._input_column!r}")
         (rows,) = tasks.run(task)
-        column = dataset.as_column(rows, settings, self._load(rank)[1]) if rows else []
+        if self._settings_column is None or not places or places[0] == 0:
+            self._layout = None
+        self._layout = dataset.layout_of(rows, settings, self._layout) if rows else None
+        column = dataset.as_column(rows, self._layout, self._load(rank)[1]) if self._layout else []
         return dataset.with_column(batch, self._output_column, column[0] if single else column, self._input_column)
 
     def generate(self, prompts: Any, settings: Any = None, **generate_kwargs: Any) -> Any:
@@ -136,9 +148,7 @@ class TextGenerator:
                 row = maker.make(number, context)
             if not isinstance(row.prompt, list):
                 raise ValueError(f"row {number} has an image, but score takes text alone")
-            pairs.append(
-                (row.prompt, encode_continuation(self._load()[1], context, row.prompt, continuation, f"row {number}"))
-            )
+            pairs.append(encode_pair(self._load()[1], context, row.prompt, continuation, f"row {number}"))
         scores = (
             tasks.result_of(score_pairs(maker.client, pairs, row.extras.adapter if row.extras else None))
             if pairs
@@ -185,6 +195,7 @@ class TextGenerator:
         self._processor: Any = None
         self._grammars: Grammars | None = None
         self._num_mapped = itertools.count()  # numbers the rows of batches that do not come from `datasets`
+        self._layout: dataset.Layout | None = None  # of the column that a `map` is making
         self._hinted = False
         self._driver = AsyncDriver()
         self._renew_lock()
@@ -280,8 +291,8 @@ class TextGenerator:
                 f"settings must be a list with a dict or None for each of the {len(prompts)} prompts. Pass those that "
                 "all share as keyword arguments"
             )
-        nothing = [None] * len(prompts)
-        return self._complete(prompts, overrides, settings or nothing, nothing, range(len(prompts))), single
+        nothing, places = [None] * len(prompts), dataset.places_in_map(len(prompts)) or range(len(prompts))
+        return self._complete(prompts, overrides, settings or nothing, nothing, places), single
 
     def _results(self, rows: list[Row], single: bool) -> Any:
         results = []

@@ -53,12 +53,14 @@ class Grammars:
         return _llguidance().hf.from_tokenizer(self.tokenizer, eos_token=list(eos))
 
 
-def check_output(grammar: Matcher, tokens: list[int]) -> None:
-    if not grammar.deep_copy().consume_tokens(tokens):
+def is_complete(grammar: Any, tokens: list[int]) -> bool:
+    """Say whether an output is a whole text of its grammar. Raise if it is not even the start of one."""
+    if not (matcher := grammar.deep_copy()).consume_tokens(tokens):
         raise ValueError(
-            "its other settings ruled out every token that its json_schema or regex allows. Leave out those that ban "
-            "or force tokens, such as min_new_tokens"
+            "no token was left that its json_schema or regex allows. Leave out settings that ban or force tokens, such "
+            "as min_new_tokens, and do not ask for special tokens"
         )
+    return bool(matcher.is_accepting() or matcher.is_stopped())
 
 
 def _as_json(schema: Any) -> str:

@@ -11,6 +11,8 @@ from transformers import PreTrainedTokenizerBase
 from hf_paged.engine.decoding.penalties import History
 
 MAX_PROMPT = 1 << 21  # characters, in a job or a request, so that one which could never fit is not even tokenized
+BROKEN = "\ufffd"  # stands for bytes that are no whole character
+MAX_HELD = 32  # tokens that give no text yet
 Chat = list[dict[str, Any]]
 Prompt = str | Chat
 MEDIA = re.compile("(input_)?(image|audio|video)(s|_url)?")
@@ -52,8 +54,9 @@ def checked(prompt: Any, where: str) -> Prompt:
 
 
 def text_size(prompt: Any) -> int:
+    """The characters that a template might render."""
     if isinstance(prompt, dict):
-        return text_size(prompt.get("content")) + text_size(prompt.get("text"))
+        return 0 if image_part(prompt) else text_size([*prompt, *prompt.values()])
     return sum(map(text_size, prompt)) if isinstance(prompt, list) else len(prompt) if isinstance(prompt, str) else 0
 
 
@@ -105,14 +108,24 @@ def encode(tokenizer: Any, prompt: Prompt, where: str, chat_template_kwargs: Map
     return [int(token) for token in tokens] or [tokenizer.bos_token_id]
 
 
-def encode_continuation(tokenizer: Any, context: Prompt, tokens: list[int], continuation: Any, where: str) -> list[int]:
-    """The tokens that follow the context's in the whole text. If one would span the two, it is encoded by itself."""
+def encode_pair(
+    tokenizer: Any, context: Prompt, tokens: list[int], continuation: Any, where: str
+) -> tuple[list[int], list[int]]:
+    """Split the tokens of the whole text after the context, or else before the spaces that end it.
+
+    If a token spans both places, the continuation is encoded by itself, without the space that may start a text.
+    """
     if not isinstance(continuation, str):
         raise TypeError(f"the continuation of {where} is a {type(continuation).__name__}, but it must be a string")
-    whole = tokenizer(context + continuation)["input_ids"] if isinstance(context, str) else []
-    if whole[: len(tokens)] == tokens:
-        return list(whole[len(tokens) :])
-    return list(tokenizer(continuation, add_special_tokens=False)["input_ids"])
+    if isinstance(context, str):
+        whole = list(tokenizer(context + continuation)["input_ids"])
+        if whole[: len(tokens)] == tokens:
+            return tokens, whole[len(tokens) :]
+        if (start := list(tokenizer(context.rstrip())["input_ids"])) and whole[: len(start)] == start:
+            return start, whole[len(start) :]
+    texts = ["\n", f"\n{continuation}", continuation]
+    start, whole, alone = tokenizer(texts, add_special_tokens=False)["input_ids"]
+    return tokens, list(whole[len(start) :] if whole[: len(start)] == start else alone)
 
 
 def decode(tokenizer: PreTrainedTokenizerBase, tokens: list[int], keeps_special: bool = False) -> str:
@@ -124,21 +137,28 @@ class PieceDecoder:
 
     def __init__(self, tokenizer: Any, before: Sequence[int] = (), keeps_special: bool = False) -> None:
         self._decode = functools.partial(decode, tokenizer, keeps_special=keeps_special)
-        self._window = list(before)  # the last piece's tokens, which decide the spacing of the next, and the new ones
-        self._num_sent = len(before)
+        ends = (list(before[-count:]) for count in range(1, min(len(before), 8) + 1))
+        # The last piece's tokens, which decide the spacing of the next, and then the new ones
+        self._window = next((end for end in ends if (text := self._decode(end)) and BROKEN not in text), [])
+        self._num_sent, self._num_shown = len(self._window), len(self._decode(self._window))
 
     def push(self, *tokens: int) -> str:
-        self._window += tokens
-        piece = self.rest()
-        if not piece or piece.endswith("\ufffd"):
+        """Several tokens give what they would one by one. To some tokenizers, one bad byte spoils all around it."""
+        piece = self._decode([*self._window, *tokens])[self._num_shown :]
+        if len(tokens) > 1 and BROKEN in piece:
+            return "".join(map(self.push, tokens))
+        is_full = len(self._window) - self._num_sent > MAX_HELD
+        self._window += tokens if piece or not is_full else ()
+        if not piece or (piece.endswith(BROKEN) and not is_full):
             return ""
-        del self._window[: self._num_sent]
-        self._num_sent = len(self._window)
-        return piece
+        num_held = piece.endswith(BROKEN)
+        del self._window[: -4 if num_held else self._num_sent]
+        self._num_sent, self._num_shown = len(self._window), len(self._decode(self._window)) - num_held
+        return piece[: len(piece) - num_held]
 
     def rest(self) -> str:
         """Return the text that is being held back."""
-        return self._decode(self._window)[len(self._decode(self._window[: self._num_sent])) :]
+        return self._decode(self._window)[self._num_shown :]
 
 
 @dataclass(frozen=True)
@@ -147,8 +167,18 @@ class StopTexts:
 
     texts: tuple[str, ...]
     tokenizer: Any = field(compare=False)
+    keeps_special: bool = True
 
     def __call__(self, history: History) -> list[bool]:
         count = max((len(text.encode()) for text in self.texts), default=0) + 1
-        tails = (decode(self.tokenizer, list(row.generated[-count:]), keeps_special=True) for row in history.rows)
-        return [any(text and text in tail for text in self.texts) for tail in tails]
+        return [self._is_in(row.generated, count) for row in history.rows]
+
+    def _is_in(self, tokens: Sequence[int], count: int) -> bool:
+        """A tail that starts within a character may be spoilt whole, so longer ones are tried."""
+        for more in range(4):
+            tail = decode(self.tokenizer, list(tokens[-count - more :]), self.keeps_special)
+            if any(text and text in tail for text in self.texts):
+                return True
+            if not tail.startswith(BROKEN):
+                break
+        return False

@@ -19,7 +19,7 @@ from hf_paged.patches.model.inventory import PLAIN
 from hf_paged.patches.route import refuse_early
 from hf_paged.patches.runtime import PreparedModel
 from hf_paged.text import settings as settings_module
-from hf_paged.text.grammars import Grammars, check_output
+from hf_paged.text.grammars import Grammars, is_complete
 from hf_paged.text.images import ImagePrompt
 from hf_paged.text.prompts import decode
 from hf_paged.text.results import Completion, TopLogprob
@@ -56,8 +56,8 @@ class Row:
     def finish(self, samples: list[Sample]) -> None:
         try:
             if self.extras and self.extras.grammar:
-                for sample in samples:
-                    check_output(self.extras.grammar, sample.tokens)
+                grammar = self.extras.grammar
+                samples = [s if is_complete(grammar, s.tokens) else s._replace(reason="length") for s in samples]
             self.samples = samples
         except ValueError as error:
             self.fail(BadRowError(0, f"cannot go on: {error}"))

@@ -14,6 +14,7 @@ INTEGERS = {"max_new_tokens", "min_new_tokens", "max_length", "min_length", "top
 INTEGERS |= {"num_return_sequences", "no_repeat_ngram_size"}
 REALS = {"temperature", "top_p", "min_p", "typical_p", "repetition_penalty", "length_penalty"}
 REALS |= {"presence_penalty", "frequency_penalty"}
+COUNTS = {"num_beams", "num_return_sequences"}
 SHARES = {"top_p", "min_p", "typical_p"}  # Transformers takes one above 1 for "off"
 TYPES: dict[str, Any] = {
     "do_sample": bool,
@@ -88,7 +89,11 @@ def of_row(given: Any, is_from_column: bool) -> dict[str, Any]:
 def _without_unset(value: Any) -> Any:
     """Arrow gives every dict in a column the keys of all the others, at any depth, as None."""
     if isinstance(value := as_list(value), Mapping):
-        return {key: _without_unset(item) for key, item in value.items() if not _is_unset(item)}
+        value = {key: _without_unset(item) for key, item in value.items() if not _is_unset(item)}
+        if isinstance(value.get("properties"), dict) and isinstance(required := value.get("required"), list):
+            own = value["properties"]  # in the order of some other row's
+            value["properties"] = {name: own[name] for name in [*required, *own] if name in own}
+        return value
     return list(map(_without_unset, value)) if isinstance(value, list) else value
 
 
@@ -99,6 +104,12 @@ def _is_unset(value: Any) -> bool:
 def _typed(name: str, value: Any) -> Any:
     """JSON and Arrow do not keep whole numbers and floats apart, and Transformers insists on each."""
     is_number = isinstance(value, Real) and not isinstance(value, bool) and abs(cast(float, value)) < math.inf
+    if name == "seed" and isinstance(value, float) and abs(value) >= 1 << 24:
+        raise ValueError(f"seed={value!r} is a float, and may have been rounded: give every row an integer, or JSON")
+    if name == "stop_strings" and "" in (value if isinstance(value, list | tuple) else [value]):
+        raise ValueError("stop_strings holds an empty string: leave that out")
+    if name in COUNTS and is_number and value < 1:
+        raise ValueError(f"{name}={value!r} is below 1")
     if name in INTEGERS and is_number and (isinstance(value, Integral) or float(value).is_integer()):
         return int(value)
     if name in SHARES and is_number and not 0 <= value <= 1:

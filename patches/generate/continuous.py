@@ -15,7 +15,8 @@ from hf_paged.engine.cuda.transfer import upload
 from hf_paged.engine.decoding.beams import BeamDecoder, BeamSearch, BeamSettings
 from hf_paged.engine.decoding.logprobs import Logprob
 from hf_paged.engine.decoding.sample import SampleDecoder
-from hf_paged.engine.request import Decoder, FinishReason, Request
+from hf_paged.engine.request import Decoder, Drafter, FinishReason, Request
+from hf_paged.engine.speculation import NGramDrafter
 from hf_paged.errors import PagedError, Refusal
 from hf_paged.patches import compat
 from hf_paged.patches.cache.access import cache_of_output
@@ -71,6 +72,8 @@ class ContinuousCall:
         tokens, media = route.prompts or (unpad(call.host_ids[::repeats], call.mask[::repeats]), {})
         request = Request(tokens, self._decoder, prepared.batch_key, prepared.salt, owner or object(), media=media)
         request.adapters = dict(enumerate(map(prepared.packed.adapter_choices.index, adapters)))
+        if isinstance(self._decoder, SampleDecoder) and prepared.takes_drafts and not call.has_foreign_streamer:
+            request.drafter, request.max_drafts = self._drafter(), config.prompt_lookup_num_tokens
         self.media_bytes = sum(each.embeddings.vectors.nbytes for each in media.values())
         call.images.clear()  # they are far larger than their embeddings
         self.handle = prepared.engine.submit(request)
@@ -113,6 +116,12 @@ class ContinuousCall:
         return [
             Sample(o.tolist(), decoder.ends[row].reason, logprobs.get(row)) for row, o in enumerate(decoder.outputs)
         ]
+
+    def _drafter(self) -> Drafter | None:
+        if self.call.assistant_model is not None:
+            assistant = self.runtime.assistant(self.call.assistant_model)
+            return None if isinstance(assistant, Refusal) else assistant
+        return NGramDrafter() if self.runtime.options.speculate or self.call.config.prompt_lookup_num_tokens else None
 
     def _wait(self) -> None:
         handle, started_at = self.handle, time.monotonic()

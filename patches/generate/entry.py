@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
+from types import MethodType
 from typing import Any
 
 import torch
@@ -27,8 +28,23 @@ from hf_paged.patches.route import (
     prepare_model,
     refuse_early,
 )
-from hf_paged.patches.runtime import Runtime
+from hf_paged.patches.runtime import Installed, Runtime, installed
 from hf_paged.patches.sharding import run_together
+
+
+class Entry(Installed):
+    """What stands in place of `model.generate`."""
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        current = installed(self.model)  # not this object, if somebody kept it past `disable` or another `enable`
+        if current is None:
+            return self.__wrapped__(*args, **kwargs)
+        return generate(current.runtime, self.__wrapped__, self.previous is not None, args, kwargs)
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.previous or MethodType(type(self.model).generate, self.model)
 
 
 def generate(

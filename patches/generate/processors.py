@@ -216,6 +216,8 @@ def _why_not_for_these_rows(processor: hf.LogitsProcessor, input_ids: Tensor) ->
     name, count = type(processor).__name__, len(input_ids)
     if name == "RepetitionPenaltyLogitsProcessor" and isinstance(processor.prompt_ignore_length, Tensor):
         fits = len(processor.prompt_ignore_length) == count
+    elif name == "StopStringCriteria" and not all(processor.stop_strings):
+        return "stop_strings holds an empty string. Leave that out"
     elif name == "EncoderRepetitionPenaltyLogitsProcessor":
         own = processor.encoder_input_ids.cpu()
         if len(own) != count and not compat.penalises_every_sample():

@@ -1,5 +1,6 @@
 """Tiny random models, and comparisons with stock."""
 
+import contextlib
 import copy
 import re
 from unittest import mock
@@ -11,6 +12,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import hf_paged
+from hf_paged.engine import assistant, speculation
 from hf_paged.engine.decoding import sample
 from hf_paged.patches.generate.batching import Client
 from hf_paged.patches.runtime import require_runtime
@@ -38,9 +40,20 @@ def tiny(model_type="llama", seed=0, attention=None, **settings):
 
 
 def pair(model=None, **options):
-    """A stock model, and an enabled copy of it."""
+    """A stock model, and an enabled copy of it. Drafts depend on timing, so a test asks for them."""
     stock = model or tiny()
-    return stock, hf_paged.enable(copy.deepcopy(stock), **{"block_size": 4} | options)
+    return stock, hf_paged.enable(copy.deepcopy(stock), **{"block_size": 4, "speculate": False} | options)
+
+
+def always_drafting():
+    """Make drafts count as free, so that every guess is verified."""
+    stack = contextlib.ExitStack()
+    stack.enter_context(mock.patch.object(speculation.StepCost, "per_token", 1e-30))
+    stack.enter_context(mock.patch.object(speculation, "MIN_GAIN", 0.0))
+    stack.enter_context(
+        mock.patch.object(assistant.Assistant, "step_seconds", property(lambda _: 0, lambda *_: None), create=True)
+    )
+    return stack
 
 
 def prompts(*lengths, seed=0):
@@ -105,8 +118,8 @@ def with_logits(model, **arguments):
     seen, choose = {}, sample._choose
 
     def note(logits, choices):
-        for decoder, _, row, logit_row in choices:
-            seen.setdefault(len(decoder.outputs[row]), {})[row] = logits[logit_row].float()
+        for choice in choices:  # those after a wrong draft are made again
+            seen.setdefault(choice.position, {})[choice.row] = logits[choice.logit_row].float()
         return choose(logits, choices)
 
     with mock.patch.object(sample, "_choose", note):

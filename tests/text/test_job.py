@@ -63,9 +63,10 @@ def read(path):
         ("IN.CSV", "\ufeff" + CSV.replace("\n", "\r\n") + "\r\n,\r\n"),
         ("in.csv", 'sep=;\n\nid; prompt;\n007;"one, two; three";\n8;"a ""line""\nand é";\n1e5;=1+1;\n'),
         ("in.tsv", 'id\tprompt\n007\tone, two; three\n8\t"a ""line""\nand é"\n1e5\t=1+1'.encode("utf-16")),
+        ("in.csv", "Prompt,\n" + CSV),
         ("in.parquet", None),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_every_form_gives_the_same_rows(run, model, tmp_path, name, content):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), tmp_path / "in.parquet")
@@ -102,6 +103,7 @@ def test_plain_lines_chats_and_samples(run, model):
         ("in.csv", 'prompt\nfine\n"open\nmore\n', "the row at line 3 .* double quote"),
         ("in.csv", "prompt,a,a\n1,2,3\n", "two columns named 'a'"),
         ("in.csv", "question\nWhy?\n", "no column 'prompt' or 'messages', only 'question'"),
+        ("in.csv", "id,question,kind\n1,a,chat\n2,b,prompt\n3,c,chat\n", "no column 'prompt'"),
         ("in.csv", CSV.encode("cp1252"), "is not in utf-8.*--encoding"),
         ("in.json", json.dumps(RECORDS, indent=1), "one JSON document"),
         ("in.json", json.dumps(RECORDS), "one JSON document"),
@@ -110,11 +112,20 @@ def test_plain_lines_chats_and_samples(run, model):
         ("in.xlsx", "text", "--format"),
         ("absent.txt", None, "is not a file"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_an_ambiguous_file_is_refused_before_any_work(run, tmp_path, name, content, message):
     assert re.search(message, run(content, name=name, status=2, model="no model is loaded"))
     assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_a_row_of_a_table_with_no_prompt_is_an_error(run):
+    rows = run("id,topic,prompt\n1,a,one\n2,short\n3,a,\n", name="in.csv")
+    assert [row["error"] and row["error"][-20:] for row in rows] == [
+        None,
+        "line 3 has no prompt",
+        "line 4 has no prompt",
+    ]
 
 
 def test_bad_rows_are_recorded_and_counted(run):

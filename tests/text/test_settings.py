@@ -250,3 +250,43 @@ def test_a_rows_template_arguments_add_to_the_shared_ones():
     )
     with pytest.raises(ValueError, match="a dict or None for each of the 2 prompts"):
         generator.generate(["a", "b"], [{}])
+
+
+def test_a_shared_seed_gives_each_row_its_stream_in_a_function_of_ones_own():
+    _, _, generator = make(**SAMPLED, seed=1)
+    dataset = datasets.Dataset.from_dict({"prompt": ["one"] * 6})
+    expected = generator.generate(list(dataset["prompt"]))
+    for settings in ({"batched": True, "batch_size": 2}, {}):
+        mapped = dataset.map(lambda rows: {"text": generator.generate(rows["prompt"])}, **settings)
+        assert list(mapped["text"]) == expected and len(set(expected)) == 6
+    pairs = dataset.map(lambda row: {"texts": generator.generate([row["prompt"]] * 2)})
+    assert len({text for texts in pairs["texts"] for text in texts}) == 12
+
+
+def test_a_column_keeps_its_type_and_the_order_of_each_schema():
+    _, paged, _ = make()
+    generator = TextGenerator(paged, TOKENIZER, settings_column="own", max_new_tokens=40)
+
+    def mapped(*own):
+        dataset = datasets.Dataset.from_dict({"prompt": ["one"] * len(own), "own": list(own)})
+        return list(dataset.map(generator, batched=True, batch_size=1)["completion"])
+
+    assert mapped('{"logprobs": 0}', None)[1]["finish_reason"]
+    with pytest.raises(ValueError, match="details=True"):
+        mapped(None, '{"logprobs": 0}')
+    schemas = [
+        {"type": "object", "properties": {n: {"const": 1} for n in own}, "required": list(own)} for own in ("b", "ab")
+    ]
+    assert mapped(*({"json_schema": schema} for schema in schemas)) == ['{"b": 1}', '{"a": 1, "b": 1}']
+
+
+def test_a_text_that_is_cut_short_of_its_grammar_ends_with_length(route):
+    _, _, generator = make(route, regex="ab,c?d", details=True)
+    results = generator.generate(["one"] * 2, [{"stop_strings": [","]}, None])
+    assert [(result.text[-1], result.finish_reason) for result in results] == [(",", "length"), ("d", "stop")]
+
+
+@pytest.mark.parametrize("bad", [{"stop_strings": [""]}, {"num_return_sequences": 0}, {"seed": 2.0**30}], ids=str)
+def test_a_value_that_would_be_misread_fails_its_row_alone(bad):
+    first, second = make(details=True, on_error="record")[2].generate(["one"] * 2, [bad, None])
+    assert next(iter(bad)) in first.error and second.error is None

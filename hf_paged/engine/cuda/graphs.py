@@ -32,6 +32,13 @@ def bucket(rows: int, width: int, block_size: int) -> tuple[int, int]:
     return rows, max(MIN_TOKENS // block_size, 1 << (width - 1).bit_length())
 
 
+def _as_rows(chunk: Chunk) -> list[Chunk]:
+    """A layer writes all its KV before it attends, so each draft can be verified as a decoding row of its own."""
+    if not chunk.has_drafts:
+        return [chunk]
+    return [chunk._replace(start=place, end=place + 1, num_logits=1) for place in range(chunk.start, chunk.end)]
+
+
 @dataclass
 class Graph:
     buffer: Tensor
@@ -69,6 +76,7 @@ class DecodeGraphs:
         self, batch_key: BatchKey, chunks: tuple[Chunk, ...], kv_cache: KVCache, pending: Tensor | None, num_queued: int
     ) -> Tensor | None:
         """Return the step's logits, or None if it has no graph. `num_queued` rows may come to share a step."""
+        chunks = tuple(row for chunk in chunks for row in _as_rows(chunk))
         # Autocast would keep casts of the weights from one capture to the next.
         is_decode = all(c.end - c.start == c.num_logits == 1 for c in chunks)
         if kv_cache.tables.spec.recurrent:  # a graph reads each row's state

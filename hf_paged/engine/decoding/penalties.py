@@ -26,6 +26,7 @@ class Row(NamedTuple):
     num_unpenalised: int  # leading tokens that a repetition penalty ignores
     generated: Sequence[int]
     constraint: Constraint | None = None
+    num_drafts: int = 0  # at the end of `generated`
 
 
 class History:
@@ -39,7 +40,7 @@ class History:
     def last(self, count: int) -> np.ndarray:
         """The last `count` tokens of each row, with `ABSENT` before those of a shorter one."""
         tokens = np.full((len(self.rows), count), ABSENT, np.int32)
-        for target, (prompt, _, generated, _) in zip(tokens, self.rows, strict=True):
+        for target, (prompt, _, generated, *_) in zip(tokens, self.rows, strict=True):
             end = max(0, count - len(generated))
             target[end:] = generated[max(0, len(generated) - count) :]
             target[max(0, end - len(prompt)) : end] = prompt[max(0, len(prompt) - end) :]
@@ -95,8 +96,10 @@ class FollowGrammar:
 
     def __call__(self, history: History, scores: Tensor) -> Tensor:
         size = scores.shape[1]
-        allowed = np.stack([cast(Constraint, row.constraint).allowed(row.generated, size) for row in history.rows])
-        return torch.where(upload(allowed, scores.device), scores, -torch.inf)
+        allowed = [
+            cast(Constraint, row.constraint).allowed(row.generated, size, row.num_drafts) for row in history.rows
+        ]
+        return torch.where(upload(np.stack(allowed), scores.device), scores, -torch.inf)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from array import array
 from collections import abc, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -22,6 +22,7 @@ from hf_paged.engine.decoding.penalties import History, Row
 from hf_paged.engine.decoding.sampler import INVALID, SEGMENT, Sampler, invalid_scores, random_bits
 from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.engine.request import (
+    Accept,
     Append,
     Decision,
     Decoder,
@@ -59,8 +60,8 @@ class SamplingParams:
         """The same object for requests whose rows can be processed together. A pipeline makes one for each prompt."""
         return _interned((self.sampler, self.processors, self.stopping_criteria))
 
-    def history(self, row: int, generated: abc.Sequence[int]) -> Row:
-        return Row(self.prompts[row], self.num_unpenalised[row], generated, self.constraint)
+    def history(self, row: int, generated: abc.Sequence[int], num_drafts: int = 0) -> Row:
+        return Row(self.prompts[row], self.num_unpenalised[row], generated, self.constraint, num_drafts)
 
     def process(self, rows: abc.Sequence[Row], scores: Tensor) -> Tensor:
         if self.processors:
@@ -115,26 +116,22 @@ class SampleDecoder(Decoder):
 
     @classmethod
     def decide(cls, items: list[LogitsSlice], logits: Tensor, in_parts: InParts) -> Decision:
-        by_kind: dict[object, list[_Choice]] = defaultdict(list)
-        for request, chunk, logit_rows in items:
-            decoder = cast(SampleDecoder, request.decoder)
-            by_kind[decoder.params.kind] += [
-                _Choice(decoder, chunk.group, row, logit_rows[0]) for row in chunk.group.rows
-            ]
-        kinds = list(by_kind.values())
-        parts = [part for choices in kinds for part in in_parts(functools.partial(_choose, logits), choices)]
-        chosen = parts[0] if len(parts) == 1 else torch.cat(parts)
+        choices = [
+            Choice(cast(SampleDecoder, request.decoder), chunk.group, row, index, chunk.sequence.drafts[:place])
+            for request, chunk, indices in items
+            for row in chunk.group.rows
+            for place, index in enumerate(indices)
+        ]
+        kinds, chosen = choose_tokens(choices, logits, in_parts)
         reported = [pair for pair in enumerate(chain(*kinds)) if pair[1].decoder.params.logprobs is not None]
         reduced = in_parts(functools.partial(_reduce, logits, chosen), reported) if reported else []
+        with_drafts = {chunk.group for _, chunk, indices in items if len(indices) > 1}
 
         def finish(tensors: list[Tensor]) -> list[Update]:
-            if reported:
-                for (_, (decoder, _, row, _)), (value, best) in zip(reported, read_logprobs(tensors[1:]), strict=True):
-                    decoder.logprobs[row][len(decoder.outputs[row]) :] = [
-                        Logprob(value, best[: decoder.params.logprobs])
-                    ]
+            logprobs = dict(zip((choice for _, choice in reported), read_logprobs(tensors[1:]), strict=True))
             tokens = iter(tensors[0].tolist())
-            return [update for choices in kinds for update in _record(choices, list(islice(tokens, len(choices))))]
+            valid = [_valid(zip(kind, tokens, strict=False)) for kind in kinds]
+            return [update for pairs in valid for update in _record(pairs, logprobs, with_drafts)]
 
         def ahead() -> list[Sequence | None]:
             return [c.group.sequences[0] if _can_run_ahead(c) else None for choices in kinds for c in choices]
@@ -142,68 +139,101 @@ class SampleDecoder(Decoder):
         return Decision([chosen, *chain(*reduced)], finish, ahead)
 
 
-class _Choice(NamedTuple):
-    """A token to choose."""
+class Choice(NamedTuple):
+    """A token to choose, after a row's output and perhaps some drafts."""
 
     decoder: SampleDecoder
     group: SequenceGroup
     row: int
     logit_row: int
+    drafts: tuple[int, ...] = ()
+
+    @property
+    def position(self) -> int:
+        return len(self.decoder.outputs[self.row]) + len(self.drafts)
+
+    def history(self, *more: int) -> Row:
+        output, extra = self.decoder.outputs[self.row], self.drafts + more
+        return self.decoder.params.history(self.row, output + array("i", extra) if extra else output, len(self.drafts))
 
 
-def _choose(logits: Tensor, choices: abc.Sequence[_Choice]) -> Tensor:
+def choose_tokens(choices: list[Choice], logits: Tensor, in_parts: InParts) -> tuple[list[list[Choice]], Tensor]:
+    """Return the choices by the kind of their parameters, and their tokens in that order."""
+    by_kind: dict[object, list[Choice]] = defaultdict(list)
+    for choice in choices:
+        by_kind[choice.decoder.params.kind].append(choice)
+    parts = [part for kind in by_kind.values() for part in in_parts(functools.partial(_choose, logits), kind)]
+    return list(by_kind.values()), parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _choose(logits: Tensor, choices: abc.Sequence[Choice]) -> Tensor:
     """Choose tokens for rows whose parameters are of one kind."""
     params, scores = choices[0].decoder.params, take_rows(logits, [choice.logit_row for choice in choices])
     if params.processors:
-        histories = [decoder.params.history(row, decoder.outputs[row]) for decoder, _, row, _ in choices]
-        scores = params.process(histories, scores)
+        scores = params.process([choice.history() for choice in choices], scores)
     if params.sampler is None:
         return argmax(scores)
-    bits = [random_bits(decoder.params.seed, row, len(decoder.outputs[row])) for decoder, _, row, _ in choices]
+    bits = [random_bits(choice.decoder.params.seed, choice.row, choice.position) for choice in choices]
     return params.sampler.sample(scores, bits).to(logits.device)
 
 
-def _reduce(logits: Tensor, chosen: Tensor, reported: abc.Sequence[tuple[int, _Choice]]) -> list[Tensor]:
+def _reduce(logits: Tensor, chosen: Tensor, reported: abc.Sequence[tuple[int, Choice]]) -> list[Tensor]:
     """Find the log-probabilities of some choices, each given with its place among the chosen tokens."""
     places, rows = upload([(place, choice.logit_row) for place, choice in reported], logits.device).T
     num_best = max(choice.decoder.params.logprobs or 0 for _, choice in reported)
     return reduce_logits(logits, rows, chosen[places], num_best)
 
 
-def _can_run_ahead(choice: _Choice) -> bool:
+def _can_run_ahead(choice: Choice) -> bool:
     """Say whether a row's next step is allowed, in case this token does not end it."""
-    decoder, group, row, _ = choice
+    decoder, group = choice.decoder, choice.group
     limit = cast(BatchKey, group.batch_key).model.max_positions
-    is_last = len(decoder.outputs[row]) + 1 >= decoder.params.max_new_tokens
+    is_last = choice.position + 1 >= decoder.params.max_new_tokens
     has_position = limit is None or len(group.sequences[0].tokens) < limit
     return decoder.may_run_ahead and len(group.rows) == 1 and has_position and not is_last
 
 
-def _record(choices: list[_Choice], tokens: list[int]) -> list[Update]:
+def _valid(pairs: abc.Iterable[tuple[Choice, int]]) -> list[tuple[Choice, int]]:
+    """Drop the tokens that were chosen after a wrong draft."""
+    valid: list[tuple[Choice, int]] = []
+    for choice, token in pairs:
+        if not choice.drafts or choice.drafts == (*valid[-1][0].drafts, valid[-1][1]):
+            valid.append((choice, token))
+    return valid
+
+
+def _record(
+    pairs: list[tuple[Choice, int]], logprobs: dict[Choice, Logprob], with_drafts: set[SequenceGroup]
+) -> list[Update]:
     """Add the tokens of rows of one kind to their outputs, and return what becomes of their groups."""
-    stops = [False] * len(choices)
-    if (params := choices[0].decoder.params).stopping_criteria:
-        pairs = zip(choices, tokens, strict=True)
-        stops = params.should_stop(
-            [d.params.history(row, d.outputs[row] + array("i", [t])) for (d, _, row, _), t in pairs]
-        )
-    updates: list[Update] = []
-    forks: dict[SequenceGroup, dict[int, int]] = {}
-    for (decoder, group, row, _), token, stop in zip(choices, tokens, stops, strict=True):
+    stops = [False] * len(pairs)
+    if (params := pairs[0][0].decoder.params).stopping_criteria:
+        stops = params.should_stop([choice.history(token) for choice, token in pairs])
+    accepted: dict[SequenceGroup, Update] = {}
+    updates: dict[SequenceGroup, Update] = {}
+    for (choice, token), stop in zip(pairs, stops, strict=True):
+        decoder, group, row, _, drafts = choice
+        if isinstance(last := updates.get(group), Finish | Fail):
+            continue
         if token == INVALID:
-            updates.append(Fail(group, invalid_scores(row // decoder.repeats)))
+            updates[group] = Fail(group, invalid_scores(row // decoder.repeats))
             continue
         length = len(decoder.outputs[row]) + 1
         stop = stop or token in decoder.params.eos
         has_ended = stop or length >= decoder.params.max_new_tokens
+        if logprobs and (logprob := logprobs.get(choice)):
+            decoder.logprobs[row][length - 1 :] = [logprob._replace(best=logprob.best[: decoder.params.logprobs])]
         if has_ended:
             decoder.ends[row] = End(length, "stop" if stop else "length")
         decoder.outputs[row].append(token)
+        if group in with_drafts:
+            accepted[group] = Accept(group, len(drafts))
         if len(group.rows) == 1:
-            updates.append(Finish(group) if has_ended else Append(group, token))
+            updates[group] = Finish(group) if has_ended else Append(group, token)
         else:
-            forks.setdefault(group, {}).update({} if has_ended else {row: token})
-    return [*updates, *(Fork(group, going_on) for group, going_on in forks.items())]
+            updates[group] = fork = cast(Fork, last or Fork(group, {}))
+            fork.tokens.update({} if has_ended else {row: token})
+    return [*accepted.values(), *updates.values()]
 
 
 def take_rows(logits: Tensor, rows: list[int]) -> Tensor:

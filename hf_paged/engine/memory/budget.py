@@ -36,6 +36,12 @@ class Account:
         self.working_bytes = 0  # what its largest step needs beside the pool
         self.ceilings: dict[torch.device, int] = {}  # for the engine's pool, since it last ran out of memory
 
+    def sharing(self) -> "Account":
+        """Return an account for another model, under the same cap."""
+        other = Account(self.max_bytes)
+        other.allocations = self.allocations
+        return other
+
     def committed(self, device: torch.device | None = None) -> int:
         with _lock:
             return sum(size for c in self.allocations for where, size in c.sizes.items() if device in (None, where))

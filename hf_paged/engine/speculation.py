@@ -1,0 +1,198 @@
+"""Adds guessed tokens to a step, where the time that they may save is more than what they cost.
+
+A draft is accepted only if it is the very token that is chosen at its place. Draws are counter-based, so that leaves
+greedy and sampled output as they are.
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import replace
+from itertools import accumulate, cycle, islice
+from operator import mul
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from hf_paged.core.types import Chunk, SequenceGroup, StepPlan
+from hf_paged.engine.decoding.sample import SampleDecoder
+from hf_paged.engine.request import Drafter, Opening, Request, RequestTable
+
+MAX_DRAFTS = 10  # for a row in a step, unless the call names a number
+MIN_GAIN = 1.04
+MAX_NEEDED_CHANCE = 0.8  # where a draft would have to be surer than this to pay, none is looked for
+FREE_TOKENS = {"cpu": 8}  # until measured: so many more tokens take as long as reading the weights does
+FREE_TOKENS_ELSEWHERE = 64
+MEMORY = 32  # the steps, or guesses, that an estimate rests on
+MATCH_LENGTHS = (1, 2, 3, 5, 8, 16)
+MAX_SIBLINGS = 8
+
+
+class StepCost:
+    """A line through the recent steps of about one batch size: their seconds against their tokens."""
+
+    def __init__(self, free_tokens: int) -> None:
+        self._free_tokens, self._count = free_tokens, 0
+        self._tokens, self._seconds, self._variance, self._covariance = 1.0, 1.0, 0.0, 0.0
+
+    @property
+    def per_token(self) -> float:
+        """While all steps are alike it drifts back to the first guess, and so drafts get another try."""
+        guess = self._seconds / (self._tokens + self._free_tokens)
+        return max(guess / 8, (self._covariance + guess) / (self._variance + 1))
+
+    def seconds(self, tokens: int) -> float:
+        return max(self._seconds + self.per_token * (tokens - self._tokens), self.per_token * tokens)
+
+    def record(self, tokens: int, seconds: float) -> None:
+        """A step that was held up, as by compiling, must not count for long."""
+        expected = self.seconds(tokens)
+        self._count = 1 if 3 * seconds < expected else min(MEMORY, self._count + 1)
+        seconds = seconds if self._count == 1 else min(seconds, 2 * expected)
+        share, more, longer = 1 / self._count, tokens - self._tokens, seconds - self._seconds
+        self._tokens += share * more
+        self._seconds += share * longer
+        self._variance = (1 - share) * (self._variance + share * more * more)
+        self._covariance = (1 - share) * (self._covariance + share * more * longer)
+
+
+class Speculator:
+    def __init__(self, requests: RequestTable, device_type: str) -> None:
+        self.requests, self.scheduler = requests, requests.scheduler
+        self.needs_tokens = False  # on the host before the next step, which then cannot be planned ahead
+        free_tokens = FREE_TOKENS.get(device_type, FREE_TOKENS_ELSEWHERE)
+        self._costs: dict[int, StepCost] = defaultdict(lambda: StepCost(free_tokens))
+        self._cost: StepCost | None = None  # of the step that runs, if it only decodes
+        self._holders: set[Drafter] = set()
+
+    def add_drafts(self, plan: StepPlan) -> StepPlan:
+        chunks, self.needs_tokens, self._cost = plan.chunks, False, None
+        self.forget_ended()
+        if not chunks or any(not chunk.end - chunk.start == chunk.num_logits == 1 for chunk in chunks):
+            return plan
+        self._cost = cost = self._costs[len(chunks).bit_length()]
+        if self.scheduler.waiting or cost.per_token * len(chunks) > MAX_NEEDED_CHANCE * cost.seconds(len(chunks)):
+            return plan
+        longer: dict[SequenceGroup, Chunk] = {}
+        for drafter, wanted in self._choose(chunks, cost).items():
+            self.needs_tokens = True
+            self._holders.add(drafter)
+            known = [opening for opening in wanted if opening.chunk.tokens[0] >= 0]
+            for opening, drafts in zip(known, drafter.draft(known), strict=True):
+                longer[opening.chunk.group] = self.scheduler.add_drafts(opening.chunk, drafts)
+        return replace(plan, chunks=tuple(longer.get(chunk.group, chunk) for chunk in chunks))
+
+    def record_time(self, chunks: tuple[Chunk, ...], seconds: float) -> None:
+        if self._cost is not None:
+            self._cost.record(sum(chunk.num_logits for chunk in chunks), seconds)
+
+    def forget_ended(self) -> None:
+        self._holders = {drafter for drafter in self._holders if drafter.keep_only(self.requests.request_of)}
+
+    def _choose(self, chunks: tuple[Chunk, ...], cost: StepCost) -> dict[Drafter, list[Opening]]:
+        """Take drafts, the best value first, while each raises the step's expected tokens for each second."""
+        offers = []
+        for drafter, openings in self._openings(chunks).items():
+            each = cost.per_token + drafter.step_seconds / len(openings)
+            for opening, chances in zip(openings, drafter.chances(openings), strict=True):
+                offers += [(chance, each, drafter, opening) for chance in accumulate(chances[: opening.room], mul)]
+        offers.sort(key=lambda offer: -offer[0] / offer[1])
+        tokens, seconds = float(len(chunks)), cost.seconds(len(chunks))
+        plain_rate, counts = tokens / seconds, defaultdict[tuple[Drafter, Opening], int](int)
+        for chance, each, drafter, opening in offers[: self.scheduler.room_for_drafts(len(chunks))]:
+            if chance / each <= tokens / seconds:
+                break
+            tokens, seconds = tokens + chance, seconds + each
+            counts[drafter, opening] += 1
+        chosen = defaultdict(list)
+        for (drafter, opening), count in counts.items() if tokens / seconds >= MIN_GAIN * plain_rate else ():
+            chosen[drafter].append(opening._replace(room=count))
+        return chosen
+
+    def _openings(self, chunks: tuple[Chunk, ...]) -> dict[Drafter, list[Opening]]:
+        openings = defaultdict(list)
+        for chunk in chunks:
+            request = self.requests.request_of[chunk.group]
+            if request.drafter is not None and len(chunk.group.rows) == 1:
+                limit = (
+                    chunk.sequence.num_prompt_tokens + cast(SampleDecoder, request.decoder).params.max_new_tokens - 1
+                )
+                limit = min(limit, request.batch_key.model.max_positions or limit)
+                if (room := min(request.max_drafts or MAX_DRAFTS, limit - chunk.end)) > 0:
+                    openings[request.drafter].append(Opening(request, chunk, room))
+        return openings
+
+
+class Acceptance:
+    """The share of recent guesses of one kind that were right."""
+
+    def __init__(self, expected: float) -> None:
+        self.chance, self._count = expected, 3
+
+    def record(self, share: float) -> None:
+        self._count = min(MEMORY, self._count + 1)
+        self.chance += (share - self.chance) / self._count
+
+
+class Guess(NamedTuple):
+    start: int  # in the row's output
+    tokens: list[int]
+    kinds: Iterable[Acceptance]  # of each token
+
+    def judge(self, output: Sequence[int]) -> None:
+        for guessed, chosen, kind in zip(self.tokens, output[self.start :], self.kinds, strict=False):
+            kind.record(guessed == chosen)
+            if guessed != chosen:
+                break
+
+
+class NGramDrafter:
+    """For one request: guesses that a row goes on as its last tokens did before, in itself or in another sample.
+
+    A guess is judged whether or not it was drafted. Tokens are searched as the characters of a string.
+    """
+
+    step_seconds = 0.0
+
+    def __init__(self) -> None:
+        self._kinds = [Acceptance(length / (length + 4)) for length in MATCH_LENGTHS]
+        self._guesses: dict[int, Guess] = {}  # by row
+        self._prompts: dict[int, str] = {}
+
+    def chances(self, openings: list[Opening]) -> list[list[float]]:
+        guesses = [self._guess(request, chunk.group.rows[0], room) for request, chunk, room in openings]
+        return [[kind.chance for kind in guess.kinds] for guess in guesses]
+
+    def draft(self, openings: list[Opening]) -> list[list[int]]:
+        return [self._guesses[chunk.group.rows[0]].tokens[:room] for _, chunk, room in openings]
+
+    def keep_only(self, groups: Container[SequenceGroup]) -> bool:
+        return False
+
+    def _guess(self, request: Request, row: int, count: int) -> Guess:
+        outputs, repeats = request.decoder.outputs, request.decoder.repeats
+        if row in self._guesses:
+            self._guesses[row].judge(outputs[row])
+        if (index := row // repeats) not in self._prompts:
+            self._prompts[index] = _as_text(request.prompts[index])
+        siblings = (index * repeats + (row + step) % repeats for step in range(1, min(repeats, MAX_SIBLINGS + 1)))
+        others = [self._prompts[index][-MATCH_LENGTHS[-1] :] + _as_text(outputs[other]) for other in siblings]
+        length, following = _longest_match(self._prompts[index] + _as_text(outputs[row]), others, count)
+        kinds = [self._kinds[sum(n <= length + place for n in MATCH_LENGTHS) - 1] for place in range(len(following))]
+        guess = self._guesses[row] = Guess(len(outputs[row]), list(map(ord, following)), kinds)
+        return guess
+
+
+def _as_text(tokens: Sequence[int]) -> str:
+    return (np.asarray(tokens) % 0x110000).astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")
+
+
+def _longest_match(text: str, others: list[str], count: int) -> tuple[int, str]:
+    """Find the latest place of the longest end of `text`. Return that length, and up to `count` tokens after it."""
+    best, following = 0, ""
+    for source in (text, *others):
+        for length in (length for length in MATCH_LENGTHS if best < length <= len(text)):
+            if (place := source.rfind(text[-length:], 0, -1)) < 0:
+                break
+            best, following = length, source[place + length : place + length + count]
+            following = "".join(islice(cycle(following), count)) if source is text else following
+    return best, following
