@@ -41,7 +41,7 @@ def schemas(arguments: Any) -> dict[str, Any]:
     sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "seed": 0, "details": True, "max_new_tokens": 64}
     chats, ratios = workloads.as_chats(workloads.instructions(arguments.data, 200)), []
     held = [{"json_schema": SCHEMAS[row % len(SCHEMAS)]} for row in range(len(chats))]
-    hf_paged.enable(model, progress=False)
+    report.enable(model)
 
     def run(settings: list[Any]) -> tuple[list[Any], float]:
         hf_paged.release(model)
@@ -113,7 +113,7 @@ def run_job(model: str, prompts: list[Any], *options: str) -> tuple[float, float
 
 def command(arguments: Any) -> dict[str, Any]:
     model, tokenizer = report.load(arguments)
-    hf_paged.enable(model, progress=False)
+    report.enable(model)
     workload, ratios = workloads.build("instruct", tokenizer, arguments.data), []
     run_paged(model, workloads.build("single", tokenizer, arguments.data))
     options = "--chat", "--dtype", arguments.dtype, "--max-new-tokens", str(workload.max_new_tokens)

@@ -144,7 +144,7 @@ def main() -> None:
     results: dict[str, dict[str, Any]] = {"stock": {}, "hf_paged": {}}
     for measure in arguments.only:
         stock, tokenizer = report.load(arguments)
-        models = {"stock": stock, "hf_paged": hf_paged.enable(copy.deepcopy(stock), progress=False)}
+        models = {"stock": stock, "hf_paged": report.enable(copy.deepcopy(stock))}
         with tempfile.TemporaryDirectory() as folder:
             for name, title, figure in measures[measure](models, tokenizer, arguments, Path(folder)):
                 results[name][title] = figure

@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     names = ["Llama", *arguments.families]
-    models = {name: hf_paged.enable(build(name, arguments.dtype), progress=False) for name in names}
+    models = {name: report.enable(build(name, arguments.dtype)) for name in names}
     prompts = torch.randint(3, VOCABULARY, (max(BATCHES.values()), PROMPT_TOKENS)).tolist()
     results: dict[str, dict[str, dict[str, float]]] = {}
     for batch, rows in BATCHES.items():

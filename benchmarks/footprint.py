@@ -41,7 +41,7 @@ def child(arguments: argparse.Namespace) -> Any:
         config = LlamaConfig(
             vocab_size=256, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4
         )
-        model = hf_paged.enable(AutoModelForCausalLM.from_config(config).eval(), prefix_cache=False, progress=False)
+        model = report.enable(AutoModelForCausalLM.from_config(config).eval(), prefix_cache=False)
         prompts = torch.randint(3, 256, (int(details[0]), 32)).tolist()
         run_paged(model, Workload("warm-up", prompts[:300], 16))
         before = peak_mib()
@@ -49,11 +49,11 @@ def child(arguments: argparse.Namespace) -> Any:
     model, tokenizer = report.load(arguments)
     if task == "start":
         start = time.perf_counter()
-        generate(hf_paged.enable(model), Workload("first", [], 1), workloads.build("single", tokenizer, None).prompts)
+        generate(report.enable(model), Workload("first", [], 1), workloads.build("single", tokenizer, None).prompts)
         return time.perf_counter() - start
     workload = workloads.build(details[0], tokenizer, arguments.data)
     if details[1] == "paged":
-        run_paged(hf_paged.enable(model, progress=False), workload)
+        run_paged(report.enable(model), workload)
     else:  # its peak is set by the batch with the longest prompts, so that one alone gives a lower bound
         size = max(1, int(details[1]) // workload.settings.get("num_return_sequences", 1))
         longest = sorted(workload.prompts, key=len)[-size:]
@@ -82,7 +82,7 @@ def queue(arguments: argparse.Namespace) -> Any:
 def change_check(arguments: argparse.Namespace) -> Any:
     model, tokenizer = report.load(arguments)
     workload = workloads.build("single", tokenizer, arguments.data)
-    call = statistics.median(run_paged(hf_paged.enable(model), workload).seconds for _ in range(3))
+    call = statistics.median(run_paged(report.enable(model), workload).seconds for _ in range(3))
     check = statistics.median(timeit.repeat(require_runtime(model).prepare, number=1, repeat=21))
     return {"check_seconds": check, "single_seconds": call, "share": check / call}
 
@@ -97,7 +97,7 @@ def precision(arguments: argparse.Namespace) -> Any:
     results = {}
     for dtype in (torch.bfloat16, torch.float16):
         stock = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype).to(model.device)
-        exact, paged = copy.deepcopy(stock).float(), hf_paged.enable(copy.deepcopy(stock))
+        exact, paged = copy.deepcopy(stock).float(), report.enable(copy.deepcopy(stock))
         errors: dict[str, list[torch.Tensor]] = {"stock": [], "hf_paged": []}
         for ids in prompts[:4]:
             cache, expected = hf_paged.PagedCache(paged), exact(ids).logits[0]

@@ -20,7 +20,7 @@ import torch
 import transformers
 
 import hf_paged
-from benchmarks import kernel
+from benchmarks import kernel, report
 from benchmarks.engines import Run, Unfinished, batching_manager, generate, generate_each, run_manager, timed
 from benchmarks.workloads import Workload
 from hf_paged.errors import is_out_of_memory
@@ -364,7 +364,7 @@ def run_tests(task: Task) -> None:
 
 
 def run_ours(task: Task) -> None:
-    measure_each(task, measure_ours, hf_paged.enable(random_model(task, LLAMA_8B), progress=False), SHARES)
+    measure_each(task, measure_ours, report.enable(random_model(task, LLAMA_8B)), SHARES)
 
 
 def run_kernel(task: Task) -> None:
@@ -402,7 +402,7 @@ def run_tiles(task: Task) -> None:
 def run_small(task: Task) -> None:
     """Ours and stock take turns. The ShareGPT-like workload is last, as stock needs longer for it than for the rest."""
     stock = random_model(task, SMOLLM2_135M)
-    paged = hf_paged.enable(portable(stock), progress=False)  # over the same weights
+    paged = report.enable(portable(stock))  # over the same weights
     longest, *others = all_traffic(task.scale).values()
     if task.rehearsal:
         others = others[:1]

@@ -55,7 +55,7 @@ def main() -> None:
     arguments = parser.parse_args()
     processor = AutoProcessor.from_pretrained(arguments.model, do_image_splitting=arguments.tiles, padding_side="left")
     stock = AutoModelForImageTextToText.from_pretrained(arguments.model, dtype=arguments.dtype)
-    paged = hf_paged.enable(copy.deepcopy(stock.to("cuda" if torch.cuda.is_available() else "cpu")), progress=False)
+    paged = report.enable(copy.deepcopy(stock.to("cuda" if torch.cuda.is_available() else "cpu")))
     runs = {"hf_paged": (paged, make_batches(processor, NUM_IMAGES * len(FORMS) * len(ASPECTS), paged))}
     runs |= {f"stock, {size} rows": (stock, make_batches(processor, size, stock)) for size in arguments.batch_sizes}
     for model in (stock, paged):

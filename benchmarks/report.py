@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+import hf_paged
 from benchmarks.workloads import MODEL
 
 
@@ -28,6 +29,11 @@ def load(arguments: argparse.Namespace) -> tuple[Any, Any]:
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, padding_side="left")
     return model.to("cuda" if torch.cuda.is_available() else "cpu"), tokenizer
+
+
+def enable(model: Any, **options: Any) -> Any:
+    """Without speculation, whose gain depends on the text. `benchmarks.speculation` measures that."""
+    return hf_paged.enable(model, progress=False, speculate=False, **options)
 
 
 def machine() -> dict[str, Any]:

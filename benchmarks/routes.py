@@ -30,7 +30,7 @@ def main() -> None:
     stock, tokenizer = report.load(arguments)
     models = {"stock": stock}
     for case, (options, has_hook) in CASES.items():
-        models[case] = hf_paged.enable(copy.deepcopy(stock), progress=False, **options)
+        models[case] = report.enable(copy.deepcopy(stock), **options)
         if has_hook:
             models[case].register_forward_hook(lambda *_: None)
     prompts, results = workloads.build("instruct", tokenizer, arguments.data).prompts, {}

@@ -16,7 +16,6 @@ from typing import Any
 import httpx
 import numpy as np
 
-import hf_paged
 from benchmarks import report, workloads
 from benchmarks.engines import run_paged
 
@@ -28,7 +27,7 @@ def commands(arguments: Any) -> dict[str, list[str]]:
     theirs = [str(scripts / "transformers"), *shared, "--log-level", "error"]
     batching = ["--continuous-batching", "--cb-num-blocks", "128", "--cb-max-batch-tokens", str(arguments.cb_tokens)]
     return {
-        "hf_paged": [str(scripts / "hf-paged"), *shared],
+        "hf_paged": [str(scripts / "hf-paged"), *shared, "--no-speculation"],
         "transformers serve": theirs,
         "transformers serve, batching": theirs + batching,
     }
@@ -95,7 +94,7 @@ def _has_text(line: str) -> bool:
 
 def overhead(arguments: Any, chats: list[Any]) -> dict[str, list[float]]:
     model, tokenizer = report.load(arguments)
-    hf_paged.enable(model, progress=False)
+    report.enable(model)
     workload = workloads.build("instruct", tokenizer, arguments.data)
     run_paged(model, workloads.build("single", tokenizer, arguments.data))
     rates: dict[str, list[float]] = {"generate": [], "HTTP": [], "HTTP, streamed": []}

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import hf_paged
 from benchmarks import report, workloads
 from benchmarks.engines import run_paged
 from hf_paged.core.scheduler import Scheduler
@@ -61,7 +60,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     model, tokenizer = report.load(arguments)
-    hf_paged.enable(model, progress=False)
+    report.enable(model)
     stopwatch = Stopwatch()
     for stage, (owner, method) in STAGES.items():
         setattr(owner, method, stopwatch.around(stage, getattr(owner, method)))

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-import hf_paged
 from benchmarks import floor, report, workloads
 from benchmarks.engines import OpenVino, Run, generate, run_generate_batch, run_paged, run_stock
 from benchmarks.workloads import Workload
@@ -88,7 +87,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     stock, tokenizer = report.load(arguments)
-    paged = hf_paged.enable(copy.deepcopy(stock), backend=arguments.backend, progress=False)
+    paged = report.enable(copy.deepcopy(stock), backend=arguments.backend)
     others = (
         {"openvino": OpenVino(*arguments.openvino).run} if arguments.openvino and "openvino" in arguments.peers else {}
     )

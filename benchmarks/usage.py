@@ -25,7 +25,7 @@ def main() -> None:
     arguments = parser.parse_args()
     disable_progress_bars()
     stock, tokenizer = report.load(arguments)
-    paged = hf_paged.enable(copy.deepcopy(stock), progress=False)
+    paged = report.enable(copy.deepcopy(stock))
     workload = workloads.build("instruct", tokenizer, arguments.data)
     chats = workloads.as_chats(workloads.instructions(arguments.data))
     settings: dict[str, Any] = {"max_new_tokens": workload.max_new_tokens, "do_sample": False}

@@ -8,7 +8,9 @@ from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STANDARD = ("instruct", "fewshot", "sample", "beam", "single")
+COPYING = ("copy", "edit", "copy-sampled", "edit-sampled", "single-sampled")
 EXTRA = ("single-128", "long", "one-token")
+MILD_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 0, "top_p": 0.9}
 WORDS = "river stone market winter engine letter garden signal harbour number window story animal bridge planet".split()  # noqa: SIM905
 
 
@@ -49,10 +51,15 @@ def build(name: str, tokenizer: Any, data: Path | None) -> Workload:
         texts = [f"{''.join(worked[:5])}Question: {question}\nAnswer:" for question, _ in problems[5:37]]
         return Workload(name, tokenizer(texts).input_ids, 32)
     texts = instructions(data)
+    if name.startswith(("copy", "edit")):
+        order = "Repeat this text word for word." if name.startswith("copy") else "Correct the spelling of this text."
+        texts = [f"{order}\n\n{question}" for question, _ in word_problems(data, 8)]
     if tokenizer.chat_template:
         texts = tokenizer.apply_chat_template(as_chats(texts), add_generation_prompt=True, tokenize=False)
     prompts = tokenizer(texts, add_special_tokens=not tokenizer.chat_template).input_ids
     sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "num_return_sequences": 8}
+    if name in COPYING:
+        return Workload(name, prompts[:8], 64, MILD_SAMPLING if name.endswith("sampled") else {"do_sample": False})
     return {
         "instruct": Workload(name, prompts, 128),
         "sample": Workload(name, prompts[:8], 64, sampling),

@@ -17,7 +17,7 @@ from transformers import DynamicCache
 import hf_paged
 from hf_paged.patches.compat import penalises_every_sample
 from tests import sweep
-from tests.support.models import EOS, PAD, VOCAB, assert_same, padded, tiny
+from tests.support.models import EOS, PAD, VOCAB, always_drafting, assert_same, padded, tiny
 from tests.support.ties import TIE, is_rounding_tie
 from tests.support.vision import with_images
 
@@ -65,6 +65,7 @@ def draw_options(rng):
         "preemption": rng.choice(["auto", "swap", "recompute"]),
         "backend": rng.choice(["cpu", "cpu", "cpu", "reference"]),
         "route": rng.choice(["auto"] * 10 + ["lockstep", "cache"]),
+        "speculate": "auto" if block_size in (1, 4, 16) else False,
     }
 
 
@@ -136,7 +137,7 @@ def fastest_route(call, extra, options, model):
     if extra == "cache" and call.get("use_cache", True):
         return "stock"
     has_holes = bool((mask[:, :-1] & ~mask[:, 1:]).any())
-    gathers = {"prompt_lookup_num_tokens", "output_hidden_states"} & set(call) or not mask[:, -1].all()
+    gathers = "output_hidden_states" in call or not mask[:, -1].all()
     counts_holes = getattr(model.config, "sliding_window", None) or model.config.model_type in (*HYBRIDS, "qwen3_5")
     has_media = {"inputs_embeds", "pixel_values"} & set(call)
     gathers = gathers or (has_media and has_cache and call.get("return_dict_in_generate"))
@@ -147,7 +148,7 @@ def fastest_route(call, extra, options, model):
     is_repeated = max(call.get("num_beams", 1), call.get("num_return_sequences", 1)) > 1
     is_uneven = "encoder_repetition_penalty" in call and is_repeated and not penalises_every_sample()
     if is_scored or has_callback or is_uneven or options["route"] == "lockstep":
-        return ("cache" if has_media else "lockstep") if has_cache else "stock"
+        return ("cache" if has_media or "prompt_lookup_num_tokens" in call else "lockstep") if has_cache else "stock"
     return "continuous"
 
 
@@ -166,6 +167,7 @@ def outcome(model, call, extra, seed):
         return error, None
 
 
+@always_drafting()
 def run_setup(seed, device="cpu"):
     """Make `CALLS_PER_SETUP` draws, and return what became of each."""
     rng = random.Random(seed)

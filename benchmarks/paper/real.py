@@ -29,7 +29,7 @@ class RealServer:
     """Each query is one `generate` call. Past the `deadline`, on `time.monotonic`, a step raises `TimeoutError`."""
 
     def __init__(self, model: Any, deadline: float = float("inf"), num_beams: int = 1, **options: Any) -> None:
-        hf_paged.enable(model, prefix_cache=False, progress=False, **options)
+        hf_paged.enable(model, prefix_cache=False, progress=False, speculate=False, **options)
         self.client, self.deadline = Client(model), deadline
         prepared = self.client.runtime.prepare()
         if isinstance(prepared, Refusal):

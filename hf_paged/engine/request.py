@@ -370,7 +370,7 @@ class RequestTable:
     def _disown(self, group: SequenceGroup) -> None:
         if (request := self.request_of.pop(group, None)) is not None:
             del request.groups[group]
-            if group.rows[0] == 0:
+            if group.rows[0] == 0 and request.prompts:
                 request.num_cached = max(request.num_cached, min(group.num_cached, len(request.prompts[0])))
             self._retire_if_done(request)
 

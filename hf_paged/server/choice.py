@@ -27,7 +27,7 @@ class Choice:
     def __init__(
         self, pieces: PieceDecoder, stops: list[str], eos: tuple[int, ...], hidden: re.Pattern[str] | None
     ) -> None:
-        """`hidden` finds the special tokens in the text, if it keeps them for a parser. No stop string matches those."""
+        """`hidden` finds the special tokens that the text keeps for a parser. No stop string matches those."""
         self._pieces, self._stops, self._eos, self._hidden = pieces, stops, eos, hidden
         self._held, self._entries = "", deque[Entry]()
         self._num_shown = 0  # characters

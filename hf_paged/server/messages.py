@@ -48,10 +48,8 @@ class ParsingReader(Reader):
 
     def feed(self, text: str, reason: str | None) -> dict[str, Any]:
         delta: dict[str, Any] = {}
-        for word in [
-            *re.findall(r"\w+|\W", text),
-            *[None] * bool(reason),
-        ]:  # a failure loses the events of its own part
+        words = re.findall(rf"{self._special.pattern}|\w+|\W", text)  # as a failure loses the events of its own feed
+        for word in [*words, None] if reason else words:
             self._unread += word or ""
             if self._parser is not None:
                 try:

@@ -144,7 +144,7 @@ class Service:
         return {name: value for name, value in settings.items() if value is not None}
 
     def _max_tokens(self, body: Body, row: Row, client: Client) -> int:
-        """By default, the rest of the context, of the pool, or of the lengths at which the model stays on the kernels."""
+        """By default, the rest of the context, of the pool, or of the lengths at which the model keeps its route."""
         length, asked = row.num_prompt_tokens, body.max_tokens
         if isinstance(body, ChatBody) and body.max_completion_tokens is not None:
             asked = body.max_completion_tokens

@@ -17,6 +17,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, adapter_help: str) -> N
     group.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     group.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
     group.add_argument("--max-kv-memory", metavar="SIZE", help="a cap on the KV cache, such as 4GiB")
+    group.add_argument("--no-speculation", action="store_true", help="verify no guessed tokens")
     group.add_argument("--adapter", action="append", default=[], metavar="[NAME=]PATH", help=adapter_help)
 
 
@@ -44,6 +45,7 @@ def load_generator(arguments: argparse.Namespace, progress: bool) -> TextGenerat
     tokenizer = loading.load_beside("tokenizer", None, arguments.model, options)
     processor = None if loading.has_text_form(model) else arguments.model
     paged_options = {"max_kv_memory": arguments.max_kv_memory, "progress": progress}
+    paged_options["speculate"] = False if arguments.no_speculation else "auto"
     return TextGenerator(model.eval(), tokenizer, processor=processor, paged_options=paged_options)
 
 

@@ -1,6 +1,7 @@
 """Drives the scheduler against a toy storage, in which a slot holds the whole prefix that produced it."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import NamedTuple
 
 from hypothesis import settings
@@ -15,6 +16,7 @@ from hf_paged.core.types import NO_BLOCK, MoveKind, Sequence, SequenceGroup
 prompts = st.lists(st.integers(0, 1), min_size=1, max_size=14)
 STATE, WHOLE = Recurrent(), Recurrent(resumes=False)
 picks = st.integers(0, 99)
+guesses = st.lists(st.integers(0, 1), max_size=5)
 
 
 class Image(NamedTuple):
@@ -27,7 +29,11 @@ class Image(NamedTuple):
 
 def inputs(sequence, end):
     """All that the KV or the state after this many tokens depends on."""
-    return sequence.salt, sequence.tokens[:end], sequence.media.digest(0, end) if sequence.media else b""
+    return (
+        sequence.salt,
+        [*sequence.tokens, *sequence.drafts][:end],
+        sequence.media.digest(0, end) if sequence.media else b"",
+    )
 
 
 class SchedulerMachine(RuleBasedStateMachine):
@@ -75,10 +81,10 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.scheduler.add(group)
 
     @precondition(lambda self: self.scheduler.has_work)
-    @rule(forks=st.lists(picks, max_size=3), samples=st.booleans(), repeat=st.integers(1, 4))
-    def step(self, forks, samples, repeat):
+    @rule(forks=st.lists(picks, max_size=3), samples=st.booleans(), repeat=st.integers(1, 4), drafts=guesses)
+    def step(self, forks, samples, repeat, drafts):
         for _ in range(repeat):
-            self.run_step(forks, samples)
+            self.run_step(forks, samples, drafts)
 
     @precondition(lambda self: self.remaining)
     @rule(pick=picks)
@@ -134,9 +140,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.scheduler.remove(group)
         del self.remaining[group]
 
-    def run_step(self, forks=(), samples=False):
+    def run_step(self, forks=(), samples=False, drafts=()):
         scheduler, size = self.scheduler, self.spec.block_size
-        plan = scheduler.schedule()
+        plan = self.with_drafts(scheduler.schedule(), drafts)
         sizes = [chunk.end - chunk.start for chunk in plan.chunks if chunk.start or WHOLE not in self.spec.kinds]
         assert sum(sizes) <= scheduler.max_batch_tokens
         assert len({chunk.sequence for chunk in plan.chunks}) == len(plan.chunks) <= scheduler.max_running
@@ -163,10 +169,20 @@ class SchedulerMachine(RuleBasedStateMachine):
             by_group = [sum(counts) for counts in zip(*need, strict=True)]
             assert (sum(by_group) if self.spec.max_blocks else max(by_group)) > self.limit
             self.finish(plan.stuck)
+        for chunk in plan.chunks:
+            if chunk.has_drafts:
+                scheduler.accept_drafts(chunk.sequence, (*chunk.sequence.drafts, 1).index(1))  # a 0 is always chosen
         for group in dict.fromkeys(chunk.group for chunk in plan.chunks):
             if all(sequence.num_computed == len(sequence.tokens) for sequence in group.sequences):
                 self.choose_tokens(group, forks, samples)
         return plan
+
+    def with_drafts(self, plan, drafts):
+        only_decodes = all(chunk.end - chunk.start == chunk.num_logits == 1 for chunk in plan.chunks)
+        if self.spec.recurrent or not only_decodes or not plan.chunks or len(plan.chunks[0].group.sequences) > 1:
+            return plan
+        drafts = drafts[: self.scheduler.room_for_drafts(len(plan.chunks))]
+        return replace(plan, chunks=(self.scheduler.add_drafts(plan.chunks[0], drafts), *plan.chunks[1:]))
 
     def update_states(self, layer_group, chunks):
         for _, sequence, start, end, _ in chunks:

@@ -164,7 +164,7 @@ def test_routes_that_cannot_honour_it_are_refused():
         {"output_hidden_states": True, "return_dict_in_generate": True},
         {CACHE: DynamicCache()},
         {"cache_implementation": "static"},
-        {"prompt_lookup_num_tokens": 2},
+        {"prompt_lookup_num_tokens": 2, "max_time": 1e6},
     ):
         with pytest.raises(UnsupportedError, match="kv_budget"):
             paged.generate(**batch(5), max_new_tokens=2, **arguments)

@@ -41,6 +41,8 @@ ARGUMENTS = {
         {"generation_config": GenerationConfig(num_beams=2, max_new_tokens=12)},
         {"logits_processor": [transformers.NoRepeatNGramLogitsProcessor(1)]},
         {"do_sample": True, "top_h": 1e-3},
+        batch(9) | {"prompt_lookup_num_tokens": 3},
+        batch(9) | {"assistant_model": tiny(seed=3)},
     ],
     "lockstep": [
         AS_DICT | {"output_scores": True},
@@ -54,8 +56,7 @@ ARGUMENTS = {
         AS_DICT | {"output_attentions": True},
         padded(prompts(9, 4), "right"),
         {"position_ids": torch.arange(9).repeat(2, 1) * 2},
-        batch(9) | {"prompt_lookup_num_tokens": 3},
-        batch(9) | {"assistant_model": tiny(seed=3)},
+        batch(9) | {"prompt_lookup_num_tokens": 3, "max_time": 1e6},
     ],
     "stock": [
         {"cache_implementation": "static"},

@@ -43,6 +43,21 @@ def test_steps_are_replayed(machine):
     assert (machine.counts["captures"], machine.counts["replays"]) == (0, 15)
 
 
+@pytest.mark.parametrize("uses_model", [False, True])
+def test_drafts_are_verified_in_replayed_steps(machine, uses_model):
+    stock, paged = pair(speculate="auto")
+    arguments = on_gpu(9, 3) | ENDLESS | {"suppress_tokens": [0, 1, 2, *range(6, 97)], "max_new_tokens": 24}
+    asked, expected = {"assistant_model": tiny(seed=3).cuda()} if uses_model else {}, stock.generate(**arguments)
+    with models.always_drafting():
+        assert torch.equal(paged.generate(**arguments, **asked), expected)
+        before = hf_paged.stats(paged)
+        machine.counts.clear()
+        assert torch.equal(paged.generate(**arguments, **asked), expected)
+    stats = hf_paged.stats(paged)
+    assert (stats.route, stats.backend) == ("continuous", "triton") and stats.accepted_tokens > before.accepted_tokens
+    assert machine.counts["replays"] >= stats.steps - before.steps - 1 and not machine.counts["captures"]
+
+
 def test_graphs_follow_the_weights():
     stock, paged = pair()
     check(stock, paged, **on_gpu(9, 3), **ENDLESS)

@@ -45,15 +45,15 @@ def pair(model=None, **options):
     return stock, hf_paged.enable(copy.deepcopy(stock), **{"block_size": 4, "speculate": False} | options)
 
 
+@contextlib.contextmanager
 def always_drafting():
     """Make drafts count as free, so that every guess is verified."""
-    stack = contextlib.ExitStack()
-    stack.enter_context(mock.patch.object(speculation.StepCost, "per_token", 1e-30))
-    stack.enter_context(mock.patch.object(speculation, "MIN_GAIN", 0.0))
-    stack.enter_context(
-        mock.patch.object(assistant.Assistant, "step_seconds", property(lambda _: 0, lambda *_: None), create=True)
-    )
-    return stack
+    with (
+        mock.patch.object(speculation.StepCost, "per_token", 1e-30),
+        mock.patch.object(speculation, "MIN_GAIN", 0.0),
+        mock.patch.object(assistant.Assistant, "step_seconds", property(lambda _: 0, lambda *_: None), create=True),
+    ):
+        yield
 
 
 def prompts(*lengths, seed=0):

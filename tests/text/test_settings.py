@@ -253,7 +253,7 @@ def test_a_rows_template_arguments_add_to_the_shared_ones():
 
 
 def test_a_shared_seed_gives_each_row_its_stream_in_a_function_of_ones_own():
-    _, _, generator = make(**SAMPLED, seed=1)
+    _, _, generator = make(**SAMPLED, seed=1, min_new_tokens=12)
     dataset = datasets.Dataset.from_dict({"prompt": ["one"] * 6})
     expected = generator.generate(list(dataset["prompt"]))
     for settings in ({"batched": True, "batch_size": 2}, {}):
