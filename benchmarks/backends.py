@@ -46,7 +46,7 @@ def run_once(model: Any, paged: bool, rows: int, context: int) -> tuple[float, f
 def measure(model: Any, backend: Any, rows: int, contexts: list[int]) -> dict[str, Any]:
     paged, start = backend != "stock", time.perf_counter()
     if paged:
-        report.enable(model, backend=backend, prefix_cache=False)
+        hf_paged.enable(model, backend=backend, prefix_cache=False, speculate=False)
     run_once(model, paged, rows, 32)
     result: dict[str, Any] = {"compile_seconds": time.perf_counter() - start, "contexts": {}}
     for context in contexts:

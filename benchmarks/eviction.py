@@ -52,7 +52,7 @@ def load_texts(data: Path | None, tokenizer: Any, count: int, length: int) -> di
 
 
 def measure(model: Any, tokens: Tensor, prompt: int, budget: int | None) -> dict[str, float]:
-    report.enable(model, block_size=BLOCK_SIZE, kv_budget=budget, prefix_cache=False)
+    hf_paged.enable(model, block_size=BLOCK_SIZE, kv_budget=budget, prefix_cache=False, speculate=False)
     cache, end, losses = hf_paged.PagedCache(model), tokens.shape[1] - DECODE_STEPS, []
     forward(model, tokens[:, :prompt], cache)
     for start in range(prompt, end, 128):  # in parts, as the logits are large

@@ -56,13 +56,6 @@ class Chunk(NamedTuple):
     num_logits: int
 
     @property
-    def tokens(self) -> list[int]:
-        known = self.sequence.tokens
-        if self.end <= len(known):
-            return known[self.start : self.end]
-        return [*known[self.start :], *self.sequence.drafts[max(0, self.start - len(known)) : self.end - len(known)]]
-
-    @property
     def has_drafts(self) -> bool:
         return self.end > len(self.sequence.tokens)
 

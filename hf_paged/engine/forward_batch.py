@@ -160,7 +160,7 @@ def pack(chunks: tuple[Chunk, ...], tables: BlockTables, model: Model, shape: tu
     wanted = [chunk.num_logits for chunk in chunks] + [1] * padding
     starts = [0, *accumulate(sizes)]
     arrays: list[list[int] | np.ndarray] = [
-        [token for chunk in chunks for token in chunk.tokens] + [0] * padding,
+        [token for chunk in chunks for token in input_tokens(chunk)] + [0] * padding,
         [position for _, _, start, end, _ in chunks for position in range(start, end)] + [0] * padding,
         [index for count, end in zip(wanted, starts[1:], strict=True) for index in range(end - count, end)],
         starts,
@@ -191,6 +191,15 @@ def pack(chunks: tuple[Chunk, ...], tables: BlockTables, model: Model, shape: tu
         arrays += [[chunk.end for chunk in chunks] + [0] * padding, np.array(slots)[:, None], slots]
         groups.append((0, 0))
     return Packing([np.asarray(array, dtype=np.int32) for array in arrays], max(sizes), groups)
+
+
+def input_tokens(chunk: Chunk) -> list[int]:
+    """What the model reads: the chunk's known tokens, and then its drafts."""
+    _, sequence, start, end, _ = chunk
+    known = sequence.tokens
+    if end <= len(known):
+        return known[start:end]
+    return [*known[start:], *sequence.drafts[max(0, start - len(known)) : end - len(known)]]
 
 
 def _shared_blocks(blocks: np.ndarray) -> int:

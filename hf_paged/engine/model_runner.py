@@ -12,7 +12,7 @@ from hf_paged.core.blocks import FULL, CacheSpec, ceil_div
 from hf_paged.core.scheduler import Scheduler
 from hf_paged.core.types import Chunk, SequenceGroup
 from hf_paged.engine.cuda.graphs import DecodeGraphs
-from hf_paged.engine.forward_batch import BatchKey, build_batch
+from hf_paged.engine.forward_batch import BatchKey, build_batch, input_tokens
 from hf_paged.engine.memory.budget import Account
 from hf_paged.engine.memory.capacity import Capacity
 from hf_paged.engine.memory.kv_cache import KVCache
@@ -67,7 +67,7 @@ class ModelRunner:
         batch_key = cast(BatchKey, chunks[0].group.batch_key)
 
         def forward(part: Chunks) -> Tensor:
-            self.world.agree("the tokens of a step", lambda: [(chunk.tokens, chunk.start) for chunk in part])
+            self.world.agree("the tokens of a step", lambda: [(input_tokens(chunk), chunk.start) for chunk in part])
             with self.world.bounded():
                 if self.graphs is not None:
                     logits = self.graphs.replay(batch_key, part, self.kv_cache, pending, num_queued)

@@ -76,7 +76,7 @@ class Speculator:
         for drafter, wanted in self._choose(chunks, cost).items():
             self.needs_tokens = True
             self._holders.add(drafter)
-            known = [opening for opening in wanted if opening.chunk.tokens[0] >= 0]
+            known = [opening for opening in wanted if opening.chunk.sequence.tokens[opening.chunk.start] >= 0]
             for opening, drafts in zip(known, drafter.draft(known), strict=True):
                 longer[opening.chunk.group] = self.scheduler.add_drafts(opening.chunk, drafts)
         return replace(plan, chunks=tuple(longer.get(chunk.group, chunk) for chunk in chunks))

@@ -195,7 +195,7 @@ class TextGenerator:
         self._processor: Any = None
         self._grammars: Grammars | None = None
         self._num_mapped = itertools.count()  # numbers the rows of batches that do not come from `datasets`
-        self._layout: dataset.Layout | None = None  # of the column that a `map` is making
+        self._layout = None  # of the column that a `map` is making
         self._hinted = False
         self._driver = AsyncDriver()
         self._renew_lock()

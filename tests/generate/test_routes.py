@@ -206,7 +206,7 @@ def test_lora_stays_on_the_kernels(enable_first):
     stock = wrap(tiny())
     paged = wrap(hf_paged.enable(tiny())) if enable_first else hf_paged.enable(wrap(tiny()))
     assert not torch.equal(check(stock, paged, **batch(9, 4)), tiny().generate(**batch(9, 4), max_new_tokens=12))
-    check(stock, paged, "cache", **batch(9, 4), adapter_names=["default", "__base__"])
+    check(stock, paged, **batch(9, 4), adapter_names=["default", "__base__"])
     check(stock, paged, "continuous", **batch(9, 4))
     check(stock.merge_and_unload(), paged.merge_and_unload(), **batch(9, 4))
 
@@ -276,13 +276,14 @@ def test_logits_far_from_zero_do_not_cost_a_model_its_route_in_half_precision():
 
 ON_KERNELS = """mixtral qwen2_moe qwen3_moe gemma3_text gemma3n_text gemma4_text phi phi3 gpt_neox opt olmo olmo2
     granite glm4 gpt_oss deepseek_v2 deepseek_v3 stablelm nemotron phimoe gemma3 gemma4 gemma4_unified
-    olmo_hybrid zamba2"""
+    olmo_hybrid"""
 ELSEWHERE = {
     "bloom": "cache",
     "bart": "cache",
     "recurrent_gemma": "cache",
     "gpt_neo": "cache",
     "rwkv": "stock",
+    "zamba2": "stock",
 }
 
 

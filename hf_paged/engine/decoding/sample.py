@@ -128,7 +128,8 @@ class SampleDecoder(Decoder):
         with_drafts = {chunk.group for _, chunk, indices in items if len(indices) > 1}
 
         def finish(tensors: list[Tensor]) -> list[Update]:
-            logprobs = dict(zip((choice for _, choice in reported), read_logprobs(tensors[1:]), strict=True))
+            read = read_logprobs(tensors[1:]) if reported else ()
+            logprobs = dict(zip((choice for _, choice in reported), read, strict=True))
             tokens = iter(tensors[0].tolist())
             valid = [_valid(zip(kind, tokens, strict=False)) for kind in kinds]
             return [update for pairs in valid for update in _record(pairs, logprobs, with_drafts)]
