@@ -80,7 +80,6 @@ class CpuBackend(Backend):
             sinks=address(sinks),
             parts=space.buffers[0],
             output=address(output),
-            tasks_taken=space.tasks_taken,
             seed=draw_seed() if scoring.dropout else 0,
         )
         space.run(library.load(self.target, query.dtype).attend, addressof(attend_args))

@@ -153,8 +153,10 @@ class Launcher:
         self.table = table = Table(operations, outputs, fusions.target, fusions.dtype)
         self.inputs: Sequence[Rows] = table.inputs
         self.outputs = outputs
-        self._paired_inputs = max((la.sizes[1] for la in table.linears if la.weight.dtype == torch.bfloat16), default=0)
-        self._gathered_inputs = max((linear.sizes[1] for linear in table.linears if linear.choices), default=0)
+        self._has_bfloat16 = any(linear.weight.dtype == torch.bfloat16 for linear in table.linears)
+        widths = [(linear.choices, padded(linear.sizes[1]) + args.MAX_PANEL_DEPTH) for linear in table.linears]
+        self._packed_width = max((width for choices, width in widths if not choices), default=0)
+        self._gathered_width = max((2 * width for choices, width in widths if choices), default=0)  # and packed too
         work = sum(linear.weight.shape.numel() for linear in table.linears) + sum(o.output.width for o in operations)
         self._work = MIN_PARALLEL_WORK if table.attentions or table.recurrences else work
 
@@ -173,18 +175,16 @@ class Launcher:
         for operation in table.attentions:
             attention.add(operation, step)
 
-        has_pairs = self._paired_inputs and (self.fusions.prefers_pairs() if self.pairs is None else self.pairs)
-        pair_room = args.ROW_BLOCK * self._paired_inputs if has_pairs else 0
-        per_thread = args.PRODUCT_SCRATCH + padded((pair_room + 1) // 2) + args.ROW_BLOCK * self._gathered_inputs
+        uses_pairs = self._has_bfloat16 and (self.fusions.prefers_pairs() if self.pairs is None else self.pairs)
+        per_thread = max(args.PRODUCT_SCRATCH + args.ROW_BLOCK * self._gathered_width, attention.per_thread)
+        shared = count * self._packed_width if count > args.FEW_ROWS else threads * args.STRIP_FLOATS
         buffers = [count * width for width in table.buffer_widths]
-        space = Workspace(
-            threads, max(per_thread, attention.per_thread), attention.parts, *buffers, pair_room=pair_room
-        )
-        addresses = [*space.buffers[1:], *map(address, held), *map(address, outputs), *attention.symbols]
+        space = Workspace(threads, per_thread, attention.parts, shared, *buffers, uses_pairs=uses_pairs)
+        addresses = [*space.buffers, *map(address, held), *map(address, outputs), *attention.symbols]
         addresses += [*(s for each in table.recurrences for s in _state_symbols(each, step, count)), *weights]
         linked = table.template.copy()
         start = linked.ctypes.data
-        symbols = np.array([start, space.team, count, space.buffers[0], *addresses], np.int64)
+        symbols = np.array([start, space.team, count, *addresses], np.int64)
         linked[table.symbol_words] += symbols[table.symbol_indices]
         space.run(table.entry_point, start)
         if linked[HAS_TIE] and self.fusions.dtype == torch.float32:  # half precision is full of ties, as stock's is

@@ -28,8 +28,9 @@ logger = logging.getLogger("hf_paged")
 class Workspace:
     """The threads of one launch, the scratch of each, and the float32 buffers that they share. Sizes count floats."""
 
-    def __init__(self, threads: int, per_thread: int, *shared: int, pair_room: int = 0) -> None:
-        sizes = [padded(size) for size in (*shared, 1, 1, threads * padded(per_thread))]
+    def __init__(self, threads: int, per_thread: int, *shared: int, uses_pairs: bool = False) -> None:
+        counters = [threads * args.COUNTER_STRIDE] * 3
+        sizes = [padded(size) for size in (*shared, *counters, threads * padded(per_thread))]
         self.memory = np.empty(sum(sizes) + args.MAX_LANES, np.float32)
         start = self.memory.ctypes.data
         start += -start % (4 * args.MAX_LANES)  # to the next cache line
@@ -37,16 +38,15 @@ class Workspace:
         for size in sizes:
             addresses.append(start)
             start += 4 * size
-        self.buffers: list[Address] = addresses[:-3]
-        self._arrivals, self.tasks_taken, scratch = addresses[-3:]
+        self.buffers: list[Address] = addresses[:-4]
+        ctypes.memset(addresses[-4], 0, 4 * sum(counters))
         self.threads = threads
         functions = _openmp.team_functions if _openmp and threads > 1 else (0, 0, 0)
-        self._team = args.Team(*functions, self._arrivals, scratch, padded(per_thread), pair_room)
+        self._team = args.Team(*functions, *addresses[-4:], padded(per_thread), uses_pairs)
         self.team = ctypes.addressof(self._team)
 
     def run(self, kernel: Kernel, kernel_args: Address) -> None:
-        """Run the kernel on every thread, without the GIL. Its arguments point to `self.team`."""
-        ctypes.memset(self._arrivals, 0, 2 * 4 * args.MAX_LANES)  # and the tasks taken
+        """Run one kernel on every thread, once, without the GIL. Its arguments point to `self.team`."""
         if _openmp and self.threads > 1:
             _openmp.parallel(kernel.address, kernel_args, self.threads, 0)
         else:

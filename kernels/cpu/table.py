@@ -48,7 +48,6 @@ FUNCTIONS: dict[Function | None, int] = {
     "softplus": args.SOFTPLUS,
 }
 RANKINGS = {"softmax": args.SOFTMAX, "values": args.VALUES, "places": args.PLACES}
-CACHE_LINE = 4 * args.MAX_LANES
 HAS_TIE = ctypes.sizeof(args.TableArgs) // 8  # the word of a table in which its rankings report
 
 
@@ -62,7 +61,7 @@ class Symbol(NamedTuple):
 
 GROUPS = ("launch", "buffers", "tensors", "attention", "states", "weights")  # in the order in which a launch lists them
 STATE_FIELDS = tuple(args.States.__annotations__)
-TABLE, TEAM, COUNT, PARTS = (Symbol("launch", index) for index in range(4))
+TABLE, TEAM, COUNT, PARTS, SHARED = (Symbol("launch", index) for index in range(5))
 
 
 class Projection(NamedTuple):
@@ -103,12 +102,13 @@ class Table:
         self._symbols: list[tuple[int, Symbol]] = []  # by word
         self._columns: dict[bytes, np.ndarray] = {}
         self._stages: list[dict[str, Any]] = []
-        self._unfinished: list[tuple[set[Hashable], set[Hashable], bool]] = []  # stages since the last barrier
+        self._unfinished: list[tuple[set[Hashable], set[Hashable]]] = []  # what is read and written since the last wait
+        self._packed: tuple[Rows, torch.dtype] | None = None  # the rows in the shared room, and the build that packed
         self._lay_out(with_epilogues(operations, outputs))
         stages = self._add_structs(args.Stage, self._stages)
         self._fill(0, args.TableArgs, {"team": TEAM, "stages": stages, "num_stages": len(self._stages)})
 
-        sizes: tuple[int, ...] = 4, len(self.buffer_widths), len(self.inputs) + len(outputs), 4 * len(self.attentions)
+        sizes: tuple[int, ...] = 5, len(self.buffer_widths), len(self.inputs) + len(outputs), 4 * len(self.attentions)
         sizes += (len(STATE_FIELDS) * len(self.recurrences),)
         starts = dict(zip(GROUPS, np.cumsum([0, *sizes]), strict=True))
         self.template = np.frombuffer(bytes(self._memory), np.int64)
@@ -117,7 +117,7 @@ class Table:
         del self._memory, self._symbols, self._stages, self._unfinished
 
     def _lay_out(self, operations: list[Operation | Projection]) -> None:
-        """Give each result a buffer, and add its stages. A buffer keeps its width, and so the threads their rows."""
+        """Give each result a buffer, and add its stages."""
         free: dict[int, list[Symbol]] = defaultdict(list)
         all_finished = last_uses([operation.sources for operation in operations], [*self.inputs, *self.outputs])
         for operation, finished in zip(operations, all_finished, strict=True):
@@ -159,6 +159,9 @@ class Table:
             self.output_dtypes[self.outputs.index(output)] = output.dtype
         fields = {"layer": self._layer(linear), "rows": COUNT, "x": linear.x, "times": times, "plus": plus}
         fields |= {"narrow_output" if is_narrow else "output": output, "function": FUNCTIONS[function], "scale": scale}
+        fields |= {"shared": SHARED, "is_packed": self._packed == (linear.x, linear.weight.dtype)}
+        if output.width >= args.MAX_PANEL_WIDTH:
+            self._packed = linear.x, linear.weight.dtype
         kernel = library.load(self._target, linear.weight.dtype).linear
         self._add_stage(kernel, args.LinearArgs, fields, projection.sources, [output])
 
@@ -186,7 +189,7 @@ class Table:
         weight_size = norm.weight.shape.numel() if norm.weight else norm.size
         fields = norm._asdict() | {"rows": COUNT, "width": norm.x.width, "weight_size": weight_size}
         kernel = library.load(self._target, norm.weight.dtype if norm.weight else self._dtype).norm
-        self._add_stage(kernel, args.NormArgs, fields, norm.sources, [norm.output], is_by_rows=True)
+        self._add_stage(kernel, args.NormArgs, fields, norm.sources, [norm.output])
 
     def _add_combine(self, combine: Combine) -> None:
         terms = [
@@ -200,7 +203,7 @@ class Table:
         fields = {"rows": COUNT, "width": combine.output.width, "output": combine.output}
         fields |= {"terms": self._add_structs(args.Term, terms), "num_terms": len(terms)}
         kernel = library.load(self._target, self._dtype).combine
-        self._add_stage(kernel, args.CombineArgs, fields, combine.sources, [combine.output], is_by_rows=True)
+        self._add_stage(kernel, args.CombineArgs, fields, combine.sources, [combine.output])
 
     def _factor(self, factor: Factor) -> dict[str, Any]:
         source = factor.source
@@ -219,7 +222,7 @@ class Table:
         fields = {"kind": RANKINGS[kind], "rows": COUNT, "width": x.width, "output_width": output.width, "x": x}
         fields |= {"output": output, "has_tie": TABLE._replace(offset=8 * HAS_TIE)}
         kernel = library.load(self._target, self._dtype).ranking
-        self._add_stage(kernel, args.RankingArgs, fields, [x], [output], is_by_rows=True)
+        self._add_stage(kernel, args.RankingArgs, fields, [x], [output])
 
     def _add_attention(self, attention: Attention) -> None:
         spec, kernels = attention.spec, library.load(self._target, attention.spec.dtype)
@@ -230,8 +233,7 @@ class Table:
             key, value = attention.new
             fields = {"pool": pool, "key": _heads(key, spec.key_dim), "value": _heads(value, spec.value_dim)}
             fields |= {"slots": slots, "tokens": COUNT}
-            self._add_stage(kernels.write, args.WriteArgs, fields, attention.new, ["pool"], is_by_rows=True)
-        self._memory += bytes(2 * CACHE_LINE)
+            self._add_stage(kernels.write, args.WriteArgs, fields, attention.new, ["pool"])
         fields = {
             "pool": pool,
             "plan": plan,
@@ -241,7 +243,6 @@ class Table:
             "sinks": attention.sinks,
             "parts": PARTS,
             "wide_output": attention.output,
-            "tasks_taken": TABLE._replace(offset=len(self._memory) - CACHE_LINE),
             "seed": seed,
         }
         self._add_stage(kernels.attend, args.AttendArgs, fields, [attention.query, "pool"], [attention.output, PARTS])
@@ -268,15 +269,11 @@ class Table:
         fields: dict[str, Any],
         reads: Sequence[Hashable],
         writes: Sequence[Hashable],
-        is_by_rows: bool = False,
     ) -> None:
-        """A stage waits for those whose memory it shares, unless in both each thread keeps to its own rows."""
+        """A stage waits for those whose memory it shares."""
         read, written = ({self._places.get(each, each) for each in group} for group in (reads, writes))  # type: ignore[call-overload]
-        waits = any(
-            (read & old_written or written & (old_read | old_written)) and not (is_by_rows and was_by_rows)
-            for old_read, old_written, was_by_rows in self._unfinished
-        )
-        self._unfinished = [*([] if waits else self._unfinished), (read, written, is_by_rows)]
+        waits = any(read & wrote or written & (had_read | wrote) for had_read, wrote in self._unfinished)
+        self._unfinished = [*([] if waits else self._unfinished), (read, written)]
         own_args = self._add_structs(kind, [fields | {"team": TEAM}])
         self._stages.append({"kernel": kernel.address, "args": own_args, "waits": waits})
 

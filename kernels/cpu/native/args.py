@@ -15,9 +15,13 @@ TASK_FIELDS = 8
 SEQUENCE, FIRST_MEMBER, MEMBERS, START, END, PART, FIRST_HEAD, END_HEAD = range(TASK_FIELDS)
 
 ROW_BLOCK = 128  # rows that stay in the L2 cache while the weight passes
-PANEL_FLOATS = 32 * 1024  # one thread's transposed piece of a weight
+FEW_ROWS = 12  # up to here, a weight is streamed and nothing is packed
+MAX_PANEL_WIDTH = 64
+MAX_PANEL_DEPTH = 288
+PANEL_FLOATS = 8 * 1024  # one thread's transposed piece of a weight
 STRIP_FLOATS = 32 * 1024  # one thread's products, before bias, activation and rounding
-PRODUCT_SCRATCH = PANEL_FLOATS + 2 * STRIP_FLOATS
+PRODUCT_SCRATCH = PANEL_FLOATS + STRIP_FLOATS
+COUNTER_STRIDE = 32  # between counters that different threads write: two cache lines, as those are fetched in pairs
 
 MAX_TAPS = 16  # of a convolution
 TAP_COLUMNS = 1024  # whose weights one thread holds at a time, tap by tap
@@ -34,10 +38,12 @@ class Team(Struct):
     get_index: int
     get_size: int
     yield_core: int
-    arrivals: IntPtr  # at barriers, from zero
+    finished: IntPtr  # tasks. These three start from zero
+    taken: IntPtr  # how far each thread's share is taken
+    records: IntPtr  # each thread's own
     scratch: FloatPtr
     scratch_stride: int
-    pair_room: int  # bfloat16 that fit in a thread's scratch after `PRODUCT_SCRATCH`. Zero turns pairs off
+    uses_pairs: int  # of bfloat16, if the build has them
 
 
 @struct
@@ -105,7 +111,6 @@ class AttendArgs(Struct):
     parts: FloatPtr  # [KV head, part, group, state]
     output: ModelDtypePtr
     wide_output: FloatPtr  # written in place of `output` if it is set
-    tasks_taken: IntPtr  # from zero
     dropout: float
     seed: int
 
@@ -133,6 +138,8 @@ class LinearArgs(Struct):
     scale: float
     times: FloatPtr
     plus: FloatPtr
+    shared: FloatPtr  # room for the packed rows, or for each thread's partial sums
+    is_packed: int  # the last linear layer left these rows there
 
 
 @struct
@@ -248,7 +255,7 @@ class DeltaRuleArgs(Struct):
 class Stage(Struct):
     kernel: int  # the address of an entry point, perhaps of the build for another dtype
     args: int
-    waits: int  # for all threads to finish the stages before it
+    waits: int  # for the stages before it to be finished
 
 
 @struct

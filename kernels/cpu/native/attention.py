@@ -25,10 +25,10 @@ from hf_paged.kernels.cpu.native.args import (
 )
 from hf_paged.kernels.cpu.native.kv_pool import key_at, read_head, stage, value_at
 from hf_paged.kernels.cpu.native.rows import copy_scaled, padded
-from hf_paged.kernels.cpu.native.team import barrier, increment, own_scratch, share_end, share_start
+from hf_paged.kernels.cpu.native.team import end_task, first_task, own_scratch, take, take_next, wait
 from hf_paged.kernels.cpu.native.tiles import multiply
 from hf_paged.kernels.cpu.toolchain.language import kernel
-from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr
+from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr, ModelDtypePtr
 from hf_paged.kernels.cpu.toolchain.settings import LANES
 from hf_paged.kernels.cpu.toolchain.vectors import (
     exp,
@@ -42,63 +42,59 @@ from hf_paged.kernels.cpu.toolchain.vectors import (
 )
 
 IN_PLACE_ROWS = 12  # with more rows than this, it pays to widen keys and values once for all of them
-LOOKAHEAD = 2 * PIECE  # how far prefetching runs ahead, in tokens
 HASH_MULTIPLIER = 0x2545F4914F6CDD1D
 LOWEST = -3e38  # finite, so that a row that has seen no key yet does not compute inf - inf
 
 
 @kernel
 def score_in_place(
-    pool: KVPool,
-    table: IntPtr,
-    head: int,
-    queries: FloatPtr,
-    rows: int,
-    scores: FloatPtr,
-    start: int,
-    end: int,
-    last: int,
+    pool: KVPool, table: IntPtr, head: int, queries: FloatPtr, rows: int, scores: FloatPtr, start: int, end: int
 ) -> None:
-    """Score keys straight from the pool. A key's position indexes `scores`, and prefetching stops at `last`."""
+    """Score keys straight from the pool, and prefetch their values. A key's position indexes `scores`."""
     shift = pool.block_shift
     size = pool.key_dim
+    stride = PIECE * pool.value_dim // size
     for place in range(start & -PIECE, end, PIECE):
         keys = key_at(pool, table[place >> shift], head, place)
-        following = place + LOOKAHEAD
-        if following <= last:
-            ahead = key_at(pool, table[following >> shift], head, following)
-            stride = 1 << shift
-        else:
-            ahead = keys
-            stride = 0
+        ahead = value_at(pool, table[place >> shift], head, place)
         multiply(
             scores + place, CHUNK, queries, padded(size), keys, 1 << shift, rows, PIECE, size, False, ahead, stride
         )
 
 
 @kernel
+def keys_ahead(pool: KVPool, table: IntPtr, task: IntPtr, head: int, place: int) -> ModelDtypePtr:
+    """Locate a piece's worth of the keys that are scored next: a chunk further on, or else the next head's first."""
+    following = place + CHUNK
+    if following >= task[END]:
+        first = task[START] & -PIECE
+        following = first + (place - first) % CHUNK
+        head = min(head + 1, task[END_HEAD] - 1)
+    offset = following & (1 << pool.block_shift) - 1
+    return key_at(pool, table[following >> pool.block_shift], head, 0) + offset * pool.key_dim
+
+
+@kernel
 def add_values_in_place(
     pool: KVPool,
     table: IntPtr,
+    task: IntPtr,
     head: int,
     states: FloatPtr,
     rows: int,
     weights: FloatPtr,
     start: int,
     end: int,
-    last: int,
 ) -> None:
     """Add the weighted values. Only used slots are read, as a zero weight would not cancel a NaN."""
-    shift = pool.block_shift
     size = pool.value_dim
     stride = padded(size) + STATE_EXTRA
     place = start
     while place < end:
         count = min(end, (place & -PIECE) + PIECE) - place
-        values = value_at(pool, table[place >> shift], head, place)
-        following = (place & -PIECE) + LOOKAHEAD
-        ahead = value_at(pool, table[following >> shift], head, following) if following <= last else values
-        multiply(states, stride, weights + place, CHUNK, values, size, rows, size, count, True, ahead, size)
+        values = value_at(pool, table[place >> pool.block_shift], head, place)
+        ahead = keys_ahead(pool, table, task, head, place & -PIECE)
+        multiply(states, stride, weights + place, CHUNK, values, size, rows, size, count, True, ahead, pool.key_dim)
         place += count
 
 
@@ -214,7 +210,7 @@ def attend_band(
             0,
         )
     else:
-        score_in_place(pool, table, head, queries, rows, scores, start, end, task[END] - 1)
+        score_in_place(pool, table, head, queries, rows, scores, start, end)
     for i in range(rows):
         stop = plan.positions[members[(row + i) // group]] + 1
         first = max(start, stop - args.window)
@@ -228,7 +224,7 @@ def attend_band(
         values = values + (start - base) * width
         multiply(states, stride, scores + start, CHUNK, values, width, rows, width, end - start, True, pool.keys, 0)
     else:
-        add_values_in_place(pool, table, head, states, rows, scores, start, end, task[END] - 1)
+        add_values_in_place(pool, table, task, head, states, rows, scores, start, end)
 
 
 @kernel
@@ -298,14 +294,13 @@ def attend(args: AttendArgs) -> None:
     plan = args.plan
     kv_heads = args.pool.heads
     work = own_scratch(team)
-    index = increment(args.tasks_taken)
-    while index < plan.num_tasks:
-        task = plan.tasks + index * TASK_FIELDS
+    while take_next(team, plan.num_tasks):
+        task = plan.tasks + first_task(team) * TASK_FIELDS
         for head in range(task[FIRST_HEAD], task[END_HEAD]):
             run_task(args, task, head, work)
-        index = increment(args.tasks_taken)
     if plan.num_merges:
-        barrier(team)
+        wait(team)
         heads = kv_heads * args.group
-        for index in range(share_start(team, plan.num_merges * heads), share_end(team, plan.num_merges * heads)):
-            merge(args, index // heads, index % heads)
+        while take(team, plan.num_merges * heads):
+            for index in range(first_task(team), end_task(team)):
+                merge(args, index // heads, index % heads)

@@ -17,7 +17,7 @@ from hf_paged.kernels.cpu.native.args import (
     NormArgs,
     RankingArgs,
 )
-from hf_paged.kernels.cpu.native.team import share_end, share_start
+from hf_paged.kernels.cpu.native.team import end_task, first_task, take
 from hf_paged.kernels.cpu.toolchain.language import Vector, kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr
 from hf_paged.kernels.cpu.toolchain.settings import LANES
@@ -96,10 +96,11 @@ def normalise(args: NormArgs, out: FloatPtr, x: FloatPtr, first_weight: int) -> 
 
 @kernel
 def norm(args: NormArgs) -> None:
-    for row in range(share_start(args.team, args.rows), share_end(args.team, args.rows)):
-        for column in range(0, args.width, args.size):
-            offset = row * args.width + column
-            normalise(args, args.output + offset, args.x + offset, column % args.weight_size)
+    while take(args.team, args.rows):
+        for row in range(first_task(args.team), end_task(args.team)):
+            for column in range(0, args.width, args.size):
+                offset = row * args.width + column
+                normalise(args, args.output + offset, args.x + offset, column % args.weight_size)
 
 
 @kernel
@@ -124,16 +125,17 @@ def evaluate(factor: Factor, row: int, first: int, count: int) -> Vector:
 @kernel
 def combine(args: CombineArgs) -> None:
     width = args.width
-    for row in range(share_start(args.team, args.rows), share_end(args.team, args.rows)):
-        for i in range(0, width, LANES):
-            total = splat(0.0)
-            for index in range(args.num_terms):
-                term = args.terms + index
-                product = splat(term.scale)
-                for place in range(term.num_factors):
-                    product *= evaluate(term.factors + place, row, i, width - i)
-                total += product
-            store_some(args.output + (row * width + i), total, width - i)
+    while take(args.team, args.rows):
+        for row in range(first_task(args.team), end_task(args.team)):
+            for i in range(0, width, LANES):
+                total = splat(0.0)
+                for index in range(args.num_terms):
+                    term = args.terms + index
+                    product = splat(term.scale)
+                    for place in range(term.num_factors):
+                        product *= evaluate(term.factors + place, row, i, width - i)
+                    total += product
+                store_some(args.output + (row * width + i), total, width - i)
 
 
 @kernel
@@ -170,8 +172,9 @@ def largest(args: RankingArgs, out: FloatPtr, x: FloatPtr) -> None:
 
 @kernel
 def ranking(args: RankingArgs) -> None:
-    for row in range(share_start(args.team, args.rows), share_end(args.team, args.rows)):
-        if args.kind == SOFTMAX:
-            softmax(args.output + row * args.width, args.x + row * args.width, args.width)
-        else:
-            largest(args, args.output + row * args.output_width, args.x + row * args.width)
+    while take(args.team, args.rows):
+        for row in range(first_task(args.team), end_task(args.team)):
+            if args.kind == SOFTMAX:
+                softmax(args.output + row * args.width, args.x + row * args.width, args.width)
+            else:
+                largest(args, args.output + row * args.output_width, args.x + row * args.width)

@@ -2,7 +2,7 @@
 
 from hf_paged.kernels.cpu.native.args import PIECE, STAGED_KEY_STRIDE, Heads, KVPool, WriteArgs
 from hf_paged.kernels.cpu.native.rows import copy_scaled, padded
-from hf_paged.kernels.cpu.native.team import own_scratch, share_end, share_start
+from hf_paged.kernels.cpu.native.team import end_task, first_task, own_scratch, take
 from hf_paged.kernels.cpu.toolchain.language import kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr, ModelDtypePtr
 from hf_paged.kernels.cpu.toolchain.settings import LANES
@@ -79,9 +79,10 @@ def write(args: WriteArgs) -> None:
     pool = args.pool
     key = own_scratch(args.team)
     value = key + padded(pool.key_dim)
-    for token in range(share_start(args.team, args.tokens), share_end(args.team, args.tokens)):
-        if args.slots[token] >= 0:
-            for head in range(pool.heads):
-                read_head(key, args.key, token, head, pool.key_dim, 1.0)
-                read_head(value, args.value, token, head, pool.value_dim, 1.0)
-                write_token(pool, args.slots[token], head, key, value)
+    while take(args.team, args.tokens):
+        for token in range(first_task(args.team), end_task(args.team)):
+            if args.slots[token] >= 0:
+                for head in range(pool.heads):
+                    read_head(key, args.key, token, head, pool.key_dim, 1.0)
+                    read_head(value, args.value, token, head, pool.value_dim, 1.0)
+                    write_token(pool, args.slots[token], head, key, value)

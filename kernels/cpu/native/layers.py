@@ -1,79 +1,96 @@
-"""Computes linear layers, with their epilogues, and those of experts. Threads divide the output's columns."""
+"""Computes linear layers, with their epilogues, and those of experts. A task is some columns of a block of rows."""
 
 from hf_paged.kernels.cpu.native.args import (
+    FEW_ROWS,
     MAX_LANES,
+    MAX_PANEL_WIDTH,
     PANEL_FLOATS,
     PRODUCT_SCRATCH,
     ROW_BLOCK,
     STRIP_FLOATS,
     ExpertsArgs,
     LinearArgs,
-    LinearWeights,
-    Team,
 )
 from hf_paged.kernels.cpu.native.elementwise import activate
-from hf_paged.kernels.cpu.native.products import FEW_ROWS, product, round_rows, stream_transposed
+from hf_paged.kernels.cpu.native.products import pack_row, packing_of, product, stream_transposed
 from hf_paged.kernels.cpu.native.rows import copy_scaled, padded
-from hf_paged.kernels.cpu.native.team import barrier, own_scratch, share_end, share_start, team_size
-from hf_paged.kernels.cpu.native.tiles import PANEL_WIDTH
+from hf_paged.kernels.cpu.native.team import end_task, first_task, own_scratch, take, team_size, wait
+from hf_paged.kernels.cpu.native.tiles import PANEL_DEPTH, PANEL_WIDTH
 from hf_paged.kernels.cpu.toolchain.language import kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr
 from hf_paged.kernels.cpu.toolchain.settings import LANES
 from hf_paged.kernels.cpu.toolchain.vectors import load, load_some, splat, store, store_some
 
-STRIP_UNIT = max(PANEL_WIDTH, MAX_LANES)
+TASK_COLUMNS = max(PANEL_WIDTH, MAX_LANES)
 
 
 @kernel
-def first_column(team: Team, layer: LinearWeights) -> int:
-    """Return where this thread's outputs start. They are consecutive: one run of memory for the prefetcher."""
-    return share_start(team, (layer.outputs + PANEL_WIDTH - 1) // PANEL_WIDTH) * PANEL_WIDTH
+def strip_width(height: int) -> int:
+    """Return how many columns of products fit in a thread's strip."""
+    return STRIP_FLOATS // height - MAX_LANES & -TASK_COLUMNS
 
 
 @kernel
-def end_column(team: Team, layer: LinearWeights) -> int:
-    return min(layer.outputs, share_end(team, (layer.outputs + PANEL_WIDTH - 1) // PANEL_WIDTH) * PANEL_WIDTH)
+def strip_stride(count: int) -> int:
+    """Not a power of two, which would crowd a few cache sets."""
+    return padded(count) + MAX_LANES
 
 
 @kernel
-def divide_inputs(team: Team, x: FloatPtr, rows: int, layer: LinearWeights) -> bool:
+def divide_inputs(args: LinearArgs) -> bool:
     """Multiply with the inputs divided among the threads (split-K), if that is faster. Return whether it did.
 
-    The product of this thread's columns is left in its strip. The inputs of an `[inputs, outputs]` weight are runs of
-    memory: divided by columns, each thread would fetch the others' too.
+    The partial sums are left in the shared room. The inputs of an `[inputs, outputs]` weight are runs of memory:
+    divided by columns, each thread would fetch the others' too.
     """
+    team = args.team
+    layer = args.layer
     inputs = layer.inputs
     outputs = layer.outputs
     size = team_size(team)
-    fits = rows * outputs <= STRIP_FLOATS and outputs % MAX_LANES == 0 and inputs >= size
-    if not (layer.transposed and 0 < rows <= FEW_ROWS and size > 1 and fits):
+    fits = args.rows * outputs <= STRIP_FLOATS and outputs % MAX_LANES == 0 and inputs >= size
+    if not (layer.transposed and 0 < args.rows <= FEW_ROWS and size > 1 and fits):
         return False
-    strip = own_scratch(team) + PANEL_FLOATS
-    start = first_column(team, layer)
-    end = end_column(team, layer)
-    stream_transposed(
-        strip + STRIP_FLOATS,
-        outputs,
-        x,
-        rows,
-        layer,
-        layer.weight,
-        0,
-        outputs,
-        share_start(team, inputs),
-        share_end(team, inputs),
-        own_scratch(team),
-    )
-    barrier(team)
-    for row in range(rows):
-        for column in range(start, end, LANES):
-            part = team.scratch + (PANEL_FLOATS + STRIP_FLOATS + row * outputs + column)
-            total = splat(0.0)
-            for thread in range(size):
-                total += load(part + thread * team.scratch_stride)
-            store(strip + (row * padded(end - start) + column - start), total)
-    barrier(team)
+    wait(team)
+    while take(team, size):
+        for part in range(first_task(team), end_task(team)):
+            sums = args.shared + part * STRIP_FLOATS
+            start = inputs * part // size
+            end = inputs * (part + 1) // size
+            stream_transposed(
+                sums, outputs, args.x, args.rows, layer, layer.weight, 0, outputs, start, end, own_scratch(team)
+            )
+    wait(team)
     return True
+
+
+@kernel
+def add_parts(args: LinearArgs, out: FloatPtr, row: int, first: int, count: int) -> None:
+    parts = args.shared + (row * args.layer.outputs + first)
+    size = team_size(args.team)
+    for i in range(0, count, LANES):
+        total = splat(0.0)
+        for part in range(size):
+            total += load(parts + (part * STRIP_FLOATS + i))
+        store(out + i, total)
+
+
+@kernel
+def pack_rows(args: LinearArgs) -> int:
+    """Pack the rows into the shared room if that pays, and return their block stride, or else zero."""
+    team = args.team
+    inputs = args.layer.inputs
+    if args.rows <= FEW_ROWS or args.layer.outputs < MAX_PANEL_WIDTH:
+        return 0
+    block_stride = args.rows * PANEL_DEPTH
+    if not args.is_packed:
+        packing = packing_of(team, args.layer)
+        wait(team)
+        while take(team, args.rows):
+            for row in range(first_task(team), end_task(team)):
+                pack_row(args.shared + row * PANEL_DEPTH, block_stride, args.x + row * inputs, inputs, packing)
+        wait(team)
+    return block_stride
 
 
 @kernel
@@ -108,51 +125,57 @@ def finish_row(args: LinearArgs, sums: FloatPtr, row: int, first: int, count: in
 def linear(args: LinearArgs) -> None:
     team = args.team
     layer = args.layer
-    panel = own_scratch(team)
-    strip = panel + PANEL_FLOATS
-    start = first_column(team, layer)
-    end = end_column(team, layer)
-    first_row = 0
-    end_row = args.rows
-    done = divide_inputs(team, args.x, args.rows, layer)
-    if layer.outputs <= PANEL_WIDTH and not done:  # as of a router or an adapter: too narrow to divide
-        start = 0
-        end = layer.outputs
-        first_row = share_start(team, args.rows)
-        end_row = share_end(team, args.rows)
-    for top in range(first_row, end_row, ROW_BLOCK):
-        height = min(ROW_BLOCK, end_row - top)
-        source = args.x + top * layer.inputs
-        first = start
-        rounded = end - start >= PANEL_WIDTH and round_rows(team, source, height, layer.inputs)
-        while first < end:
-            count = end - first if done else min(STRIP_FLOATS // height & -STRIP_UNIT, end - first)
-            if not done:
-                product(strip, padded(count), source, height, layer, layer.weight, first, count, panel, rounded)
+    strip = own_scratch(team) + PANEL_FLOATS
+    is_divided = divide_inputs(args)
+    block_stride = pack_rows(args)
+    across = (layer.outputs + TASK_COLUMNS - 1) // TASK_COLUMNS
+    blocks = (args.rows + ROW_BLOCK - 1) // ROW_BLOCK
+    if across == 1:  # as of a router or an adapter: too narrow to divide
+        blocks = max(blocks, min(args.rows, team_size(team)))
+    while take(team, blocks * across):
+        task = first_task(team)
+        while task < end_task(team):
+            top = args.rows * (task // across) // blocks
+            height = args.rows * (task // across + 1) // blocks - top
+            first = task % across * TASK_COLUMNS
+            count = min(strip_width(height), (end_task(team) - task) * TASK_COLUMNS, layer.outputs - first)
+            stride = strip_stride(count)
+            if not is_divided:
+                x = args.x + top * layer.inputs
+                packed = args.shared + top * PANEL_DEPTH
+                product(team, strip, stride, x, packed, block_stride, height, layer, layer.weight, first, count)
             for row in range(height):
-                finish_row(args, strip + row * padded(count), top + row, first, count)
-            first += count
+                if is_divided:
+                    add_parts(args, strip + row * stride, top + row, first, count)
+                finish_row(args, strip + row * stride, top + row, first, count)
+            task += (count + TASK_COLUMNS - 1) // TASK_COLUMNS
 
 
 @kernel
-def run_expert(args: ExpertsArgs, expert: int, x: FloatPtr, height: int, first_choice: int) -> None:
-    """Multiply the gathered inputs of an expert's next `height` choices, from `first_choice` on."""
+def run_expert(
+    args: ExpertsArgs, expert: int, x: FloatPtr, height: int, first_choice: int, first: int, end: int
+) -> None:
+    """Compute the columns `first:end` for the gathered inputs of an expert's `height` choices from `first_choice` on."""
+    team = args.team
     layer = args.layer
-    panel = own_scratch(args.team)
-    strip = panel + PANEL_FLOATS
+    strip = own_scratch(team) + PANEL_FLOATS
     matrix = layer.weight + expert * layer.outputs * layer.inputs
-    rounded = round_rows(args.team, x, height, layer.inputs)
-    first = first_column(args.team, layer)
-    end = end_column(args.team, layer)
+    packed = x + padded(height * layer.inputs)
+    block_stride = height * PANEL_DEPTH
+    for row in range(height if height > FEW_ROWS else 0):
+        pack_row(
+            packed + row * PANEL_DEPTH, block_stride, x + row * layer.inputs, layer.inputs, packing_of(team, layer)
+        )
     while first < end:
-        count = min(STRIP_FLOATS // height & -STRIP_UNIT, end - first)
-        product(strip, padded(count), x, height, layer, matrix, first, count, panel, rounded)
+        count = min(strip_width(height), end - first)
+        stride = strip_stride(count)
+        product(team, strip, stride, x, packed, block_stride, height, layer, matrix, first, count)
         choice = first_choice
         for row in range(height):
             while args.choices[choice] != expert:
                 choice += 1
             for i in range(0, count, LANES):
-                value = load(strip + (row * padded(count) + i))
+                value = load(strip + (row * stride + i))
                 if layer.bias:
                     value += load_some(layer.bias + (expert * layer.outputs + first + i), count - i)
                 store_some(args.output + (choice * layer.outputs + first + i), value, count - i)
@@ -161,11 +184,11 @@ def run_expert(args: ExpertsArgs, expert: int, x: FloatPtr, height: int, first_c
 
 
 @kernel
-def experts(args: ExpertsArgs) -> None:
+def run_experts(args: ExpertsArgs, first: int, end: int) -> None:
     """Gather the inputs of each expert in turn, so that its weights are read once for each block of rows."""
     layer = args.layer
     total = args.rows * args.num_choices
-    gathered = own_scratch(args.team) + (PRODUCT_SCRATCH + padded(args.team.pair_room + 1 >> 1))
+    gathered = own_scratch(args.team) + PRODUCT_SCRATCH
     for expert in range(args.num_experts):
         height = 0
         first_choice = 0
@@ -175,10 +198,21 @@ def experts(args: ExpertsArgs) -> None:
                 copy_scaled(gathered + height * layer.inputs, source, layer.inputs, 1.0)
                 height += 1
             if height == ROW_BLOCK or (height > 0 and choice == total - 1):
-                run_expert(args, expert, gathered, height, first_choice)
+                run_expert(args, expert, gathered, height, first_choice, first, end)
                 height = 0
                 first_choice = choice + 1
     for choice in range(total):
         if not 0 <= args.choices[choice] < args.num_experts:
-            for column in range(first_column(args.team, layer), end_column(args.team, layer)):
+            for column in range(first, end):
                 args.output[choice * layer.outputs + column] = 0.0
+
+
+@kernel
+def experts(args: ExpertsArgs) -> None:
+    """Every task gathers the rows, so there are only as many as threads."""
+    team = args.team
+    size = team_size(team)
+    across = (args.layer.outputs + TASK_COLUMNS - 1) // TASK_COLUMNS
+    while take(team, size):
+        first = across * first_task(team) // size * TASK_COLUMNS
+        run_experts(args, first, min(args.layer.outputs, across * end_task(team) // size * TASK_COLUMNS))

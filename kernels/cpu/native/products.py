@@ -2,16 +2,18 @@
 
 With few rows the time goes in reading the weight, so it is streamed once, straight from where it is. With many, a
 panel of it is first widened into scratch, in the order that the register tile wants, and then used by all the rows.
-On a CPU that multiplies bfloat16 in pairs, the panel stays narrow, and the activations are rounded to match.
+Those are packed as `[inputs / PANEL_DEPTH, rows, PANEL_DEPTH]`, so that what a panel meets is one run of memory. On a
+CPU that multiplies bfloat16 in pairs, the panel stays narrow, and the rows are rounded to match.
 """
 
-from hf_paged.kernels.cpu.native.args import PANEL_FLOATS, PRODUCT_SCRATCH, LinearWeights, Team
+from hf_paged.kernels.cpu.native.args import FEW_ROWS, LinearWeights, Team
 from hf_paged.kernels.cpu.native.rows import copy_scaled
 from hf_paged.kernels.cpu.native.team import own_scratch
 from hf_paged.kernels.cpu.native.tiles import (
     CACHE_LINE,
     DOT_COLUMNS,
     DOT_ROWS,
+    PANEL_DEPTH,
     PANEL_WIDTH,
     TILE_ROWS,
     TRANSPOSE_DEPTH,
@@ -26,11 +28,7 @@ from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, ModelDtypePtr
 from hf_paged.kernels.cpu.toolchain.settings import DTYPE_BYTES, LANES, PAIRS
 from hf_paged.kernels.cpu.toolchain.vectors import as_model_dtype, load, load_some, pair, splat, store
 
-PANEL_DEPTH = PANEL_FLOATS // PANEL_WIDTH
-FEW_ROWS = 12
-SOME_ROWS = 48  # up to here, packing takes enough of the time that a panel should stay in the L1 cache
-SHALLOW_DEPTH = 288 if PANEL_WIDTH <= 16 else 128
-TRANSPOSED_DEPTH = 128  # more rows of a transposed weight, a large power of two apart, would crowd a few cache sets
+TRANSPOSED_DEPTH = 96  # divides a panel's. More rows, a large power of two apart, would crowd a few cache sets
 TRANSPOSED_AHEAD = max(PANEL_WIDTH, CACHE_LINE // DTYPE_BYTES)
 STREAMS = 8  # rows of a transposed weight that are read side by side
 STREAM_AHEAD = 512 // DTYPE_BYTES
@@ -131,39 +129,47 @@ def pack_transposed(
 
 
 @kernel
-def round_rows(team: Team, x: FloatPtr, rows: int, inputs: int) -> bool:
-    """Put the rows into this thread's scratch as bfloat16, if they are to be multiplied in pairs."""
-    if PAIRS and rows > FEW_ROWS and inputs % TRANSPOSE_DEPTH == 0 and rows * inputs <= team.pair_room:
-        copy_scaled(as_model_dtype(own_scratch(team) + PRODUCT_SCRATCH), x, rows * inputs, 1.0)
-        return True
-    return False
+def packing_of(team: Team, layer: LinearWeights) -> int:
+    """Return how many inputs a float of the packed rows holds."""
+    return 2 if PAIRS and team.uses_pairs and layer.inputs % TRANSPOSE_DEPTH == 0 else 1
+
+
+@kernel
+def pack_row(target: FloatPtr, block_stride: int, x: FloatPtr, inputs: int, packing: int) -> None:
+    for k in range(0, inputs, packing * PANEL_DEPTH):
+        size = min(packing * PANEL_DEPTH, inputs - k)
+        if PAIRS and packing == 2:
+            copy_scaled(as_model_dtype(target), x + k, size, 1.0)
+        else:
+            copy_scaled(target, x + k, size, 1.0)
+        target = target + block_stride
 
 
 @kernel
 def by_panels(
+    team: Team,
     out: FloatPtr,
     stride: int,
     x: FloatPtr,
+    packed: FloatPtr,
+    block_stride: int,
     rows: int,
     layer: LinearWeights,
     matrix: ModelDtypePtr,
     first: int,
     count: int,
-    panel: FloatPtr,
-    rounded: bool,
 ) -> None:
     """`count` is whole panels, or less than one. Panels go in the order of memory, and each prefetches a later one."""
+    panel = own_scratch(team)
     inputs = layer.inputs
     outputs = layer.outputs
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     low = rows // tiles  # tiles of like height
     taller = rows % tiles
     columns = min(PANEL_WIDTH, count)
-    whole = columns == PANEL_WIDTH and rows > FEW_ROWS and inputs % UNROLL == 0
-    packing = 2 if whole and rounded else 1
-    source = panel + PRODUCT_SCRATCH if packing == 2 else x
-    width = inputs // packing
-    limit = TRANSPOSED_DEPTH if layer.transposed else packing * (SHALLOW_DEPTH if rows <= SOME_ROWS else PANEL_DEPTH)
+    whole = columns == PANEL_WIDTH and rows > FEW_ROWS and inputs % UNROLL == 0 and block_stride > 0
+    packing = packing_of(team, layer) if whole else 1
+    limit = TRANSPOSED_DEPTH if layer.transposed else packing * PANEL_DEPTH
     across = (count + PANEL_WIDTH - 1) // PANEL_WIDTH
     down = (inputs + limit - 1) // limit
     step = 0 if layer.transposed else (PANEL_WIDTH + tiles - 1) // tiles  # the tiles share the next panel's prefetch
@@ -182,43 +188,44 @@ def by_panels(
         if not whole:
             multiply(c, stride, x + k, inputs, panel, PANEL_WIDTH, rows, columns, depth, k > 0, ahead, step)
             continue
-        a = source + k // packing
+        place = k >> packing - 1
+        a = packed + (place // PANEL_DEPTH * block_stride + place % PANEL_DEPTH)
         for tile in range(tiles):
             height = low + (tile < taller)
             gap = outputs if layer.transposed and tile < 2 else 2 * step
-            panel_tile(c, stride, a, width, panel, height, depth >> packing - 1, k > 0, ahead, gap, packing)
+            panel_tile(c, stride, a, panel, height, depth >> packing - 1, k > 0, ahead, gap, packing)
             c = c + height * stride
-            a = a + height * width
+            a = a + height * PANEL_DEPTH
             ahead = ahead + depth // 2 * gap
 
 
 @kernel
 def product(
+    team: Team,
     out: FloatPtr,
     stride: int,
     x: FloatPtr,
+    packed: FloatPtr,
+    block_stride: int,
     rows: int,
     layer: LinearWeights,
     matrix: ModelDtypePtr,
     first: int,
     count: int,
-    panel: FloatPtr,
-    rounded: bool,
 ) -> None:
-    """Write the layer's outputs `first:first + count`, without bias. Rows of `out` have room for whole vectors.
+    """Write the layer's outputs `first:first + count`, without bias. Rows of `out` have room for a vector more.
 
-    `matrix` is the layer's weight, or an expert's. `panel` is the thread's scratch,
-    and `rounded` what `round_rows` returned for `x`.
+    `matrix` is the layer's weight, or an expert's. `block_stride` is that of `pack_row`, or zero if `x` is not packed.
     """
     done = 0
     if rows <= FEW_ROWS:
         if layer.transposed:
             done = count & -LANES
-            stream_transposed(out, stride, x, rows, layer, matrix, first, done, 0, layer.inputs, panel)
+            stream_transposed(out, stride, x, rows, layer, matrix, first, done, 0, layer.inputs, own_scratch(team))
         elif layer.inputs % LANES == 0:
-            done = count & -LANES if count % DOT_COLUMNS else count
+            done = count & -DOT_COLUMNS
             stream(out, stride, x, rows, layer, matrix, first, done)
     while done < count:
         part = (count - done) & -PANEL_WIDTH or count - done
-        by_panels(out + done, stride, x, rows, layer, matrix, first + done, part, panel, rounded)
+        by_panels(team, out + done, stride, x, packed, block_stride, rows, layer, matrix, first + done, part)
         done += part

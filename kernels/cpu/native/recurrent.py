@@ -2,7 +2,7 @@
 
 from hf_paged.kernels.cpu.native.args import KEY_UNIT, MAX_LANES, TAP_COLUMNS, ConvolutionArgs, DeltaRuleArgs, States
 from hf_paged.kernels.cpu.native.rows import copy_scaled, padded
-from hf_paged.kernels.cpu.native.team import own_scratch, share_end, share_start
+from hf_paged.kernels.cpu.native.team import end_task, first_task, own_scratch, take
 from hf_paged.kernels.cpu.toolchain.language import kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr
 from hf_paged.kernels.cpu.toolchain.settings import LANES
@@ -17,6 +17,8 @@ from hf_paged.kernels.cpu.toolchain.vectors import (
     store,
     store_some,
 )
+
+TASK_COLUMNS = 8 * MAX_LANES
 
 
 @kernel
@@ -57,23 +59,30 @@ def convolve_columns(args: ConvolutionArgs, sequence: int, first: int, count: in
 
 
 @kernel
-def convolution(args: ConvolutionArgs) -> None:
-    """Threads divide the columns. Each first lays its weights out tap by tap, with the bias after them."""
-    weights = own_scratch(args.team)
+def lay_out_taps(args: ConvolutionArgs, first: int, count: int, weights: FloatPtr) -> None:
+    """Copy some columns' weights tap by tap, with the bias after them."""
     taps = args.taps
-    lines = padded(args.width) // MAX_LANES
-    end = min(args.width, share_end(args.team, lines) * MAX_LANES)
-    for first in range(share_start(args.team, lines) * MAX_LANES, end, TAP_COLUMNS):
-        count = min(TAP_COLUMNS, end - first)
-        weight = args.weight + first * taps
-        for i in range(count):
-            for tap in range(taps):
-                weights[tap * TAP_COLUMNS + i] = weight[i * taps + tap]
-        for i in range(0, count, LANES):
-            bias = load_some(args.bias + (first + i), count - i) if args.bias else splat(0.0)
-            store(weights + (taps * TAP_COLUMNS + i), bias)
-        for sequence in range(args.states.sequences):
-            convolve_columns(args, sequence, first, count, weights)
+    weight = args.weight + first * taps
+    for i in range(count):
+        for tap in range(taps):
+            weights[tap * TAP_COLUMNS + i] = weight[i * taps + tap]
+    for i in range(0, count, LANES):
+        bias = load_some(args.bias + (first + i), count - i) if args.bias else splat(0.0)
+        store(weights + (taps * TAP_COLUMNS + i), bias)
+
+
+@kernel
+def convolution(args: ConvolutionArgs) -> None:
+    """Threads divide the columns."""
+    team = args.team
+    weights = own_scratch(team)
+    while take(team, (args.width + TASK_COLUMNS - 1) // TASK_COLUMNS):
+        end = min(args.width, end_task(team) * TASK_COLUMNS)
+        for first in range(first_task(team) * TASK_COLUMNS, end, TAP_COLUMNS):
+            count = min(TAP_COLUMNS, end - first)
+            lay_out_taps(args, first, count, weights)
+            for sequence in range(args.states.sequences):
+                convolve_columns(args, sequence, first, count, weights)
 
 
 @kernel
@@ -127,20 +136,21 @@ def delta_rule(args: DeltaRuleArgs) -> None:
     change = key + padded(key_dim)
     out = change + padded(size)
     tasks = args.heads * states.sequences
-    for task in range(share_start(args.team, tasks), share_end(args.team, tasks)):
-        head, sequence = task // states.sequences, task % states.sequences
-        state = states.data + (states.slots[sequence] * states.stride + head * key_dim * size)
-        if is_fresh(states, sequence):
-            clear(state, key_dim * size)
-        for row in range(states.starts[sequence], states.starts[sequence + 1]):
-            place = row * args.heads + head
-            shared = (row * args.key_heads + head * args.key_heads // args.heads) * key_dim
-            to_unit_length(query, args.query + shared, key_dim, args.eps, 1.0 / sqrt(key_dim))
-            to_unit_length(key, args.key + shared, key_dim, args.eps, 1.0)
-            decay = lane_max(exp(splat(args.log_decay[place])))
-            recall(out, state, key, key_dim, size)
-            for i in range(0, size, LANES):
-                value = load_some(args.value + (place * size + i), size - i)
-                store(change + i, (value - load(out + i) * decay) * args.beta[place])
-            update(out, state, query, decay, key_dim, size)
-            copy_scaled(args.output + place * size, out, size, 1.0)
+    while take(args.team, tasks):
+        for task in range(first_task(args.team), end_task(args.team)):
+            head, sequence = task // states.sequences, task % states.sequences
+            state = states.data + (states.slots[sequence] * states.stride + head * key_dim * size)
+            if is_fresh(states, sequence):
+                clear(state, key_dim * size)
+            for row in range(states.starts[sequence], states.starts[sequence + 1]):
+                place = row * args.heads + head
+                shared = (row * args.key_heads + head * args.key_heads // args.heads) * key_dim
+                to_unit_length(query, args.query + shared, key_dim, args.eps, 1.0 / sqrt(key_dim))
+                to_unit_length(key, args.key + shared, key_dim, args.eps, 1.0)
+                decay = lane_max(exp(splat(args.log_decay[place])))
+                recall(out, state, key, key_dim, size)
+                for i in range(0, size, LANES):
+                    value = load_some(args.value + (place * size + i), size - i)
+                    store(change + i, (value - load(out + i) * decay) * args.beta[place])
+                update(out, state, query, decay, key_dim, size)
+                copy_scaled(args.output + place * size, out, size, 1.0)

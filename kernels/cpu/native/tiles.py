@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from llvmlite import ir
 from numba.core import cgutils
 
+from hf_paged.kernels.cpu.native.args import MAX_PANEL_DEPTH
 from hf_paged.kernels.cpu.toolchain import emit
 from hf_paged.kernels.cpu.toolchain.emit import I64
 from hf_paged.kernels.cpu.toolchain.language import instruction, kernel
@@ -20,6 +21,7 @@ SUMS = REGISTERS * 3 // 4  # the other registers hold operands
 TILE_ROWS = 6
 TILE_VECTORS = SUMS // TILE_ROWS
 PANEL_WIDTH = TILE_VECTORS * LANES
+PANEL_DEPTH = MAX_PANEL_DEPTH if PANEL_WIDTH <= 16 else 96  # at most 24 KiB, which stays in the L1 cache
 UNROLL = 4  # steps in one iteration of a panel tile's loop
 DOT_COLUMNS = 4
 DOT_ROWS = SUMS // DOT_COLUMNS
@@ -171,9 +173,9 @@ def multiply(
 
 def _panel_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
     c = _Matrix(builder, *args[0:2])
-    a = _Matrix(builder, *args[2:4])
-    b = _Matrix(builder, args[4], I64(PANEL_WIDTH))
-    num_rows, depth, add, ahead, ahead_stride, packing = args[5:]
+    a = _Matrix(builder, args[2], I64(PANEL_DEPTH))
+    b = _Matrix(builder, args[3], I64(PANEL_WIDTH))
+    num_rows, depth, add, ahead, ahead_stride, packing = args[4:]
     for numbers in _cases(builder, packing, (1, 2) if PAIRS else (1,)):
         runs = UNROLL * numbers // 2
         operation = emit.multiply_add if numbers == 1 else emit.multiply_add_pairs
@@ -193,7 +195,6 @@ def panel_tile(
     c: FloatPtr,
     c_stride: int,
     a: FloatPtr,
-    a_stride: int,
     panel: FloatPtr,
     rows: int,
     depth: int,
@@ -202,7 +203,7 @@ def panel_tile(
     ahead_stride: int,
     packing: int,
 ) -> None:
-    """Multiply as `outer_tile` does, for 4 to 6 rows, a whole panel's width and a multiple of `UNROLL` steps.
+    """Multiply as `outer_tile` does, for 4 to 6 packed rows, a whole panel's width and a multiple of `UNROLL` steps.
 
     With a `packing` of 2, each float of `a` and of the panel is a pair of bfloat16. For every two inputs it prefetches
     a run of `PANEL_WIDTH` elements, so two tiles are enough for a whole panel.

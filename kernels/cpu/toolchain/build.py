@@ -70,7 +70,13 @@ def pairs_function(has_instruction: bool) -> str:
     return str(module)
 
 
-def link(features: list[str]) -> llvm.ModuleRef:
+def pause_function(triple: str) -> str:
+    name, kind, hint = ("x86.sse2.pause", "", "") if triple.startswith("x86") else ("aarch64.hint", "i32", "i32 1")
+    body = f"call void @llvm.{name}({hint}) ret void"
+    return f"declare void @llvm.{name}({kind}) define void @{emit.PAUSE_FUNCTION}() {{ {body} }}"
+
+
+def link(triple: str, features: list[str]) -> llvm.ModuleRef:
     """Link a module that exports only the entry points, as C functions named `hf_paged_<name>`."""
     program = llvm.parse_assembly("")
     for kernel in ENTRY_POINTS:
@@ -80,6 +86,7 @@ def link(features: list[str]) -> llvm.ModuleRef:
         )
         program.link_in(llvm.parse_assembly(compiled.library.get_llvm_str()))
     program.link_in(llvm.parse_assembly(pairs_function("+avx512bf16" in features and LANES == 16)))
+    program.link_in(llvm.parse_assembly(pause_function(triple)))
     for symbol in (*program.functions, *program.global_variables):
         if not symbol.is_declaration and not symbol.name.startswith("hf_paged_"):
             symbol.linkage = "internal"
@@ -90,7 +97,7 @@ def build(triple: str, cpu: str, features: str) -> bytes:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
-    program = link(features.split(","))
+    program = link(triple, features.split(","))
     program.triple = triple
     program.data_layout = str(machine.target_data)
     options = llvm.create_pipeline_tuning_options(speed_level=2)

@@ -21,6 +21,7 @@ STORED = {"float32": F32, "float16": I16, "bfloat16": I16, "int32": I32}
 BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4}
 FUSE = ("contract",)  # lets a product and a sum become one instruction
 PAIRS_FUNCTION = "multiply_add_pairs"
+PAUSE_FUNCTION = "pause_in_spin"
 
 
 def shaped(element: ir.Type, like: ir.Value) -> ir.Type:
@@ -107,6 +108,12 @@ def multiply_add_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Va
     """Add both products of each lane. `build` defines it, as Numba compiles for this CPU and it may be for another."""
     llvm.add_symbol(PAIRS_FUNCTION, 1)  # for Numba's own machine code, which never runs
     return call(builder, PAIRS_FUNCTION, c.type, a, b, c)
+
+
+def pause(builder: ir.IRBuilder) -> None:
+    """Leave the core to its other hardware thread for a moment. `build` defines this too."""
+    llvm.add_symbol(PAUSE_FUNCTION, 1)
+    call(builder, PAUSE_FUNCTION, ir.VoidType())
 
 
 def maximum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:

@@ -45,10 +45,9 @@ class Trial:
         functions = (lambda: self.local.index), (lambda: THREADS), _yield_core
         self.callbacks = [ctypes.CFUNCTYPE(ctypes.c_int)(function) for function in functions]
         addresses = [ctypes.cast(callback, ctypes.c_void_p).value for callback in self.callbacks]
-        self.counters = self.floats(2 * args.MAX_LANES)  # arrivals at barriers, and tasks taken
+        self.counters = [self.floats(THREADS * args.COUNTER_STRIDE) for _ in range(3)]
         scratch = self.floats(THREADS * BUFFER_FLOATS)
-        pair_room = (BUFFER_FLOATS - args.PRODUCT_SCRATCH) // 2
-        self.team = self.keep(args.Team(*addresses, self.counters, scratch, BUFFER_FLOATS, pair_room))
+        self.team = self.keep(args.Team(*addresses, *self.counters, scratch, BUFFER_FLOATS, True))
 
     def floats(self, count: int = BUFFER_FLOATS) -> Address:
         """Return the address of new zeros, on a cache line."""
@@ -73,7 +72,8 @@ class Trial:
             together.wait()
             self.library.run_table.call(ctypes.addressof(table))
 
-        ctypes.memset(self.counters, 0, 4 * 2 * args.MAX_LANES)
+        for counters in self.counters:
+            ctypes.memset(counters, 0, 4 * THREADS * args.COUNTER_STRIDE)
         list(self.threads.map(work, range(THREADS)))
 
     def layer(self, inputs: int, outputs: int, bias: bool, transposed: bool = False) -> args.LinearWeights:
@@ -104,7 +104,7 @@ class Trial:
         for transposed in (False, True):
             layer = self.layer(inputs, outputs, extras, transposed)
             epilogue = self.output if extras else None, rows % (args.RECIPROCAL + 1), 1.0, optional, optional
-            self.run(library.linear, args.LinearArgs(team, layer, rows, zeros, self.output, *epilogue))
+            self.run(library.linear, args.LinearArgs(team, layer, rows, zeros, self.output, *epilogue, self.parts))
             self.run(library.experts, args.ExpertsArgs(team, layer, 2, rows, zeros, 1, 1, zeros, self.output))
         weights = optional, optional, inputs, 1.0
         self.run(library.norm, args.NormArgs(team, rows, inputs, inputs, 1e-6, extras, *weights, zeros, self.output))
@@ -133,7 +133,7 @@ class Trial:
 
         plan = self.keep(self.plan(rows, split=extras))
         attention = args.AttendArgs(self.team, pool, plan, heads, GROUP, 1.0, window=PAST_TOKENS, parts=self.parts)
-        attention.output, attention.tasks_taken = self.output, self.counters + 4 * args.MAX_LANES
+        attention.output = self.output
         if extras:
             attention.softcap, attention.sinks, attention.dropout = 5.0, self.zeros, 0.5
             attention.wide_output = self.output
