@@ -5,7 +5,7 @@ keep more precision than a row's dtype has. It overrides the forms that it can d
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -50,14 +50,14 @@ class Rows:
 class Weight:
     """Names a contiguous parameter or buffer by its place in a module. It is read there, and never copied."""
 
-    table: dict[str, Any]
+    table: Mapping[str, Any]
     name: str
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
 
     @classmethod
-    def at(cls, table: dict[str, Any], name: str) -> "Weight":
+    def at(cls, table: Mapping[str, Any], name: str) -> "Weight":
         return cls(table, name, table[name].shape, table[name].dtype, table[name].device)
 
     def read(self) -> Tensor:
@@ -81,6 +81,12 @@ class Linear(NamedTuple):
     bias: Weight | None = None
     is_transposed: bool = False  # the weight is `[inputs, outputs]`
     choices: Rows | None = None
+    scales: Weight | None = None  # of each output, in float32, if the weight is int8
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its floats."""
+        return self.weight.dtype if self.scales is None else (self.bias or self.output).dtype
 
     @property
     def sources(self) -> list[Rows]:
@@ -224,6 +230,7 @@ Form = Callable[[list[Tensor], int, Step], Tensor]  # of an operation's sources
 
 class Fusions:
     dtypes: Sequence[torch.dtype] = FLOATS  # of the weights that it reads
+    reads_int8 = False
 
     def __init__(self, backend: Backend, dtype: torch.dtype) -> None:
         self.backend = backend
@@ -304,6 +311,10 @@ def expert_linear(x: Tensor, choices: Tensor, weight: Tensor, bias: Tensor | Non
     return output
 
 
+def int8_linear(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    return (x @ weight.T.to(x.dtype) * scales.flatten().to(x.dtype)).to(x.dtype)
+
+
 @functools.lru_cache(256)
 def _in_order(width: int) -> bytes:
     return np.arange(width, dtype=np.int32).tobytes()
@@ -317,6 +328,9 @@ def _linear(operation: Linear, tensors: list[Tensor], count: int, step: Step) ->
     dtype = operation.output.dtype
     weight = operation.weight.read().mT if operation.is_transposed else operation.weight.read()
     bias = None if operation.bias is None else operation.bias.read().to(dtype)
+    if operation.scales is not None:
+        product = int8_linear(tensors[0].to(dtype), weight, operation.scales.read())
+        return product if bias is None else product + bias
     if operation.choices is None:
         return functional.linear(tensors[0].to(dtype), weight.to(dtype), bias)
     x = tensors[0].to(dtype).view(count, -1, weight.shape[-1])

@@ -49,6 +49,8 @@ class _DescribedPool(NamedTuple):
 
 
 class CpuFusions(Fusions):
+    reads_int8 = True
+
     def __init__(self, cpu_backend: backend.CpuBackend, dtype: torch.dtype) -> None:
         super().__init__(cpu_backend, dtype)
         self.target = cpu_backend.target

@@ -8,6 +8,7 @@ import ctypes
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -154,7 +155,7 @@ class Table:
         output, linear, function, scale, times, plus = projection
         # Logits are large, so they are written once, in the dtype that the caller wants.
         is_final = output is linear.output and output in self.outputs and output not in self._read
-        is_narrow = is_final and output.dtype == linear.weight.dtype
+        is_narrow = is_final and output.dtype == linear.dtype
         if is_narrow:
             self.output_dtypes[self.outputs.index(output)] = output.dtype
         fields = {"layer": self._layer(linear), "rows": COUNT, "x": linear.x, "times": times, "plus": plus}
@@ -162,7 +163,7 @@ class Table:
         fields |= {"shared": SHARED, "is_packed": self._packed == (linear.x, linear.weight.dtype)}
         if output.width >= args.MAX_PANEL_WIDTH:
             self._packed = linear.x, linear.weight.dtype
-        kernel = library.load(self._target, linear.weight.dtype).linear
+        kernel = library.load(replace(self._target, int8=linear.scales is not None), linear.dtype).linear
         self._add_stage(kernel, args.LinearArgs, fields, projection.sources, [output])
 
     def _add_experts(self, linear: Linear) -> None:
@@ -183,7 +184,7 @@ class Table:
     def _layer(self, linear: Linear) -> dict[str, Any]:
         outputs, inputs = linear.sizes
         sizes = {"outputs": outputs, "inputs": inputs, "transposed": linear.is_transposed}
-        return {"weight": linear.weight, "bias": linear.bias, **sizes}
+        return {"weight": linear.weight, "bias": linear.bias, "scales": linear.scales, **sizes}
 
     def _add_norm(self, norm: Norm) -> None:
         weight_size = norm.weight.shape.numel() if norm.weight else norm.size

@@ -26,6 +26,7 @@ from hf_paged.patches.model.packed import AttentionCall, PackedForward, run_with
 from hf_paged.patches.model.view import leaving_no_trace, walk
 from hf_paged.patches.program import assembler
 from hf_paged.patches.program.graph import LOGITS, TOKENS, Graph, find_graphs
+from hf_paged.patches.program.int8 import Int8Parts, RecordedInt8, is_int8_linear
 from hf_paged.patches.program.linears import FusedLinear, is_plain_linear
 from hf_paged.patches.program.lowering import Fused, Lowering
 from hf_paged.patches.program.opening import can_open, run_opened
@@ -61,6 +62,8 @@ class Compiler:
         plain = [module for module in self.modules if is_plain_linear(module, fusions.dtypes)]
         # One that has not run yet would run the same foreign code, such as a patch of its class.
         self._linears = set(plain) if foreign.isdisjoint(plain) else set()
+        int8 = set(filter(is_int8_linear, self.modules))
+        self._int8 = int8 if fusions.reads_int8 and foreign.isdisjoint(int8) else set()
         for module in self._linears:
             module.forward = FusedLinear(module, fusions)
 
@@ -90,6 +93,7 @@ class Compiler:
             module = graph.signature.module
             if module not in self._linears and module not in self._within_mixers and _is_own(module):
                 read.update(id(weight.table[weight.name]) for weight in self._install(graph, Rewriter(dtypes)))
+        read.update(id(module.weight) for module in self._int8 if id(Int8Parts(module)["qdata"]) in read)
         used = [
             p for m in self.modules for p in m._parameters.values() if p is not None and (m in ran or id(p) in read)
         ]
@@ -98,7 +102,8 @@ class Compiler:
 
     def _find_graphs(self, autocast: AutocastState) -> tuple[list[Graph], set[nn.Module], set[int]]:
         """Also return the modules whose weights count, and the ids of the weights that eager code has fused."""
-        eager, weights = self.foreign | {m for m in self.modules if not _has_plain_tensors(m)}, _weights(self.modules)
+        unreadable = {module for module in self.modules if not _has_plain_tensors(module)} - self._int8
+        eager, weights = self.foreign | unreadable, _weights(self.modules)
         first, second = (self._record(eager, weights, autocast, *sizes) for sizes in zip(TOKENS, LOGITS, strict=True))
         graphs = list(find_graphs(first, first.calls[0], second.calls[0]))
         called = [c.module for call in first.calls if call.module in eager for c in call.body if isinstance(c, Call)]
@@ -122,7 +127,9 @@ class Compiler:
                 _declare_tensors(recorder, clone, own)
                 is_experts = module not in eager and compat.is_standard_experts(clone)
                 forward = functools.partial(_experts, recorder, clone) if is_experts else clone.forward
-                if isinstance(forward, MediaForward):
+                if module in self._int8:
+                    forward = RecordedInt8(recorder, module, clone)
+                elif isinstance(forward, MediaForward):
                     forward = replace(forward, combine=functools.partial(_with_media, recorder))
                 elif isinstance(forward, GatedForward):
                     forward = replace(forward, gates=functools.partial(_gates, recorder, forward.gates))

@@ -27,6 +27,7 @@ from hf_paged.kernels.fused import (
     Rows,
     Weight,
     expert_linear,
+    int8_linear,
 )
 from hf_paged.patches.program import expressions
 from hf_paged.patches.program.expressions import Expression
@@ -36,6 +37,7 @@ from hf_paged.patches.program.recording import ATTENTION, Node
 from hf_paged.patches.program.rewrites import NORM, Rewriter, name_of
 
 FUNCTIONS: dict[str, Function] = {"silu": "silu", "gelu": "gelu", "tanh": "tanh", "sigmoid": "sigmoid", "relu": "relu"}
+OWN_PRODUCTS = (expert_linear, int8_linear)  # some of their inputs are integers
 REARRANGING = {
     "t",
     "transpose",
@@ -119,6 +121,8 @@ class Lowering:
             return None
         if node.target is expert_linear or name in ("mm", "addmm"):
             result = self._linear(node)
+        elif node.target is int8_linear:
+            result = self._int8_linear(node)
         elif not any(value in self._fused for value in inputs):  # such as the angles of a rotation
             return None
         elif name in REARRANGING:
@@ -141,7 +145,7 @@ class Lowering:
         counts = {
             _count(value) if value.row_axis is not None else None for value in (*inputs, *outputs) if not value.is_fixed
         }
-        is_float = all(value.dtype in self.rewriter.dtypes for value in inputs) or node.target is expert_linear
+        is_float = all(value.dtype in self.rewriter.dtypes for value in inputs) or node.target in OWN_PRODUCTS
         may_be_empty = name_of(node) in ("slice", "cat")  # as is the part of a head that is not rotated
         has_size = may_be_empty or all(0 not in value.shape for value in (*inputs, *outputs))
         return len(counts) == len({x.device for x in (*inputs, *outputs)}) == 1 and is_float and has_size
@@ -255,6 +259,12 @@ class Lowering:
             return None
         linear = Linear(_new_rows(output), self._rows(x), weight, biases_found[0], is_flipped, self._rows(choices))
         return self._result(linear, output)
+
+    def _int8_linear(self, node: Node) -> Expression | None:
+        (x, weight, scales), (output,) = node.args, node.outputs
+        if x.row_axis != 0:
+            return None
+        return self._result(Linear(_new_rows(output), self._rows(x), weight.origin, scales=scales.origin), output)
 
     def _weight_behind(self, value: Value) -> tuple[Weight, bool] | None:
         """Find the weight that a value is, casts aside, and whether its last two axes have changed places."""
@@ -395,7 +405,8 @@ class Lowering:
             if isinstance(maker, Norm | Linear) and maker.weight and not maker.bias and bias and not offset:
                 size = maker.weight.shape.numel() if isinstance(maker, Norm) else maker.output.width
                 has_experts = isinstance(maker, Linear) and maker.choices
-                if (bias.shape.numel(), bias.dtype) == (size, maker.weight.dtype) and not has_experts:
+                dtype = maker.dtype if isinstance(maker, Linear) else maker.weight.dtype
+                if (bias.shape.numel(), bias.dtype) == (size, dtype) and not has_experts:
                     return self._result(maker._replace(output=_new_rows(output), bias=bias), output)
         return expressions.add([first, second])
 

@@ -1,5 +1,7 @@
 """What the tests of the CPU kernels share."""
 
+from functools import partial
+
 import torch
 
 from hf_paged.kernels.cpu.backend import CpuBackend
@@ -18,11 +20,12 @@ def native(dtype=torch.float32, backend=None):
     return fusions
 
 
-def check_linear(fusions, transposed):
+def check_linear(fusions, transposed=False, is_int8=False):
     sizes = [(1, 1), (12, 7), (64, 48), (72, 203), (2100, 40), (16, 5000), (1120, 144), (3, 64), (576, 1100)]
 
     def build(make):
-        return [make.linear(make.rows(inputs), outputs, outputs % 3 != 0, transposed) for inputs, outputs in sizes]
+        linear = make.int8_linear if is_int8 else partial(make.linear, transposed=transposed)
+        return [linear(make.rows(inputs), outputs, outputs % 3 != 0) for inputs, outputs in sizes]
 
     for count in [*range(1, 15), 31, 64, 300]:
         check(fusions, count, build)

@@ -77,6 +77,12 @@ class Maker:
         weight = self.weight(*((x.width, outputs) if transposed else (outputs, x.width)), scale=x.width**-0.5)
         return self.add(Linear, outputs, x, weight, self.weight(outputs) if bias else None, transposed)
 
+    def int8_linear(self, x, outputs, bias=False):
+        data = torch.randint(-128, 128, (outputs, x.width), generator=self.generator, dtype=torch.int8)
+        parts = {"data": data, "scales": torch.randn(outputs, 1, generator=self.generator) / (74 * x.width**0.5)}
+        weight, scales = (Weight.at(parts, name) for name in parts)
+        return self.add(Linear, outputs, x, weight, self.weight(outputs) if bias else None, False, None, scales)
+
     def choices(self, num_experts, each):
         """Some are of no expert, and the first expert is never chosen."""
         return self.given(torch.randint(1, num_experts + 1, (self.count, each), generator=self.generator, device="cpu"))

@@ -29,6 +29,16 @@ def test_linear(dtype, transposed, threads):
     check_linear(native(dtype), transposed)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_int8_weights(dtype, threads):
+    def side_by_side(make):  # which may share their packed rows only if the same build reads them
+        x = make.rows(128)
+        return [make.int8_linear(x, 64), make.linear(x, 128), make.int8_linear(x, 192), make.int8_linear(x, 64, True)]
+
+    check_linear(native(dtype), is_int8=True)
+    check(native(dtype), 40, side_by_side)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_experts(dtype, transposed, threads):

@@ -28,6 +28,7 @@ RUNNABLE = {
 }
 if "+avx2" in HOST.features.split(","):
     RUNNABLE["avx2"] = Target(HOST.triple, "haswell", "", 8, 16), torch.bfloat16
+INT8 = dataclasses.replace(RUNNABLE["16 lanes"][0], int8=True), torch.bfloat16
 FOREIGN = {
     "avx-512": (Target("x86_64-unknown-linux-gnu", "znver4", "+avx512bf16", 16, 32, pairs=True), torch.bfloat16),
     "arm": (Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", 4, 32), torch.float16),
@@ -39,7 +40,7 @@ def objects() -> dict[str, bytes]:
     with ThreadPoolExecutor(2) as pool:
         builds = {
             name: pool.submit(library.build, *build, foreign=name in FOREIGN)
-            for name, build in (RUNNABLE | FOREIGN).items()
+            for name, build in (RUNNABLE | FOREIGN | {"int8": INT8}).items()
         }
     return {name: build.result() for name, build in builds.items()}
 
@@ -58,6 +59,11 @@ def test_other_vector_units(name: str) -> None:
         check_linear(native(dtype, backend), transposed)
         check(native(dtype, backend), 40, partial(both_projections_of_experts, transposed=transposed, sizes=(128, 64)))
     check(native(dtype, backend), 3, every_combination)
+
+
+@pytest.mark.usefixtures("objects")
+def test_int8_weights_with_wide_vectors() -> None:
+    check_linear(native(torch.bfloat16, CpuBackend(RUNNABLE["16 lanes"][0])), is_int8=True)
 
 
 @pytest.mark.parametrize("name", FOREIGN)

@@ -1,6 +1,6 @@
 """Defines the argument structs that Python fills in for the kernels. Strides and sizes count elements, not bytes."""
 
-from hf_paged.kernels.cpu.toolchain.pointers import At, FloatPtr, IntPtr, ModelDtypePtr, Struct, struct
+from hf_paged.kernels.cpu.toolchain.pointers import At, FloatPtr, IntPtr, ModelDtypePtr, Struct, WeightPtr, struct
 
 MAX_LANES = 16  # floats in the widest vector, and in a cache line. Scratch rows are padded to this.
 PIECE = 16  # tokens that are read together, if a block has that many
@@ -117,8 +117,9 @@ class AttendArgs(Struct):
 
 @struct
 class LinearWeights(Struct):
-    weight: ModelDtypePtr
+    weight: WeightPtr
     bias: ModelDtypePtr
+    scales: FloatPtr  # of each output of an int8 weight, or null
     outputs: int
     inputs: int
     transposed: int  # the weight is `[inputs, outputs]` in memory

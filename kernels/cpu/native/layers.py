@@ -98,6 +98,7 @@ def finish_row(args: LinearArgs, sums: FloatPtr, row: int, first: int, count: in
     """Apply the epilogue to the columns `first:first + count` of one row, and store them."""
     offset = row * args.layer.outputs + first
     bias = args.layer.bias
+    scales = args.layer.scales
     times = args.times
     plus = args.plus
     narrow_output = args.narrow_output
@@ -106,6 +107,8 @@ def finish_row(args: LinearArgs, sums: FloatPtr, row: int, first: int, count: in
     scale = args.scale
     for i in range(0, count, LANES):
         value = load(sums + i)
+        if scales:
+            value *= load_some(scales + (first + i), count - i)
         if bias:
             value += load_some(bias + (first + i), count - i)
         if function:
@@ -155,7 +158,7 @@ def linear(args: LinearArgs) -> None:
 def run_expert(
     args: ExpertsArgs, expert: int, x: FloatPtr, height: int, first_choice: int, first: int, end: int
 ) -> None:
-    """Compute the columns `first:end` for the gathered inputs of an expert's `height` choices from `first_choice` on."""
+    """Compute the columns `first:end` for an expert's `height` gathered choices, from `first_choice` on."""
     team = args.team
     layer = args.layer
     strip = own_scratch(team) + PANEL_FLOATS

@@ -24,14 +24,14 @@ from hf_paged.kernels.cpu.native.tiles import (
     transpose,
 )
 from hf_paged.kernels.cpu.toolchain.language import kernel
-from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, ModelDtypePtr
-from hf_paged.kernels.cpu.toolchain.settings import DTYPE_BYTES, LANES, PAIRS
+from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, WeightPtr
+from hf_paged.kernels.cpu.toolchain.settings import WEIGHT_BYTES, LANES, PAIRS
 from hf_paged.kernels.cpu.toolchain.vectors import as_model_dtype, load, load_some, pair, splat, store
 
 TRANSPOSED_DEPTH = 96  # divides a panel's. More rows, a large power of two apart, would crowd a few cache sets
-TRANSPOSED_AHEAD = max(PANEL_WIDTH, CACHE_LINE // DTYPE_BYTES)
+TRANSPOSED_AHEAD = max(PANEL_WIDTH, CACHE_LINE // WEIGHT_BYTES)
 STREAMS = 8  # rows of a transposed weight that are read side by side
-STREAM_AHEAD = 512 // DTYPE_BYTES
+STREAM_AHEAD = 512 // WEIGHT_BYTES
 
 
 @kernel
@@ -41,7 +41,7 @@ def stream(
     x: FloatPtr,
     rows: int,
     layer: LinearWeights,
-    matrix: ModelDtypePtr,
+    matrix: WeightPtr,
     first: int,
     count: int,
 ) -> None:
@@ -71,7 +71,7 @@ def stream_transposed(
     x: FloatPtr,
     rows: int,
     layer: LinearWeights,
-    matrix: ModelDtypePtr,
+    matrix: WeightPtr,
     first: int,
     count: int,
     start: int,
@@ -96,7 +96,7 @@ def stream_transposed(
 
 
 @kernel
-def pack(panel: FloatPtr, weight: ModelDtypePtr, stride: int, columns: int, depth: int, packing: int) -> None:
+def pack(panel: FloatPtr, weight: WeightPtr, stride: int, columns: int, depth: int, packing: int) -> None:
     """Fill a `[depth / packing, PANEL_WIDTH]` panel from a `[columns, depth]` piece of a weight."""
     for column in range(0, columns, LANES):
         target = panel + column
@@ -112,7 +112,7 @@ def pack(panel: FloatPtr, weight: ModelDtypePtr, stride: int, columns: int, dept
 
 @kernel
 def pack_transposed(
-    panel: FloatPtr, weight: ModelDtypePtr, stride: int, columns: int, depth: int, packing: int
+    panel: FloatPtr, weight: WeightPtr, stride: int, columns: int, depth: int, packing: int
 ) -> None:
     if columns < PANEL_WIDTH:
         for k in range(depth):
@@ -155,7 +155,7 @@ def by_panels(
     block_stride: int,
     rows: int,
     layer: LinearWeights,
-    matrix: ModelDtypePtr,
+    matrix: WeightPtr,
     first: int,
     count: int,
 ) -> None:
@@ -209,7 +209,7 @@ def product(
     block_stride: int,
     rows: int,
     layer: LinearWeights,
-    matrix: ModelDtypePtr,
+    matrix: WeightPtr,
     first: int,
     count: int,
 ) -> None:

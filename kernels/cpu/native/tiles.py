@@ -14,8 +14,8 @@ from hf_paged.kernels.cpu.native.args import MAX_PANEL_DEPTH
 from hf_paged.kernels.cpu.toolchain import emit
 from hf_paged.kernels.cpu.toolchain.emit import I64
 from hf_paged.kernels.cpu.toolchain.language import instruction, kernel
-from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, ModelDtypePtr
-from hf_paged.kernels.cpu.toolchain.settings import DTYPE, DTYPE_BYTES, LANES, PAIRS, REGISTERS
+from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, WeightPtr
+from hf_paged.kernels.cpu.toolchain.settings import WEIGHT_DTYPE, WEIGHT_BYTES, LANES, PAIRS, REGISTERS
 
 SUMS = REGISTERS * 3 // 4  # the other registers hold operands
 TILE_ROWS = 6
@@ -59,7 +59,7 @@ class _Matrix:
 
 
 def _prefetch(builder: ir.IRBuilder, ahead: ir.Value, stride: ir.Value, step: ir.Value, size: int) -> None:
-    start = builder.add(ahead, builder.mul(step, builder.mul(stride, I64(DTYPE_BYTES))))
+    start = builder.add(ahead, builder.mul(step, builder.mul(stride, I64(WEIGHT_BYTES))))
     for offset in range(0, size, CACHE_LINE):
         emit.prefetch(builder, builder.add(start, I64(offset)))
 
@@ -111,13 +111,13 @@ def outer_tile(
     c_stride: int,
     a: FloatPtr,
     a_stride: int,
-    b: FloatPtr | ModelDtypePtr,
+    b: FloatPtr | WeightPtr,
     b_stride: int,
     rows: int,
     vectors: int,
     depth: int,
     add: bool,
-    ahead: ModelDtypePtr,
+    ahead: WeightPtr,
     ahead_stride: int,
 ) -> None:
     """Compute `c = a @ b`, or `c += a @ b`, for up to `TILE_ROWS` rows of 1, 2 or 4 vectors."""
@@ -129,13 +129,13 @@ def multiply(
     c_stride: int,
     a: FloatPtr,
     a_stride: int,
-    b: FloatPtr | ModelDtypePtr,
+    b: FloatPtr | WeightPtr,
     b_stride: int,
     rows: int,
     columns: int,
     depth: int,
     add: bool,
-    ahead: ModelDtypePtr,
+    ahead: WeightPtr,
     ahead_stride: int,
 ) -> None:
     """Compute `c = a @ b`, or `c += a @ b`. `columns` is rounded up to whole vectors."""
@@ -185,7 +185,7 @@ def _panel_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
                 first = builder.mul(loop.index, I64(UNROLL))
                 for run in range(runs):
                     place = builder.add(builder.mul(loop.index, I64(runs)), I64(run))
-                    _prefetch(builder, ahead, ahead_stride, place, PANEL_WIDTH * DTYPE_BYTES)
+                    _prefetch(builder, ahead, ahead_stride, place, PANEL_WIDTH * WEIGHT_BYTES)
                 for offset in range(UNROLL):
                     _add_outer_product(builder, sums, a, b, builder.add(first, I64(offset)), operation)
 
@@ -199,7 +199,7 @@ def panel_tile(
     rows: int,
     depth: int,
     add: bool,
-    ahead: ModelDtypePtr,
+    ahead: WeightPtr,
     ahead_stride: int,
     packing: int,
 ) -> None:
@@ -221,8 +221,8 @@ def _dot_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
     c_address, c_stride, a_address, b_address, num_rows, depth, gap = args
     c = _Matrix(builder, c_address, c_stride)
     a = _Matrix(builder, a_address, depth)
-    b = _Matrix(builder, b_address, builder.mul(gap, depth), DTYPE)
-    lines = -(-DOT_COLUMNS * LANES * DTYPE_BYTES // CACHE_LINE)  # that one step reads
+    b = _Matrix(builder, b_address, builder.mul(gap, depth), WEIGHT_DTYPE)
+    lines = -(-DOT_COLUMNS * LANES * WEIGHT_BYTES // CACHE_LINE)  # that one step reads
     for rows in _cases(builder, num_rows, range(1, DOT_ROWS + 1)):
         sums = [
             [cgutils.alloca_once_value(builder, emit.VECTOR(None)) for _ in range(DOT_COLUMNS)] for _ in range(rows)
@@ -231,7 +231,7 @@ def _dot_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
             place = builder.mul(loop.index, I64(LANES))
             for line in range(lines):  # the rows of `b` take turns
                 whose = builder.urem(builder.add(builder.mul(loop.index, I64(lines)), I64(line)), I64(DOT_COLUMNS))
-                ahead = b.at(whose, builder.add(place, I64(DOT_AHEAD // DTYPE_BYTES)))
+                ahead = b.at(whose, builder.add(place, I64(DOT_AHEAD // WEIGHT_BYTES)))
                 emit.prefetch(builder, builder.ptrtoint(ahead, I64))
             left = [a.vector(I64(row), place) for row in range(rows)]
             for column in range(DOT_COLUMNS):
@@ -249,22 +249,22 @@ def _dot_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
 
 
 @instruction(_dot_tile)
-def dot_tile(c: FloatPtr, c_stride: int, a: FloatPtr, b: ModelDtypePtr, rows: int, depth: int, gap: int) -> None:
+def dot_tile(c: FloatPtr, c_stride: int, a: FloatPtr, b: WeightPtr, rows: int, depth: int, gap: int) -> None:
     """Compute `c[:, ::gap] = a @ b[::gap].T`, for up to `DOT_ROWS` rows of `a` and `DOT_COLUMNS` of `b`.
 
     Each row is `depth` long.
     """
 
 
-TRANSPOSE_DEPTH = LANES * (2 if DTYPE == "bfloat16" else 1)
+TRANSPOSE_DEPTH = LANES * (2 if WEIGHT_DTYPE == "bfloat16" else 1)
 
 
 def _transpose(builder: ir.IRBuilder, *args: ir.Value) -> None:
     target = _Matrix(builder, *args[:2])
-    source = _Matrix(builder, args[2], args[3], DTYPE)
+    source = _Matrix(builder, args[2], args[3], WEIGHT_DTYPE)
     # Two bfloat16 travel as one float32 and are parted afterwards, which halves the shuffles.
-    paired = DTYPE == "bfloat16"
-    lines = [emit.load(builder, source.at(I64(row), I64(0)), "float32" if paired else DTYPE) for row in range(LANES)]
+    paired = WEIGHT_DTYPE == "bfloat16"
+    lines = [emit.load(builder, source.at(I64(row), I64(0)), "float32" if paired else WEIGHT_DTYPE) for row in range(LANES)]
     size = LANES // 2
     while size:  # swap the off-diagonal quarters of ever smaller squares
         low = [lane + (LANES - size if lane & size else 0) for lane in range(LANES)]
@@ -280,5 +280,5 @@ def _transpose(builder: ir.IRBuilder, *args: ir.Value) -> None:
 
 
 @instruction(_transpose)
-def transpose(target: FloatPtr, target_stride: int, source: ModelDtypePtr, source_stride: int, packing: int) -> None:
+def transpose(target: FloatPtr, target_stride: int, source: WeightPtr, source_stride: int, packing: int) -> None:
     """Transpose `LANES` rows of `TRANSPOSE_DEPTH` elements. With a `packing` of 2, each pair stays one float."""

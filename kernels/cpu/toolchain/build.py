@@ -6,35 +6,15 @@ Numba runs with its optimiser off, as it would optimise each function again insi
 is optimised once, here, for a machine that need not be this one.
 """
 
+import importlib
 import sys
-from typing import Any
 
 from llvmlite import binding as llvm
 from llvmlite import ir
 
-from hf_paged.kernels.cpu.native.attention import attend
-from hf_paged.kernels.cpu.native.elementwise import combine, norm, ranking
-from hf_paged.kernels.cpu.native.kv_pool import write
-from hf_paged.kernels.cpu.native.layers import experts, linear
-from hf_paged.kernels.cpu.native.recurrent import convolution, delta_rule
-from hf_paged.kernels.cpu.native.team import run_table
 from hf_paged.kernels.cpu.toolchain import emit
-from hf_paged.kernels.cpu.toolchain.loader import RESULT
-from hf_paged.kernels.cpu.toolchain.settings import LANES
-
-# These are Numba's dispatchers, though `@kernel` presents them to type checkers as plain functions.
-ENTRY_POINTS: tuple[Any, ...] = (
-    write,
-    attend,
-    linear,
-    experts,
-    norm,
-    combine,
-    ranking,
-    convolution,
-    delta_rule,
-    run_table,
-)
+from hf_paged.kernels.cpu.toolchain.loader import INT8_KERNELS, KERNELS, RESULT
+from hf_paged.kernels.cpu.toolchain.settings import INT8, LANES
 
 # Numba's functions take places for a result and an exception, and return a status. These kernels use none of them.
 C_FUNCTION = """
@@ -79,11 +59,10 @@ def pause_function(triple: str) -> str:
 def link(triple: str, features: list[str]) -> llvm.ModuleRef:
     """Link a module that exports only the entry points, as C functions named `hf_paged_<name>`."""
     program = llvm.parse_assembly("")
-    for kernel in ENTRY_POINTS:
-        (compiled,) = kernel.overloads.values()
-        program.link_in(
-            llvm.parse_assembly(C_FUNCTION.format(symbol=compiled.fndesc.mangled_name, name=kernel.__name__))
-        )
+    for name in INT8_KERNELS if INT8 else KERNELS:
+        module = importlib.import_module(f"hf_paged.kernels.cpu.native.{KERNELS[name]}")  # which compiles it
+        (compiled,) = getattr(module, name).overloads.values()
+        program.link_in(llvm.parse_assembly(C_FUNCTION.format(symbol=compiled.fndesc.mangled_name, name=name)))
         program.link_in(llvm.parse_assembly(compiled.library.get_llvm_str()))
     program.link_in(llvm.parse_assembly(pairs_function("+avx512bf16" in features and LANES == 16)))
     program.link_in(llvm.parse_assembly(pause_function(triple)))

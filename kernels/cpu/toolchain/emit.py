@@ -17,8 +17,8 @@ I32 = ir.IntType(32)
 I64 = ir.IntType(64)
 F32 = ir.FloatType()
 VECTOR = ir.VectorType(F32, LANES)
-STORED = {"float32": F32, "float16": I16, "bfloat16": I16, "int32": I32}
-BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4}
+STORED = {"float32": F32, "float16": I16, "bfloat16": I16, "int32": I32, "int8": ir.IntType(8)}
+BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4, "int8": 1}
 FUSE = ("contract",)  # lets a product and a sum become one instruction
 PAIRS_FUNCTION = "multiply_add_pairs"
 PAUSE_FUNCTION = "pause_in_spin"
@@ -53,6 +53,8 @@ def widen(builder: ir.IRBuilder, stored: ir.Value, dtype: str) -> ir.Value:
         return builder.bitcast(builder.shl(bits, constant(bits, 16)), shaped(F32, stored))
     if dtype == "float16":
         return builder.fpext(builder.bitcast(stored, shaped(ir.HalfType(), stored)), shaped(F32, stored))
+    if dtype == "int8":
+        return builder.sitofp(stored, shaped(F32, stored))
     return builder.sext(stored, I64) if dtype == "int32" else stored
 
 

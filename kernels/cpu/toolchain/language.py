@@ -17,8 +17,8 @@ from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import intrinsic, lower_builtin, lower_getattr_generic, models, register_model, type_callable
 
 from hf_paged.kernels.cpu.toolchain import emit
-from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr, ModelDtypePtr
-from hf_paged.kernels.cpu.toolchain.settings import DTYPE
+from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr, ModelDtypePtr, WeightPtr
+from hf_paged.kernels.cpu.toolchain.settings import DTYPE, WEIGHT_DTYPE
 
 F = TypeVar("F", bound=Callable[..., Any])
 Typer = Callable[..., types.Type | None]  # from the types of an operation's arguments to that of its result
@@ -62,6 +62,7 @@ TYPES = {
     Vector: VECTOR,
     FloatPtr: PointerType("float32"),
     ModelDtypePtr: PointerType(DTYPE),
+    WeightPtr: PointerType(WEIGHT_DTYPE),
     IntPtr: PointerType("int32"),
 }
 

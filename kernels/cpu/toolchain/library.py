@@ -40,6 +40,7 @@ class Target:
     lanes: int  # floats in a vector: 4, 8 or 16
     registers: int  # 16 or 32
     pairs: bool = False  # build products that take bfloat16 two at a time
+    int8: bool = False  # build only linear layers, whose weights are int8
 
     def supports(self, dtype: torch.dtype) -> bool:
         arm = self.triple.startswith(("aarch64", "arm64"))
@@ -97,7 +98,7 @@ def build(target: Target, dtype: torch.dtype, foreign: bool = False) -> bytes:
         return code
     code = _compile(target, dtype_name)
     if not foreign:
-        _run_trial(code)
+        _run_trial(code, target.int8)
     cache.write(name, code)
     return code
 
@@ -109,13 +110,15 @@ def _compile(target: Target, dtype_name: str) -> bytes:
         "HF_PAGED_BUILD_LANES": str(target.lanes),
         "HF_PAGED_BUILD_REGISTERS": str(target.registers),
         "HF_PAGED_BUILD_PAIRS": str(int(target.pairs)),
+        "HF_PAGED_BUILD_INT8": str(int(target.int8)),
     }
     arguments = ["build", target.triple, target.cpu, target.features]
     return bytes.fromhex(_run_child("Compiling the CPU kernels", arguments, COMPILE_SECONDS, settings))
 
 
-def _run_trial(code: bytes) -> None:
-    _run_child("The trial run of the CPU kernels", ["trial"], TRIAL_SECONDS, {}, code)
+def _run_trial(code: bytes, is_int8: bool = False) -> None:
+    settings = {"HF_PAGED_BUILD_INT8": str(int(is_int8))}
+    _run_child("The trial run of the CPU kernels", ["trial"], TRIAL_SECONDS, settings, code)
 
 
 def _run_child(task: str, arguments: list[str], seconds: float, settings: dict[str, str], stdin: bytes = b"") -> str:
@@ -162,7 +165,7 @@ def load(target: Target, dtype: torch.dtype) -> Library:
         raise ValueError(f"The CPU kernels do not support {dtype} on {target.triple} ({target.cpu}).")
     if (target, dtype) not in _failures:
         try:
-            return Library(build(target, dtype))
+            return Library(build(target, dtype), target.int8)
         except BuildError as error:
             _failures[target, dtype] = str(error)
     raise BuildError(_failures[target, dtype])

@@ -1,10 +1,25 @@
 """Loads an object file of kernels into this process, without Numba."""
 
 import ctypes
+from typing import TYPE_CHECKING
 
 from llvmlite import binding as llvm
 
 RESULT = "hf_paged result: "  # starts the line with which `build` or `trial` reports its success
+
+KERNELS = {  # the entry points, each with its module in `native`
+    "write": "kv_pool",
+    "attend": "attention",
+    "linear": "layers",
+    "experts": "layers",
+    "norm": "elementwise",
+    "combine": "elementwise",
+    "ranking": "elementwise",
+    "convolution": "recurrent",
+    "delta_rule": "recurrent",
+    "run_table": "team",
+}
+INT8_KERNELS = ("linear", "run_table")
 
 
 class Kernel:
@@ -21,20 +36,15 @@ class Kernel:
 class Library:
     """The kernels of one object file."""
 
-    def __init__(self, code: bytes) -> None:
+    def __init__(self, code: bytes, is_int8: bool = False) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        self.write = Kernel(engine, "write")
-        self.attend = Kernel(engine, "attend")
-        self.linear = Kernel(engine, "linear")
-        self.experts = Kernel(engine, "experts")
-        self.norm = Kernel(engine, "norm")
-        self.combine = Kernel(engine, "combine")
-        self.ranking = Kernel(engine, "ranking")
-        self.convolution = Kernel(engine, "convolution")
-        self.delta_rule = Kernel(engine, "delta_rule")
-        self.run_table = Kernel(engine, "run_table")
+        vars(self).update({name: Kernel(engine, name) for name in (INT8_KERNELS if is_int8 else KERNELS)})
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Kernel: ...

@@ -28,7 +28,11 @@ class FloatPtr(RealPtr):
     """Points to float32."""
 
 
-class ModelDtypePtr(RealPtr):
+class WeightPtr(RealPtr):
+    """Points to a matrix: of the model's dtype, or of int8 in the build for that. Reading widens to float32."""
+
+
+class ModelDtypePtr(WeightPtr):
     """Points to the model's dtype, which is fixed for each build. Reading widens to float32 and writing rounds."""
 
 

@@ -18,6 +18,7 @@ from llvmlite import binding as llvm
 from hf_paged.kernels.cpu.native import args
 from hf_paged.kernels.cpu.toolchain.loader import RESULT, Kernel, Library
 from hf_paged.kernels.cpu.toolchain.pointers import Address
+from hf_paged.kernels.cpu.toolchain.settings import INT8
 
 THREADS = 2
 BUFFER_FLOATS = 2**18  # more than any tensor below, and than one thread's scratch
@@ -77,7 +78,8 @@ class Trial:
         list(self.threads.map(work, range(THREADS)))
 
     def layer(self, inputs: int, outputs: int, bias: bool, transposed: bool = False) -> args.LinearWeights:
-        return args.LinearWeights(self.zeros, self.zeros if bias else None, outputs, inputs, transposed)
+        optional = self.zeros if bias else None
+        return args.LinearWeights(self.zeros, optional, optional, outputs, inputs, transposed)
 
     def plan(self, rows: int, split: bool) -> args.AttentionPlan:
         """Plan one sequence with `rows` new tokens, as one task or as two whose parts are merged."""
@@ -98,13 +100,18 @@ class Trial:
             num_parts=2 * rows if split else 0,
         )
 
-    def run_layers(self, rows: int, inputs: int, outputs: int, extras: bool) -> None:
+    def run_linear(self, rows: int, inputs: int, outputs: int, extras: bool) -> None:
+        optional = self.zeros if extras else None
+        for transposed in (False, True):
+            sources = self.team, self.layer(inputs, outputs, extras, transposed), rows, self.zeros
+            epilogue = self.output if extras else None, rows % (args.RECIPROCAL + 1), 1.0, optional, optional
+            self.run(self.library.linear, args.LinearArgs(*sources, self.output, *epilogue, self.parts))
+
+    def run_other_layers(self, rows: int, inputs: int, outputs: int, extras: bool) -> None:
         library, team, zeros = self.library, self.team, self.zeros
         optional = zeros if extras else None
         for transposed in (False, True):
             layer = self.layer(inputs, outputs, extras, transposed)
-            epilogue = self.output if extras else None, rows % (args.RECIPROCAL + 1), 1.0, optional, optional
-            self.run(library.linear, args.LinearArgs(team, layer, rows, zeros, self.output, *epilogue, self.parts))
             self.run(library.experts, args.ExpertsArgs(team, layer, 2, rows, zeros, 1, 1, zeros, self.output))
         weights = optional, optional, inputs, 1.0
         self.run(library.norm, args.NormArgs(team, rows, inputs, inputs, 1e-6, extras, *weights, zeros, self.output))
@@ -142,7 +149,7 @@ class Trial:
 
 def check_symbols(code: bytes) -> None:
     """Exit if a symbol is missing. ORC prints its name; the loader, MCJIT, is silent, and a call to it crashes."""
-    linker = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("hf_paged_write")
+    linker = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("hf_paged_linear")
     jit = llvm.create_lljit_compiler()
     try:
         linker.link(jit, "kernels")
@@ -152,21 +159,28 @@ def check_symbols(code: bytes) -> None:
             sys.exit("The object file cannot be linked.")
 
 
+def run_others(trial: Trial) -> None:
+    for rows, (inputs, outputs) in product(ROWS, WIDTHS):
+        trial.run_other_layers(rows, inputs, outputs, extras=rows % 2 == 0)
+    # Keys and values are read in place with few rows, whole vectors and large blocks. Otherwise they are staged.
+    for rows, (dim, block_shift), extras in product((1, 6, 29), ((64, 4), (22, 1)), (False, True)):
+        trial.run_attention(rows, dim, block_shift, extras)
+    for size in (64, 20):
+        trial.run_recurrences(size)
+
+
 def main() -> None:
     code = sys.stdin.buffer.read()
     if os.name == "posix":
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash is an expected result, and should leave no file
-    trial = Trial(Library(code))
+    trial = Trial(Library(code, INT8))
     check_symbols(code)
     for rows, (inputs, outputs) in product(ROWS, WIDTHS):
-        trial.run_layers(rows, inputs, outputs, extras=rows % 2 == 0)
-    # Keys and values are read in place with few rows, whole vectors and large blocks. Otherwise they are staged.
-    for rows, (dim, block_shift), extras in product((1, 6, 29), ((64, 4), (22, 1)), (False, True)):
-        trial.run_attention(rows, dim, block_shift, extras)
-    for size in (64, 20):
-        trial.run_recurrences(size)
+        trial.run_linear(rows, inputs, outputs, extras=rows % 2 == 0)
+    if not INT8:
+        run_others(trial)
     print(f"\n{RESULT}passed")
 
 

@@ -10,7 +10,7 @@ from numba.core import cgutils
 
 from hf_paged.kernels.cpu.toolchain import emit
 from hf_paged.kernels.cpu.toolchain.language import Vector, instruction
-from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr, ModelDtypePtr
+from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr, ModelDtypePtr, WeightPtr
 from hf_paged.kernels.cpu.toolchain.settings import LANES
 
 
@@ -77,7 +77,7 @@ def _pair(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
 
 
 @instruction(_load)
-def load(source: FloatPtr | ModelDtypePtr) -> Vector: ...
+def load(source: FloatPtr | ModelDtypePtr | WeightPtr) -> Vector: ...
 
 
 @instruction(_store)
@@ -85,7 +85,7 @@ def store(target: FloatPtr | ModelDtypePtr, value: Vector) -> None: ...
 
 
 @instruction(_load_some)
-def load_some(source: FloatPtr | ModelDtypePtr, count: int) -> Vector:
+def load_some(source: FloatPtr | ModelDtypePtr | WeightPtr, count: int) -> Vector:
     """Read at most `count` elements. The other lanes are zero."""
 
 
