@@ -25,7 +25,7 @@ from hf_paged.kernels.cpu.native.tiles import (
 )
 from hf_paged.kernels.cpu.toolchain.language import kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, WeightPtr
-from hf_paged.kernels.cpu.toolchain.settings import WEIGHT_BYTES, LANES, PAIRS
+from hf_paged.kernels.cpu.toolchain.settings import LANES, PAIRS, WEIGHT_BYTES
 from hf_paged.kernels.cpu.toolchain.vectors import as_model_dtype, load, load_some, pair, splat, store
 
 TRANSPOSED_DEPTH = 96  # divides a panel's. More rows, a large power of two apart, would crowd a few cache sets
@@ -111,9 +111,7 @@ def pack(panel: FloatPtr, weight: WeightPtr, stride: int, columns: int, depth: i
 
 
 @kernel
-def pack_transposed(
-    panel: FloatPtr, weight: WeightPtr, stride: int, columns: int, depth: int, packing: int
-) -> None:
+def pack_transposed(panel: FloatPtr, weight: WeightPtr, stride: int, columns: int, depth: int, packing: int) -> None:
     if columns < PANEL_WIDTH:
         for k in range(depth):
             for column in range(0, columns, LANES):

@@ -15,7 +15,7 @@ from hf_paged.kernels.cpu.toolchain import emit
 from hf_paged.kernels.cpu.toolchain.emit import I64
 from hf_paged.kernels.cpu.toolchain.language import instruction, kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, WeightPtr
-from hf_paged.kernels.cpu.toolchain.settings import WEIGHT_DTYPE, WEIGHT_BYTES, LANES, PAIRS, REGISTERS
+from hf_paged.kernels.cpu.toolchain.settings import LANES, PAIRS, REGISTERS, WEIGHT_BYTES, WEIGHT_DTYPE
 
 SUMS = REGISTERS * 3 // 4  # the other registers hold operands
 TILE_ROWS = 6
@@ -264,7 +264,8 @@ def _transpose(builder: ir.IRBuilder, *args: ir.Value) -> None:
     source = _Matrix(builder, args[2], args[3], WEIGHT_DTYPE)
     # Two bfloat16 travel as one float32 and are parted afterwards, which halves the shuffles.
     paired = WEIGHT_DTYPE == "bfloat16"
-    lines = [emit.load(builder, source.at(I64(row), I64(0)), "float32" if paired else WEIGHT_DTYPE) for row in range(LANES)]
+    dtype = "float32" if paired else WEIGHT_DTYPE
+    lines = [emit.load(builder, source.at(I64(row), I64(0)), dtype) for row in range(LANES)]
     size = LANES // 2
     while size:  # swap the off-diagonal quarters of ever smaller squares
         low = [lane + (LANES - size if lane & size else 0) for lane in range(LANES)]
