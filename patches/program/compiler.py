@@ -26,7 +26,7 @@ from hf_paged.patches.model.packed import AttentionCall, PackedForward, run_with
 from hf_paged.patches.model.view import leaving_no_trace, walk
 from hf_paged.patches.program import assembler
 from hf_paged.patches.program.graph import LOGITS, TOKENS, Graph, find_graphs
-from hf_paged.patches.program.int8 import Int8Parts, RecordedInt8, is_int8_linear
+from hf_paged.patches.program.int8 import Int8Parts, RecordedInt8, int8_weights, is_int8_linear
 from hf_paged.patches.program.linears import FusedLinear, is_plain_linear
 from hf_paged.patches.program.lowering import Fused, Lowering
 from hf_paged.patches.program.opening import can_open, run_opened
@@ -103,7 +103,8 @@ class Compiler:
     def _find_graphs(self, autocast: AutocastState) -> tuple[list[Graph], set[nn.Module], set[int]]:
         """Also return the modules whose weights count, and the ids of the weights that eager code has fused."""
         unreadable = {module for module in self.modules if not _has_plain_tensors(module)} - self._int8
-        eager, weights = self.foreign | unreadable, _weights(self.modules)
+        eager = self.foreign | unreadable
+        weights = [_weights(module) | (int8_weights(module) if module in self._int8 else {}) for module in self.modules]
         first, second = (self._record(eager, weights, autocast, *sizes) for sizes in zip(TOKENS, LOGITS, strict=True))
         graphs = list(find_graphs(first, first.calls[0], second.calls[0]))
         called = [c.module for call in first.calls if call.module in eager for c in call.body if isinstance(c, Call)]
@@ -128,7 +129,7 @@ class Compiler:
                 is_experts = module not in eager and compat.is_standard_experts(clone)
                 forward = functools.partial(_experts, recorder, clone) if is_experts else clone.forward
                 if module in self._int8:
-                    forward = RecordedInt8(recorder, module, clone)
+                    forward = RecordedInt8(recorder, clone, own)
                 elif isinstance(forward, MediaForward):
                     forward = replace(forward, combine=functools.partial(_with_media, recorder))
                 elif isinstance(forward, GatedForward):
@@ -196,16 +197,13 @@ def _is_own(module: nn.Module) -> bool:
     return bool(module._modules) or may_get_program(module)
 
 
-def _weights(modules: list[nn.Module]) -> list[dict[str, Weight]]:
-    return [
-        {
-            name: Weight.at(table, name)
-            for table in (module._parameters, module._buffers)
-            for name, tensor in table.items()
-            if type(tensor) in PLAIN_TENSORS
-        }
-        for module in modules
-    ]
+def _weights(module: nn.Module) -> dict[str, Weight]:
+    return {
+        name: Weight.at(table, name)
+        for table in (module._parameters, module._buffers)
+        for name, tensor in table.items()
+        if type(tensor) in PLAIN_TENSORS
+    }
 
 
 def _declare_tensors(recorder: Recorder, clone: nn.Module, weights: dict[str, Weight]) -> None:

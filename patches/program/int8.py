@@ -47,14 +47,19 @@ def is_int8_linear(module: nn.Module) -> bool:
     return is_dense and has_plain_bias and kinds == (torch.int8, torch.float32, len(data))
 
 
+def int8_weights(layer: nn.Module) -> dict[str, Weight]:
+    parts = Int8Parts(layer)
+    return {name: Weight.at(parts, name) for name in parts}
+
+
 class RecordedInt8:
     """The forward of a layer's `clone`, with the product as one node."""
 
-    def __init__(self, recorder: Recorder, layer: nn.Module, clone: nn.Module) -> None:
-        self.recorder, self.clone, parts = recorder, clone, Int8Parts(layer)
-        self.parts = [parts[name].data for name in PARTS]
+    def __init__(self, recorder: Recorder, clone: nn.Module, weights: dict[str, Weight]) -> None:
+        self.recorder, self.clone = recorder, clone
+        self.parts = [weights[name].read() for name in PARTS]
         for name, part in zip(PARTS, self.parts, strict=True):
-            recorder.declare(part, Weight.at(parts, name))
+            recorder.declare(part, weights[name])
 
     def __call__(self, input: Tensor) -> Tensor:
         args = input.reshape(-1, input.shape[-1]), *self.parts
