@@ -5,6 +5,7 @@ import copy
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ import hf_paged
 from benchmarks import report, workloads
 from benchmarks.engines import Run, run_paged
 from benchmarks.workloads import Workload
+from hf_paged.kernels.cpu.launch import VERDICT
 
 USUAL = "as usual"
 
@@ -50,6 +52,11 @@ def core_taken() -> Iterator[None]:
             process.kill()
 
 
+def after_a_rest(run: Callable[[Workload], Run], workload: Workload) -> float:
+    time.sleep(VERDICT)  # of the run before, on how many cores there are
+    return run(workload).rate
+
+
 def main() -> None:
     parser = report.parser(__doc__)
     names = workloads.STANDARD + workloads.EXTRA
@@ -70,7 +77,9 @@ def main() -> None:
         workload = workloads.build(name, tokenizer, arguments.data)
         for run in list(conditions.values())[:-1]:  # the kernels' choices are timed on a quiet machine
             run(replace(workload, max_new_tokens=2))
-        rounds = [{each: run(workload).rate for each, run in conditions.items()} for _ in range(arguments.rounds)]
+        rounds = [
+            {each: after_a_rest(run, workload) for each, run in conditions.items()} for _ in range(arguments.rounds)
+        ]
         ratios = [statistics.median(rates[each] / rates[USUAL] for rates in rounds) for each in conditions]
         results[name] = rounds
         rows.append([name, *(f"{ratio:.2f}" for ratio in ratios[1:])])

@@ -155,7 +155,7 @@ class Launcher:
         self.table = table = Table(operations, outputs, fusions.target, fusions.dtype)
         self.inputs: Sequence[Rows] = table.inputs
         self.outputs = outputs
-        self._has_bfloat16 = any(linear.weight.dtype == torch.bfloat16 for linear in table.linears)
+        self._has_bfloat16 = any(linear.dtype == torch.bfloat16 for linear in table.linears)
         widths = [(linear.choices, padded(linear.sizes[1]) + args.MAX_PANEL_DEPTH) for linear in table.linears]
         self._packed_width = max((width for choices, width in widths if not choices), default=0)
         self._gathered_width = max((2 * width for choices, width in widths if choices), default=0)  # and packed too

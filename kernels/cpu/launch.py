@@ -9,7 +9,9 @@ The threads are torch's own OpenMP team. A second team would compete with it, as
 import ctypes
 import functools
 import logging
+import math
 import os
+import time
 from collections.abc import Iterable
 
 import numpy as np
@@ -23,6 +25,10 @@ from hf_paged.kernels.cpu.toolchain.pointers import Address
 from hf_paged.kernels.interface import LayerKV
 
 logger = logging.getLogger("hf_paged")
+
+# In seconds: a launch that says something about the cores, enough such launches, and how long their verdict stands.
+LONG_LAUNCH, SAMPLE, VERDICT = 0.002, 0.1, 1.5
+TOLERATED_LOSS = 0.35  # cores
 
 
 class Workspace:
@@ -40,17 +46,44 @@ class Workspace:
             start += 4 * size
         self.buffers: list[Address] = addresses[:-4]
         ctypes.memset(addresses[-4], 0, 4 * sum(counters))
-        self.threads = threads
-        functions = _openmp.team_functions if _openmp and threads > 1 else (0, 0, 0)
-        self._team = args.Team(*functions, *addresses[-4:], padded(per_thread), uses_pairs)
+        self.threads = _cores.usable(threads)
+        functions = _openmp.team_functions if _openmp and self.threads > 1 else (0, 0)
+        self._team = args.Team(*functions, threads, *addresses[-4:], padded(per_thread), uses_pairs)
         self.team = ctypes.addressof(self._team)
 
     def run(self, kernel: Kernel, kernel_args: Address) -> None:
         """Run one kernel on every thread, once, without the GIL. Its arguments point to `self.team`."""
         if _openmp and self.threads > 1:
+            start, used = time.monotonic(), time.process_time()
             _openmp.parallel(kernel.address, kernel_args, self.threads, 0)
+            _cores.note(self.threads, time.monotonic() - start, time.process_time() - used)
         else:
             kernel.call(kernel_args)
+
+
+class Cores:
+    """Starts fewer threads for a while if they have had fewer cores: one without a core keeps the others waiting.
+
+    The work is divided as before, so the result has the same bits.
+    """
+
+    def __init__(self) -> None:
+        self.limit, self.until, self.seconds, self.lost = 1, 0.0, 0.0, 0.0
+
+    def usable(self, threads: int) -> int:
+        return min(threads, self.limit) if time.monotonic() < self.until else threads
+
+    def note(self, threads: int, seconds: float, cpu_seconds: float) -> None:
+        if seconds < LONG_LAUNCH:
+            return
+        # No single launch decides, as the whole machine may have paused.
+        weight = min(seconds, SAMPLE / 4)
+        self.seconds, self.lost = self.seconds + weight, self.lost + weight * (threads - cpu_seconds / seconds)
+        if (sampled := self.seconds) >= SAMPLE:
+            missing = math.ceil(self.lost / sampled - TOLERATED_LOSS)
+            self.seconds = self.lost = 0.0
+            if missing > 0:
+                self.limit, self.until = max(1, threads - missing), time.monotonic() + VERDICT
 
 
 def padded(size: int) -> int:
@@ -64,7 +97,7 @@ class _OpenMP:
         self.parallel = runtime.GOMP_parallel
         self.parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
         self.parallel.restype = None
-        functions = runtime.omp_get_thread_num, runtime.omp_get_num_threads, runtime.sched_yield
+        functions = runtime.omp_get_thread_num, runtime.sched_yield
         self.team_functions = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
 
 
@@ -84,6 +117,7 @@ def _forget_openmp() -> None:
 
 
 _openmp, _lookup_error = _find_openmp()
+_cores = Cores()
 forked = False
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_openmp)

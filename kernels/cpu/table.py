@@ -104,7 +104,7 @@ class Table:
         self._columns: dict[bytes, np.ndarray] = {}
         self._stages: list[dict[str, Any]] = []
         self._unfinished: list[tuple[set[Hashable], set[Hashable]]] = []  # what is read and written since the last wait
-        self._packed: tuple[Rows, torch.dtype] | None = None  # the rows in the shared room, and the build that packed
+        self._packed: tuple[Rows, int] | None = None  # the rows in the shared room, and the kernel that packed
         self._lay_out(with_epilogues(operations, outputs))
         stages = self._add_structs(args.Stage, self._stages)
         self._fill(0, args.TableArgs, {"team": TEAM, "stages": stages, "num_stages": len(self._stages)})
@@ -160,10 +160,10 @@ class Table:
             self.output_dtypes[self.outputs.index(output)] = output.dtype
         fields = {"layer": self._layer(linear), "rows": COUNT, "x": linear.x, "times": times, "plus": plus}
         fields |= {"narrow_output" if is_narrow else "output": output, "function": FUNCTIONS[function], "scale": scale}
-        fields |= {"shared": SHARED, "is_packed": self._packed == (linear.x, linear.weight.dtype)}
-        if output.width >= args.MAX_PANEL_WIDTH:
-            self._packed = linear.x, linear.weight.dtype
         kernel = library.load(replace(self._target, int8=linear.scales is not None), linear.dtype).linear
+        fields |= {"shared": SHARED, "is_packed": self._packed == (linear.x, kernel.address)}
+        if output.width >= args.MAX_PANEL_WIDTH:
+            self._packed = linear.x, kernel.address
         self._add_stage(kernel, args.LinearArgs, fields, projection.sources, [output])
 
     def _add_experts(self, linear: Linear) -> None:

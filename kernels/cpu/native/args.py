@@ -33,11 +33,11 @@ SOFTMAX, VALUES, PLACES = range(3)
 
 @struct
 class Team(Struct):
-    """The threads that run a kernel. The three C functions are null when there is only one."""
+    """The threads that run a kernel. The C functions are null when there is only one."""
 
     get_index: int
-    get_size: int
     yield_core: int
+    size: int  # shares of the work. Fewer threads may come to do them
     finished: IntPtr  # tasks. These three start from zero
     taken: IntPtr  # how far each thread's share is taken
     records: IntPtr  # each thread's own

@@ -14,7 +14,7 @@ from hf_paged.kernels.cpu.native.args import (
 from hf_paged.kernels.cpu.native.elementwise import activate
 from hf_paged.kernels.cpu.native.products import pack_row, packing_of, product, stream_transposed
 from hf_paged.kernels.cpu.native.rows import copy_scaled, padded
-from hf_paged.kernels.cpu.native.team import end_task, first_task, own_scratch, take, team_size, wait
+from hf_paged.kernels.cpu.native.team import end_task, first_task, own_scratch, take, wait
 from hf_paged.kernels.cpu.native.tiles import PANEL_DEPTH, PANEL_WIDTH
 from hf_paged.kernels.cpu.toolchain.language import kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr
@@ -47,7 +47,7 @@ def divide_inputs(args: LinearArgs) -> bool:
     layer = args.layer
     inputs = layer.inputs
     outputs = layer.outputs
-    size = team_size(team)
+    size = team.size
     fits = args.rows * outputs <= STRIP_FLOATS and outputs % MAX_LANES == 0 and inputs >= size
     if not (layer.transposed and 0 < args.rows <= FEW_ROWS and size > 1 and fits):
         return False
@@ -67,7 +67,7 @@ def divide_inputs(args: LinearArgs) -> bool:
 @kernel
 def add_parts(args: LinearArgs, out: FloatPtr, row: int, first: int, count: int) -> None:
     parts = args.shared + (row * args.layer.outputs + first)
-    size = team_size(args.team)
+    size = args.team.size
     for i in range(0, count, LANES):
         total = splat(0.0)
         for part in range(size):
@@ -134,7 +134,7 @@ def linear(args: LinearArgs) -> None:
     across = (layer.outputs + TASK_COLUMNS - 1) // TASK_COLUMNS
     blocks = (args.rows + ROW_BLOCK - 1) // ROW_BLOCK
     if across == 1:  # as of a router or an adapter: too narrow to divide
-        blocks = max(blocks, min(args.rows, team_size(team)))
+        blocks = max(blocks, min(args.rows, team.size))
     while take(team, blocks * across):
         task = first_task(team)
         while task < end_task(team):
@@ -214,7 +214,7 @@ def run_experts(args: ExpertsArgs, first: int, end: int) -> None:
 def experts(args: ExpertsArgs) -> None:
     """Every task gathers the rows, so there are only as many as threads."""
     team = args.team
-    size = team_size(team)
+    size = team.size
     across = (args.layer.outputs + TASK_COLUMNS - 1) // TASK_COLUMNS
     while take(team, size):
         first = across * first_task(team) // size * TASK_COLUMNS

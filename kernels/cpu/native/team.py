@@ -81,11 +81,6 @@ def thread_index(team: Team) -> int:
 
 
 @kernel
-def team_size(team: Team) -> int:
-    return call(team.get_size) if team.get_size else 1
-
-
-@kernel
 def own_scratch(team: Team) -> FloatPtr:
     return team.scratch + thread_index(team) * team.scratch_stride
 
@@ -105,7 +100,7 @@ def take_from(team: Team, share: int, start: int, end: int, most: int) -> bool:
         first = max(seen - record[PASSED], start)
         if first >= end:
             return False
-        count = min(most, max(1, end - first >> 1) if team.get_size else end - first)
+        count = min(most, max(1, end - first >> 1) if team.get_index else end - first)
         if exchange(counter, seen, record[PASSED] + first + count):
             put(record + FIRST, first)
             put(record + END, first + count)
@@ -128,7 +123,7 @@ def take(team: Team, count: int) -> bool:
 
     A thread starts on a share of its own, which is one run of memory for the prefetcher, and then helps the others.
     """
-    size = team_size(team)
+    size = team.size
     share = thread_index(team)
     for _ in range(size):
         if take_from(team, share, count * share // size, count * (share + 1) // size, count):

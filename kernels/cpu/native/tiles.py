@@ -256,16 +256,22 @@ def dot_tile(c: FloatPtr, c_stride: int, a: FloatPtr, b: WeightPtr, rows: int, d
     """
 
 
-TRANSPOSE_DEPTH = LANES * (2 if WEIGHT_DTYPE == "bfloat16" else 1)
+# Two bfloat16 travel as one float32 and are parted afterwards, which halves the shuffles. Any int8 is such a number.
+TRAVELS_IN_PAIRS = WEIGHT_DTYPE in ("bfloat16", "int8")
+TRANSPOSE_DEPTH = LANES * (2 if TRAVELS_IN_PAIRS else 1)
+
+
+def _line(builder: ir.IRBuilder, source: _Matrix, row: ir.Value) -> ir.Value:
+    if WEIGHT_DTYPE != "int8":
+        return emit.load(builder, source.at(row, I64(0)), "float32" if TRAVELS_IN_PAIRS else WEIGHT_DTYPE)
+    halves = source.vector(row, I64(0)), source.vector(row, I64(LANES))
+    return emit.pair(builder, *(emit.shuffle(builder, *halves, range(first, 2 * LANES, 2)) for first in (0, 1)))
 
 
 def _transpose(builder: ir.IRBuilder, *args: ir.Value) -> None:
     target = _Matrix(builder, *args[:2])
     source = _Matrix(builder, args[2], args[3], WEIGHT_DTYPE)
-    # Two bfloat16 travel as one float32 and are parted afterwards, which halves the shuffles.
-    paired = WEIGHT_DTYPE == "bfloat16"
-    dtype = "float32" if paired else WEIGHT_DTYPE
-    lines = [emit.load(builder, source.at(I64(row), I64(0)), dtype) for row in range(LANES)]
+    lines = [_line(builder, source, I64(row)) for row in range(LANES)]
     size = LANES // 2
     while size:  # swap the off-diagonal quarters of ever smaller squares
         low = [lane + (LANES - size if lane & size else 0) for lane in range(LANES)]
@@ -275,7 +281,8 @@ def _transpose(builder: ir.IRBuilder, *args: ir.Value) -> None:
             lines[row + size] = emit.shuffle(builder, *pair, [lane + size for lane in low])
         size //= 2
     for numbers in _cases(builder, args[4], (1, 2) if PAIRS else (1,)):
-        parted = [part for line in lines for part in emit.unpair(builder, line)] if paired and numbers == 1 else lines
+        is_parted = TRAVELS_IN_PAIRS and numbers == 1
+        parted = [part for line in lines for part in emit.unpair(builder, line)] if is_parted else lines
         for row, line in enumerate(parted):
             emit.store(builder, target.at(I64(row), I64(0)), line, "float32")
 

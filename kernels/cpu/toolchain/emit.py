@@ -99,6 +99,11 @@ def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -
     return builder.fadd(builder.fmul(a, b, flags=FUSE), c, flags=FUSE)
 
 
+def pair(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    low, high = (builder.bitcast(half, shaped(I32, half)) for half in (first, second))
+    return builder.bitcast(builder.or_(builder.lshr(low, constant(low, 16)), high), first.type)
+
+
 def unpair(builder: ir.IRBuilder, pairs: ir.Value) -> list[ir.Value]:
     """Widen the first and the second bfloat16 of each lane."""
     bits = builder.bitcast(pairs, shaped(I32, pairs))

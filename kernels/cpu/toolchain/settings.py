@@ -7,6 +7,6 @@ LANES = int(os.environ.get("HF_PAGED_BUILD_LANES", "8"))  # floats in a vector
 REGISTERS = int(os.environ.get("HF_PAGED_BUILD_REGISTERS", "16"))  # vector registers
 INT8 = os.environ.get("HF_PAGED_BUILD_INT8") == "1"  # only linear layers, whose weights are int8
 WEIGHT_DTYPE = "int8" if INT8 else DTYPE
-PAIRS = WEIGHT_DTYPE == "bfloat16" and os.environ.get("HF_PAGED_BUILD_PAIRS") == "1"  # multiplied two at a time
+PAIRS = DTYPE == "bfloat16" and os.environ.get("HF_PAGED_BUILD_PAIRS") == "1"  # multiplied two at a time
 DTYPE_BYTES = 4 if DTYPE == "float32" else 2
 WEIGHT_BYTES = 1 if INT8 else DTYPE_BYTES

@@ -43,12 +43,12 @@ class Trial:
 
         self.local = threading.local()
         self.threads = ThreadPoolExecutor(THREADS)
-        functions = (lambda: self.local.index), (lambda: THREADS), _yield_core
+        functions = (lambda: self.local.index), _yield_core
         self.callbacks = [ctypes.CFUNCTYPE(ctypes.c_int)(function) for function in functions]
         addresses = [ctypes.cast(callback, ctypes.c_void_p).value for callback in self.callbacks]
         self.counters = [self.floats(THREADS * args.COUNTER_STRIDE) for _ in range(3)]
         scratch = self.floats(THREADS * BUFFER_FLOATS)
-        self.team = self.keep(args.Team(*addresses, *self.counters, scratch, BUFFER_FLOATS, True))
+        self.team = self.keep(args.Team(*addresses, THREADS, *self.counters, scratch, BUFFER_FLOATS, True))
 
     def floats(self, count: int = BUFFER_FLOATS) -> Address:
         """Return the address of new zeros, on a cache line."""

@@ -71,11 +71,6 @@ def _zero_absent(builder: ir.IRBuilder, x: ir.Value, columns: ir.Value) -> ir.Va
     return builder.select(builder.icmp_signed("<", table, kind(None)), emit.constant(x, 0.0), x)
 
 
-def _pair(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
-    low, high = (builder.bitcast(half, emit.shaped(emit.I32, half)) for half in (first, second))
-    return builder.bitcast(builder.or_(builder.lshr(low, emit.constant(low, 16)), high), first.type)
-
-
 @instruction(_load)
 def load(source: FloatPtr | ModelDtypePtr | WeightPtr) -> Vector: ...
 
@@ -104,7 +99,7 @@ def zero_absent(x: Vector, columns: IntPtr) -> Vector:
     """Clear the lanes whose column is negative."""
 
 
-@instruction(_pair)
+@instruction(emit.pair)
 def pair(first: Vector, second: Vector) -> Vector:
     """Put two widened bfloat16 into each lane."""
 
