@@ -91,25 +91,27 @@ def main() -> None:
     others = (
         {"openvino": OpenVino(*arguments.openvino).run} if arguments.openvino and "openvino" in arguments.peers else {}
     )
-    bandwidth, flops = floor.measure()
-    print(f"{report.machine()}: {bandwidth / 1e9:.0f} GB/s, {flops / 1e9:.0f} GFLOP/s on the CPU")
+    print(report.machine())
     results, rows = {}, []
     for name in arguments.workloads:
         workload = workloads.build(name, tokenizer, arguments.data)
         generate(stock, Workload("warm-up", [], 2), [[5, 6]])
         generate(paged, Workload("warm-up", [], 3), [prompt[:64] for prompt in workload.prompts])
         settings = arguments.batch_sizes, arguments.rounds, arguments.seconds
+        before = floor.measure()  # and after: on a shared machine the limits drift too
         runs = compare(stock, paged, workload, *settings, others, tuple(arguments.peers))
+        bandwidth, flops = map(statistics.mean, zip(before, floor.measure(), strict=True))
         rates = {engine: statistics.median(run.rate for run in own) for engine, own in runs.items()}
         tokens = runs["hf_paged"][0].tokens
         ceiling = (
             tokens / floor_seconds(stock, workload, tokens, bandwidth, flops) if stock.device.type == "cpu" else None
         )
         results[name] = {"rates": rates, "ceiling": ceiling, "runs": {e: list(map(asdict, r)) for e, r in runs.items()}}
+        results[name] |= {"bytes_per_second": bandwidth, "flops_per_second": flops}
         ours = rates["hf_paged"]
         cells = [f"{rates[peer]:.1f} ({ours / rates[peer]:.2f}x)" if peer in rates else "" for peer in PEERS]
         rows.append([name, f"{ours:.1f}", *cells, f"{ceiling:.0f}" if ceiling else ""])
-        report.save(arguments, {"bytes_per_second": bandwidth, "flops_per_second": flops, "workloads": results})
+        report.save(arguments, results)
     print(report.table(["tokens/s", "hf_paged", *PEERS, "at the floor"], rows))
 
 

@@ -179,7 +179,7 @@ class Launcher:
 
         uses_pairs = self._has_bfloat16 and (self.fusions.prefers_pairs() if self.pairs is None else self.pairs)
         per_thread = max(args.PRODUCT_SCRATCH + args.ROW_BLOCK * self._gathered_width, attention.per_thread)
-        shared = count * self._packed_width if count > args.FEW_ROWS else threads * args.STRIP_FLOATS
+        shared = count * self._packed_width if count > launch.few_rows(uses_pairs) else threads * args.STRIP_FLOATS
         buffers = [count * width for width in table.buffer_widths]
         space = Workspace(threads, per_thread, attention.parts, shared, *buffers, uses_pairs=uses_pairs)
         addresses = [*space.buffers, *map(address, held), *map(address, outputs), *attention.symbols]

@@ -48,7 +48,9 @@ class Workspace:
         ctypes.memset(addresses[-4], 0, 4 * sum(counters))
         self.threads = _cores.usable(threads)
         functions = _openmp.team_functions if _openmp and self.threads > 1 else (0, 0)
-        self._team = args.Team(*functions, threads, *addresses[-4:], padded(per_thread), uses_pairs)
+        self._team = args.Team(
+            *functions, threads, *addresses[-4:], padded(per_thread), uses_pairs, few_rows(uses_pairs)
+        )
         self.team = ctypes.addressof(self._team)
 
     def run(self, kernel: Kernel, kernel_args: Address) -> None:
@@ -84,6 +86,10 @@ class Cores:
             self.seconds = self.lost = 0.0
             if missing > 0:
                 self.limit, self.until = max(1, threads - missing), time.monotonic() + VERDICT
+
+
+def few_rows(uses_pairs: bool) -> int:
+    return args.FEW_PAIRED_ROWS if uses_pairs else args.FEW_ROWS
 
 
 def padded(size: int) -> int:

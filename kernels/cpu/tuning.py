@@ -17,7 +17,9 @@ from hf_paged.kernels.cpu.toolchain import cache, library
 from hf_paged.kernels.fused import Linear, Rows, Weight
 
 SAMPLE_WEIGHT = 2**20  # elements: a larger weight is timed on its first outputs
-MARGIN = 1.25  # how much faster torch must be, to make up for noise and for the fusions that are lost
+# How much faster torch must be. A product in a table needs no launch of its own, and a wrong choice would be kept.
+MARGIN = 1.6
+MIN_PARALLEL_GAIN = 1.25  # on a machine that is not too busy
 PAIRS_MARGIN = 1.1
 ROUNDS = 5
 
@@ -66,7 +68,7 @@ def race(linear: Linear, rows: int, native: NativeProduct) -> bytes | None:
         theirs = min(theirs, _seconds(torch.mm, x, sample if linear.is_transposed else sample.T))
         if attempt and theirs > 2 * ours:  # the first attempt includes one-off set-up
             return b"native"
-    if threads > 1 and min(_seconds(serial, x) for _ in range(2)) < MARGIN * ours:
+    if threads > 1 and min(_seconds(serial, x) for _ in range(2)) < MIN_PARALLEL_GAIN * ours:
         return None
     return b"torch" if theirs * MARGIN < ours else b"native"
 

@@ -1,6 +1,7 @@
 """The CPU fusions against their plain forms, which are computed in float64."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_paged.kernels.cpu import tuning
+from hf_paged.kernels.cpu import launch, tuning
 from hf_paged.kernels.cpu.backend import CpuBackend
 from hf_paged.kernels.cpu.fusions import CpuFusions
 from hf_paged.kernels.fused import FUNCTIONS, MismatchError
@@ -153,3 +154,38 @@ def test_a_race_on_a_busy_machine_has_no_winner(monkeypatch, parallel, serial, t
     monkeypatch.setattr(tuning, "_seconds", lambda function, *_: {2: parallel, 1: serial, torch.mm: theirs}[function])
     monkeypatch.setattr(tuning.launch, "num_threads", lambda: 2)
     assert tuning.race(tuning.linear_of(torch.ones(8, 8)), 16, lambda linear, threads: threads) == winner
+
+
+@pytest.mark.parametrize(
+    ("launches", "usable"),
+    [
+        ([(0.01, 7.9)] * 30, 8),
+        ([(0.01, 7.5)] * 11, 7),
+        ([(0.01, 3.0)] * 11, 3),
+        ([(0.01, 0.2)] * 11, 1),
+        ([(0.001, 1.0)] * 300, 8),  # a thread takes a while to wake
+        ([(5.0, 1.0)], 8),
+    ],
+)
+def test_threads_step_back_while_cores_are_taken(monkeypatch, launches, usable):
+    cores = launch.Cores()
+    monkeypatch.setattr(launch, "time", SimpleNamespace(monotonic=lambda: 10.0))
+    for seconds, had in launches:
+        cores.note(8, seconds, had * seconds)
+    assert cores.usable(8) == usable
+    launch.time.monotonic = lambda: 10.0 + launch.VERDICT
+    assert cores.usable(8) == 8
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("count", [1, 7, 8, 40, 300])
+def test_fewer_threads_give_the_same_bits(monkeypatch, dtype, count):
+    monkeypatch.setattr("hf_paged.kernels.cpu.fusions.num_threads", lambda: 3)
+    make = Maker(dtype, count)
+    x = make.rows(320)
+    run = make.compile(native(dtype), [make.linear(x, 448), make.linear(x, 64, transposed=True), make.linear(x, 7)])
+    results = []
+    for usable in (3, 2, 1):
+        monkeypatch.setattr(launch.Cores, "usable", lambda *args, usable=usable: usable)
+        results.append(torch.cat(run(), 1))
+    assert all(torch.equal(result, results[0]) for result in results)

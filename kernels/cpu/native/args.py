@@ -16,6 +16,7 @@ SEQUENCE, FIRST_MEMBER, MEMBERS, START, END, PART, FIRST_HEAD, END_HEAD = range(
 
 ROW_BLOCK = 128  # rows that stay in the L2 cache while the weight passes
 FEW_ROWS = 12  # up to here, a weight is streamed and nothing is packed
+FEW_PAIRED_ROWS = 7  # the same where bfloat16 is multiplied in pairs, which only packed rows are
 MAX_PANEL_WIDTH = 64
 MAX_PANEL_DEPTH = 288
 PANEL_FLOATS = 8 * 1024  # one thread's transposed piece of a weight
@@ -44,6 +45,7 @@ class Team(Struct):
     scratch: FloatPtr
     scratch_stride: int
     uses_pairs: int  # of bfloat16, if the build has them
+    few_rows: int
 
 
 @struct

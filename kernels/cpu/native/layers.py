@@ -1,7 +1,6 @@
 """Computes linear layers, with their epilogues, and those of experts. A task is some columns of a block of rows."""
 
 from hf_paged.kernels.cpu.native.args import (
-    FEW_ROWS,
     MAX_LANES,
     MAX_PANEL_WIDTH,
     PANEL_FLOATS,
@@ -49,7 +48,7 @@ def divide_inputs(args: LinearArgs) -> bool:
     outputs = layer.outputs
     size = team.size
     fits = args.rows * outputs <= STRIP_FLOATS and outputs % MAX_LANES == 0 and inputs >= size
-    if not (layer.transposed and 0 < args.rows <= FEW_ROWS and size > 1 and fits):
+    if not (layer.transposed and 0 < args.rows <= team.few_rows and size > 1 and fits):
         return False
     wait(team)
     while take(team, size):
@@ -80,7 +79,7 @@ def pack_rows(args: LinearArgs) -> int:
     """Pack the rows into the shared room if that pays, and return their block stride, or else zero."""
     team = args.team
     inputs = args.layer.inputs
-    if args.rows <= FEW_ROWS or args.layer.outputs < MAX_PANEL_WIDTH:
+    if args.rows <= team.few_rows or args.layer.outputs < MAX_PANEL_WIDTH:
         return 0
     block_stride = args.rows * PANEL_DEPTH
     if not args.is_packed:
@@ -165,7 +164,7 @@ def run_expert(
     matrix = layer.weight + expert * layer.outputs * layer.inputs
     packed = x + padded(height * layer.inputs)
     block_stride = height * PANEL_DEPTH
-    for row in range(height if height > FEW_ROWS else 0):
+    for row in range(height if height > team.few_rows else 0):
         pack_row(
             packed + row * PANEL_DEPTH, block_stride, x + row * layer.inputs, layer.inputs, packing_of(team, layer)
         )

@@ -6,7 +6,7 @@ Those are packed as `[inputs / PANEL_DEPTH, rows, PANEL_DEPTH]`, so that what a 
 CPU that multiplies bfloat16 in pairs, the panel stays narrow, and the rows are rounded to match.
 """
 
-from hf_paged.kernels.cpu.native.args import FEW_ROWS, LinearWeights, Team
+from hf_paged.kernels.cpu.native.args import LinearWeights, Team
 from hf_paged.kernels.cpu.native.rows import copy_scaled
 from hf_paged.kernels.cpu.native.team import own_scratch
 from hf_paged.kernels.cpu.native.tiles import (
@@ -165,7 +165,7 @@ def by_panels(
     low = rows // tiles  # tiles of like height
     taller = rows % tiles
     columns = min(PANEL_WIDTH, count)
-    whole = columns == PANEL_WIDTH and rows > FEW_ROWS and inputs % UNROLL == 0 and block_stride > 0
+    whole = columns == PANEL_WIDTH and rows > team.few_rows and inputs % UNROLL == 0 and block_stride > 0
     packing = packing_of(team, layer) if whole else 1
     limit = TRANSPOSED_DEPTH if layer.transposed else packing * PANEL_DEPTH
     across = (count + PANEL_WIDTH - 1) // PANEL_WIDTH
@@ -216,7 +216,7 @@ def product(
     `matrix` is the layer's weight, or an expert's. `block_stride` is that of `pack_row`, or zero if `x` is not packed.
     """
     done = 0
-    if rows <= FEW_ROWS:
+    if rows <= team.few_rows:
         if layer.transposed:
             done = count & -LANES
             stream_transposed(out, stride, x, rows, layer, matrix, first, done, 0, layer.inputs, own_scratch(team))

@@ -25,7 +25,7 @@ PANEL_DEPTH = MAX_PANEL_DEPTH if PANEL_WIDTH <= 16 else 96  # at most 24 KiB, wh
 UNROLL = 4  # steps in one iteration of a panel tile's loop
 DOT_COLUMNS = 4
 DOT_ROWS = SUMS // DOT_COLUMNS
-DOT_AHEAD = 1024  # bytes
+DOT_AHEAD = 2048  # bytes
 CACHE_LINE = 64
 
 Sums = dict[tuple[int, int], ir.Value]  # by row and column

@@ -48,7 +48,9 @@ class Trial:
         addresses = [ctypes.cast(callback, ctypes.c_void_p).value for callback in self.callbacks]
         self.counters = [self.floats(THREADS * args.COUNTER_STRIDE) for _ in range(3)]
         scratch = self.floats(THREADS * BUFFER_FLOATS)
-        self.team = self.keep(args.Team(*addresses, THREADS, *self.counters, scratch, BUFFER_FLOATS, True))
+        self.team = self.keep(
+            args.Team(*addresses, THREADS, *self.counters, scratch, BUFFER_FLOATS, True, args.FEW_ROWS)
+        )
 
     def floats(self, count: int = BUFFER_FLOATS) -> Address:
         """Return the address of new zeros, on a cache line."""
