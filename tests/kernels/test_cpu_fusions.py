@@ -183,7 +183,7 @@ def test_fewer_threads_give_the_same_bits(monkeypatch, dtype, count):
     monkeypatch.setattr("hf_paged.kernels.cpu.fusions.num_threads", lambda: 3)
     make = Maker(dtype, count)
     x = make.rows(320)
-    run = make.compile(native(dtype), [make.linear(x, 448), make.linear(x, 64, transposed=True), make.linear(x, 7)])
+    run = make.compile(native(dtype), make.linear(x, 448), make.linear(x, 64, transposed=True), make.linear(x, 7))
     results = []
     for usable in (3, 2, 1):
         monkeypatch.setattr(launch.Cores, "usable", lambda *args, usable=usable: usable)
