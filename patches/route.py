@@ -4,6 +4,7 @@ import inspect
 import logging
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -272,6 +273,8 @@ def _why_cache(runtime: Runtime, call: GenerateCall, prepared: PreparedModel) ->
 
 
 def _why_stock_assists(runtime: Runtime, call: GenerateCall, prepared: PreparedModel) -> str | None:
+    if (count := call.config.prompt_lookup_num_tokens) is not None and not (isinstance(count, Integral) and count > 0):
+        raise ValueError(f"prompt_lookup_num_tokens is {count!r}: give a whole number of 1 or more, or None")
     if reason := _why_lockstep(runtime, call):
         return f"decoding is assisted, and {reason}"
     for name in ("assistant_early_exit", "assistant_ensemble_weight"):
@@ -279,7 +282,7 @@ def _why_stock_assists(runtime: Runtime, call: GenerateCall, prepared: PreparedM
             return f"{name} is set. {TURN_OFF}"
     if "assistant_tokenizer" in call.loop_arguments:
         return "the assistant_model has another tokenizer. Use one with the model's own, or prompt_lookup_num_tokens"
-    if call.assistant_model and prepared.takes_drafts:
+    if call.assistant_model is not None and prepared.takes_drafts:
         assistant = runtime.assistant(call.assistant_model)
         return (
             f"the assistant_model cannot draft on the kernels: {assistant.reason}"

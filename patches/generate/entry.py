@@ -13,6 +13,7 @@ from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList,
 
 from hf_paged.errors import Refusal
 from hf_paged.patches import compat
+from hf_paged.patches.cache.paged_cache import PagedCache
 from hf_paged.patches.compat import CACHE, LOOPS, shallow_copy
 from hf_paged.patches.generate.continuous import ContinuousCall
 from hf_paged.patches.generate.stock_loop import run_stock_generate, run_stock_loop
@@ -30,6 +31,8 @@ from hf_paged.patches.route import (
 )
 from hf_paged.patches.runtime import Installed, Runtime, installed
 from hf_paged.patches.sharding import run_together
+
+DRAFTING = ("assistant_model", "assistant_tokenizer", "assistant_early_exit", "prompt_lookup_num_tokens")
 
 
 class Entry(Installed):
@@ -65,6 +68,9 @@ def generate(
 
 @torch.no_grad()
 def _run_call(runtime: Runtime, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if any(isinstance(cache, PagedCache) and cache.get_seq_length() for cache in map(kwargs.get, compat.CACHE_NAMES)):
+        # Transformers' loop for drafts would add the whole prompt to such a cache again, and so give wrong tokens.
+        args, kwargs = (), dict(zip(PARAMETERS, args, strict=False)) | kwargs | dict.fromkeys(DRAFTING)
     call = prepare_call(runtime, args, kwargs)
     model = prepare_model(runtime, after_refuse_early=True)
     if isinstance(model, Refusal) and adapter_names(runtime.model):

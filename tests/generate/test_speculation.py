@@ -143,6 +143,37 @@ def test_a_call_may_ask_for_drafts_for_any_number_of_rows(name, options):
     assert not hf_paged.stats(paged).committed_bytes
 
 
+@pytest.mark.parametrize("count", [3.0, "3", 0, -1])
+def test_a_bad_number_of_drafts_fails_only_its_own_row(count):
+    _, paged = pair(text_model())
+    with pytest.raises(ValueError, match="prompt_lookup_num_tokens"):
+        paged.generate(**batch(9), prompt_lookup_num_tokens=count)
+    generator = TextGenerator(paged, byte_tokenizer(), max_new_tokens=9, details=True, on_error="record")
+    good, bad = generator.generate(["ababab", "ababab"], [{}, {"prompt_lookup_num_tokens": count}])
+    assert good.finish_reason != "error" and "prompt_lookup_num_tokens" in bad.error
+
+
+def test_a_compiled_assistant():
+    stock, paged = pair()
+    assistant, settings = torch.compile(similar(stock), backend="eager"), FEW_TOKENS | {"max_new_tokens": 30}
+    check(stock, paged, **batch(9), **settings, assistant_model=assistant)
+    assert_drafted(paged)
+
+
+@pytest.mark.parametrize("name", ["prompt_lookup_num_tokens", "assistant_model", "generation_config"])
+def test_a_cache_that_goes_on_gives_the_tokens_without_drafts(name):
+    stock, paged = pair()
+    asked = {"prompt_lookup_num_tokens": {name: 4}, "assistant_model": {name: similar(stock)}}.get(name, {})
+    paged.generation_config.prompt_lookup_num_tokens = None if asked else 4
+    ids, cache = torch.tensor([[5, 6, 7] * 4]), hf_paged.PagedCache(paged)
+    for _ in range(3):
+        output = paged.generate(ids, past_key_values=cache, max_new_tokens=12, **asked)
+        assert torch.equal(output, stock.generate(ids, max_new_tokens=12))
+        assert cache.get_seq_length() == output.shape[1] - 1
+        ids = torch.cat([output, ids[:, :5]], 1)
+    assert_route(paged, "cache")
+
+
 def test_the_model_itself_as_its_assistant_is_always_right_even_when_sampling():
     _, paged = pair()
     paged.generate(**batch(9, 4), **SAMPLED, assistant_model=paged, min_new_tokens=24, max_new_tokens=24)
