@@ -346,7 +346,7 @@ def test_a_device_other_than_the_current_one() -> None:
 @pytest.mark.parametrize("shape", [(3, 7), (2, 40, 64)])
 def test_states_move_between_the_pool_and_rows(shape: tuple[int, ...]) -> None:
     pool, new = torch.randn(5, *shape, device=DEVICE), torch.randn(3, *shape, device=DEVICE)
-    kv, before = with_addresses(LayerKV(pool, pool)), pool.clone()
+    kv, before = with_addresses(pool, pool), pool.clone()
     slots = torch.tensor([3, -1, 1], dtype=torch.int32, device=DEVICE)
     assert torch.equal(BACKEND.read_states(kv, slots), torch.stack([pool[3], pool[0] * 0, pool[1]]))
     BACKEND.write_states(kv, slots, new)
