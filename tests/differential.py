@@ -19,7 +19,7 @@ from hf_paged.patches.compat import penalises_every_sample
 from tests import sweep
 from tests.support.models import EOS, PAD, VOCAB, always_drafting, assert_same, padded, tiny
 from tests.support.ties import TIE, is_rounding_tie
-from tests.support.vision import with_images
+from tests.support.vision import MOST_REPEATED_IMAGES, with_images
 
 MODELS = {
     "llama": {},
@@ -77,7 +77,8 @@ def draw_call(rng, stem, model):
     rows += rows[: rng.choice([0, 0, 1])]
     pad, side = rng.choice([PAD, EOS]), "right" if rng.random() < 0.04 else "left"
     if model.config.model_type in WITH_IMAGES:
-        rows = [[*row[:-1][:4], rng.choice([(), (0,), (0,), (1,), (2, 0)]), *row[:-1][4:], row[-1]] for row in rows]
+        several = (2, 0)[:MOST_REPEATED_IMAGES]
+        rows = [[*row[:-1][:4], rng.choice([(), (0,), (0,), (1,), several]), *row[:-1][4:], row[-1]] for row in rows]
         call = with_images(model, rows, side, pad) | {"pad_token_id": pad}
     else:
         call = padded(rows, side, pad) | {"pad_token_id": pad}

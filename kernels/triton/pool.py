@@ -120,7 +120,7 @@ def states_kernel(
     row, offsets = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     slot = tl.load(slots + row).to(tl.int64)
     stored = load_pointer(addresses, states.dtype.element_ty, ALIGNED) + slot * block_stride + offsets
-    given, is_real = states + row * SIZE + offsets, (offsets < SIZE) & (slot >= 0)
+    given, is_real = states + row * SIZE + offsets, offsets < tl.where(slot >= 0, SIZE, 0)
     if WRITES:
         tl.store(stored, tl.load(given, is_real), is_real)
     else:

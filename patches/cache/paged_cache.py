@@ -50,6 +50,11 @@ class PagedCache(DynamicCache):
 
     # What DynamicCache does
 
+    @property
+    def is_compileable(self) -> bool:
+        """Or else `generate` would compile a model with no attention on a GPU, as it does for any other subclass."""
+        return False
+
     def crop(self, tokens_to_remove: int) -> None:
         if self._rows is None:
             return super().crop(tokens_to_remove)

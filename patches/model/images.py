@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from hf_paged.core.blocks import SlidingWindow
 from hf_paged.engine.media import Embeddings
@@ -104,7 +105,10 @@ class ImageEncoder:
             content.update(value.contiguous().cpu().flatten().view(torch.uint8).numpy().data if is_tensor else b"")
         if (digest := content.digest()) not in self._features:
             output = self.model.base_model.get_image_features(**self._on_device(arguments), return_dict=True)
-            self._features[digest] = type(output)(**{name: output[name] for name in FEATURES if name in output})
+            # Some towers add `pooler_output` to a class that has no such field.
+            kind: Any = type(output) if "pooler_output" in output else BaseModelOutputWithPooling
+            fields = {name: getattr(output, name, None) for name in FEATURES}
+            self._features[digest] = kind(**{name: value for name, value in fields.items() if value is not None})
         self._features.move_to_end(digest)
         return _Image(digest, self._features[digest])
 

@@ -7,6 +7,7 @@ from types import MethodType
 
 import pytest
 import torch
+import transformers
 from peft import LoraConfig, get_peft_model
 from transformers import DynamicCache
 
@@ -34,6 +35,8 @@ def _shrunk(name):
 def hybrid(name="qwen3_5_text"):
     if name == "mamba2" and CACHE != "cache":
         pytest.skip("this Transformers hands a model with no attention its cache by another name")
+    if name == "nemotron_h" and transformers.__version__.startswith("5.17."):
+        pytest.skip("this Transformers clamps the time step of a prompt and not that of a token, so it is refused")
     return copy.deepcopy(_shrunk(name))
 
 

@@ -10,12 +10,13 @@ import hf_paged
 from hf_paged.patches.model import watch
 from tests import sweep
 from tests.support.models import Streamer, assert_route, assert_same, batch, check, pair, tiny, with_logits
-from tests.support.vision import image_batch
+from tests.support.vision import MOST_REPEATED_IMAGES, image_batch
 
 TYPES = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "llava", "idefics3"]
 ENDLESS = {"eos_token_id": 999, "pad_token_id": 0, "max_new_tokens": 8}
 SCORED = {"return_dict_in_generate": True, "output_logits": True}
 ROWS = (5, [0], 4), (0, [], 3), (5, [1, 0], 2), (5, [0], 7), (2, [2], 1)
+REPEATED_ROWS = [(before, images[:MOST_REPEATED_IMAGES], after) for before, images, after in ROWS]
 
 
 @functools.cache
@@ -58,7 +59,7 @@ def test_tokens_and_logits_in_a_roomy_pool_and_in_tight_ones(name):
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "llava", "idefics3"])
 def test_beams_samples_and_text_alone(name):
     stock, paged = vision_pair(name)
-    arguments = image_batch(stock, *ROWS) | ENDLESS
+    arguments = image_batch(stock, *REPEATED_ROWS) | ENDLESS
     check(stock, paged, **arguments, num_beams=3, num_return_sequences=2)
     check(stock, paged, **arguments, do_sample=True, top_k=1, num_return_sequences=2)
     text = image_batch(stock, (3, [], 9), (0, [], 2)) | ENDLESS
@@ -69,7 +70,7 @@ def test_beams_samples_and_text_alone(name):
 @pytest.mark.parametrize("name", ["qwen3_vl", "llava"])
 def test_the_tower_runs_once_for_each_distinct_image_and_on_one_at_a_time(name, monkeypatch):
     stock, paged = vision_pair(name)
-    arguments, seen = image_batch(stock, *ROWS) | ENDLESS, watch_tower(paged, monkeypatch)
+    arguments, seen = image_batch(stock, *REPEATED_ROWS) | ENDLESS, watch_tower(paged, monkeypatch)
     check(stock, paged, **arguments, num_beams=2)
     assert len(seen) == 3 and sum(map(len, seen)) < len(arguments["pixel_values"])
 

@@ -17,6 +17,8 @@ def install():
     # Libraries that ask at import whether there is a GPU would go on to ask the driver.
     import transformers.models.llama.modeling_llama  # noqa: F401
 
+    sys.modules["bitsandbytes"] = None  # which PEFT would import later
+
     from hf_paged.patches.model.foreign import UTILITIES
     from tests.pretend import cuda, kernels, machine, operators
 

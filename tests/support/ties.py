@@ -23,7 +23,7 @@ class _Choices(TorchFunctionMode):
         if func in (torch.argmax, torch.multinomial):
             self.scores.append(args[0])
         elif func is torch.topk and args[0].ndim == 2:
-            count = kwargs.get("k") or args[1]
+            count = (kwargs or {}).get("k") or args[1]
             ranked = args[0].topk(min(count + 1, args[0].shape[1])).values
             self.has_close_ranking |= bool((_tied(ranked[:, :-1], ranked[:, 1:]) & (ranked[:, 1:] > RULED_OUT)).any())
         return func(*args, **(kwargs or {}))

@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves
 from tests.support.models import PAD, byte_tokenizer, padded, prompts, tiny
 
 FIRST_SPECIAL = 80  # the tokens from here on mark images and the like
+# For beams and samples, stock 5.17 repeats each image by itself, and so mixes up the images of a row that has several.
+MOST_REPEATED_IMAGES = 1 if transformers.__version__.startswith("5.17.") else None
 
 
 def layouts(config, image):
