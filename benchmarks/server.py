@@ -40,7 +40,8 @@ def started(command: list[str], model: str) -> Iterator[str]:
         port = free.getsockname()[1]
     url, environment = f"http://127.0.0.1:{port}", os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
     environment.pop("HF_PAGED_API_KEY", None)
-    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], env=environment) as process:
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
         try:
             while not _is_up(url):
                 if process.poll() is not None:
