@@ -273,7 +273,8 @@ def _why_cache(runtime: Runtime, call: GenerateCall, prepared: PreparedModel) ->
 
 
 def _why_stock_assists(runtime: Runtime, call: GenerateCall, prepared: PreparedModel) -> str | None:
-    if (count := call.config.prompt_lookup_num_tokens) is not None and not (isinstance(count, Integral) and count > 0):
+    count = call.config.prompt_lookup_num_tokens
+    if count is not None and not (isinstance(count, Integral) and int(count) > 0):
         raise ValueError(f"prompt_lookup_num_tokens is {count!r}: give a whole number of 1 or more, or None")
     if reason := _why_lockstep(runtime, call):
         return f"decoding is assisted, and {reason}"
