@@ -181,6 +181,8 @@ class RowMaker:
         is_plain = "streamer" not in call and self.client.reaches_our_generate(call)
         if is_plain and not refuse_early(runtime, call, False):
             prepare_call(runtime, (), call, on_host=True)
+        if vocab_size := getattr(runtime.model.config.get_text_config(decoder=True), "vocab_size", None):
+            settings_module.check_token_ids(arguments, vocab_size)
         return arguments
 
     def eos(self, arguments: dict[str, Any]) -> tuple[int, ...]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, cast
 
+from torch.utils._pytree import tree_leaves
+
 from hf_paged.text.prompts import as_list
 
 MAX_LOGPROBS = 100
@@ -16,6 +18,7 @@ REALS = {"temperature", "top_p", "min_p", "typical_p", "repetition_penalty", "le
 REALS |= {"presence_penalty", "frequency_penalty"}
 COUNTS = {"num_beams", "num_return_sequences"}
 SHARES = {"top_p", "min_p", "typical_p"}  # Transformers takes one above 1 for "off"
+INDEXING = ("bad_words_ids", "sequence_bias", "forced_bos_token_id", "forced_eos_token_id")  # into the logits
 TYPES: dict[str, Any] = {
     "do_sample": bool,
     "details": bool,
@@ -84,6 +87,18 @@ def of_row(given: Any, is_from_column: bool) -> dict[str, Any]:
         raise TypeError(f"its settings are a {type(given).__name__}, but they must be a dict or None")
     given = _without_unset(given) if is_from_column else given
     return {name: _typed(name, value) for name, value in given.items() if not _is_unset(value)}
+
+
+def check_token_ids(arguments: Mapping[str, Any], vocab_size: int) -> None:
+    """Transformers would find such an id only in the step that uses it."""
+    for name in INDEXING:
+        value = arguments.get(name)
+        for token in tree_leaves(list(value) if isinstance(value, Mapping) else value):
+            if isinstance(token, Integral) and int(token) >= vocab_size:
+                raise ValueError(
+                    f"{name} holds the token id {token}, but the model's vocabulary is 0 to {vocab_size - 1}: use the "
+                    "model's own tokenizer"
+                )
 
 
 def _without_unset(value: Any) -> Any:
