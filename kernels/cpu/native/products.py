@@ -83,7 +83,7 @@ def stream_transposed(
     As in `stream`, what is read side by side lies far apart. The inputs that go with it are gathered into `panel`.
     """
     outputs = layer.outputs
-    gap = (end - start + STREAMS - 1) // STREAMS
+    gap = (end - start + STREAMS - 1) // STREAMS | 1  # odd, or the streams would often meet in the same cache sets
     apart = gap * outputs
     for k in range(start, start + gap):
         depth = (end - k + gap - 1) // gap
