@@ -36,6 +36,14 @@ def test_short_soak():
     assert all(report.engine.values())
 
 
+def test_each_model_of_the_soak_runs_on_the_kernels():
+    *text_models, image_model = soak.make_models(seed=0)
+    for stock, paged in text_models:
+        check(stock, paged, **soak.Order("greedy", 0, [[5, 6, 7]], 4, compared=True).arguments())
+    prompt = [5, *[soak.IMAGE] * soak.IMAGE_TOKENS, 7]
+    check(*image_model, **soak.Order("images", 0, [prompt], 4, compared=True, images=(0,)).arguments())
+
+
 def test_the_soak_notices_a_wrong_token():
     stock, paged = pair()
     for kind in ("greedy", "beam", "sample"):
