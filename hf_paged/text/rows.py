@@ -181,6 +181,7 @@ class RowMaker:
         is_plain = "streamer" not in call and self.client.reaches_our_generate(call)
         if is_plain and not refuse_early(runtime, call, False):
             prepare_call(runtime, (), call, on_host=True)
+        # Not `vocabulary_size`: these ids index the logits, whose number may differ from the input embeddings'.
         if vocab_size := getattr(runtime.model.config.get_text_config(decoder=True), "vocab_size", None):
             settings_module.check_token_ids(arguments, vocab_size)
         return arguments
