@@ -140,6 +140,20 @@ def check_copy(backend: Backend, spec: LayerSpec, block_size: int) -> None:
                 raise AssertionError("a copied block differs from its source, or another block has changed")
 
 
+def check_chooser(backend: Backend, spec: LayerSpec) -> None:
+    """Raise `AssertionError` unless its chooser, if it has one, finds a row's best token and inverts its softmax."""
+    if choose := backend.chooser(spec.dtype):
+        scores = _normal(torch.Generator().manual_seed(0), 3, 601).to(spec.dtype)
+        tokens, probabilities = [0, 300, 600], (scores.double() / 2).softmax(1)
+        middles = (probabilities.cumsum(1) - probabilities / 2)[:, tokens].diagonal().tolist()
+        best, drawn = (
+            choose(scores.to(spec.device)),
+            choose(scores.to(spec.device), 2, [int(x * 2**53) for x in middles]),
+        )
+        if best is None or drawn is None or (best.tolist(), drawn.tolist()) != (scores.argmax(1).tolist(), tokens):
+            raise AssertionError("it has chosen other tokens than torch does")
+
+
 def check_fusions(fusions: Fusions, spec: LayerSpec, block_size: int) -> None:
     """Raise `AssertionError` unless a small block agrees with the plain forms, for a few rows and for many."""
     # A block is several products in a row, and the user may have let PyTorch compute those in TF32.

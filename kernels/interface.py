@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -88,6 +88,14 @@ def draw_seed() -> int:
     return int(torch.randint(2**32, 2**62, (), device="cpu"))
 
 
+class Chooser(Protocol):
+    def __call__(self, scores: Tensor, temperature: float = 1.0, bits: Sequence[int] | None = None) -> Tensor | None:
+        """Return each row's `argmax`, or with 53 random `bits` for each, a draw from the softmax at `temperature`.
+
+        A row that has no distribution draws -1. The result is None for scores that it cannot read.
+        """
+
+
 class Backend(ABC):
     """Writes and reads KV in place through block tables. What an unused slot holds, NaN included, has no effect.
 
@@ -137,6 +145,10 @@ class Backend(ABC):
 
     def write_states(self, kv: LayerKV, slots: Tensor, states: Tensor) -> None:
         kv.states.index_copy_(0, slots.long(), states.to(kv.states.dtype))
+
+    def chooser(self, dtype: torch.dtype) -> Chooser | None:
+        """Return its kernel for choosing the tokens of a model of this dtype, if it has one."""
+        return None
 
     @abstractmethod
     def attend(self, query: Tensor, kv: LayerKV, batch: Batch, scoring: Scoring) -> Tensor:

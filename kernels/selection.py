@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 
 from hf_paged.errors import UnsupportedError, is_out_of_memory
-from hf_paged.kernels.conformance import check_backend, check_copy, check_fusions
+from hf_paged.kernels.conformance import check_backend, check_chooser, check_copy, check_fusions
 from hf_paged.kernels.fused import Fusions
 from hf_paged.kernels.interface import Backend, LayerSpec, Scoring
 
@@ -133,6 +133,7 @@ def _self_check(name: str, spec: LayerSpec, block_size: int, scoring: Scoring) -
         for lengths, shared in steps:
             check_backend(backend, spec, block_size, lengths, scoring, shared)
         check_copy(backend, spec, block_size)
+        check_chooser(backend, spec)
 
 
 def _missing_software(error: Exception) -> str | None:

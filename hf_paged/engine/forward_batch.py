@@ -17,6 +17,8 @@ from hf_paged.engine.media import Media
 from hf_paged.engine.memory.kv_cache import KVCache
 from hf_paged.kernels.interface import Batch, LayerKV, Scoring
 
+HOST = torch.device("cpu")
+
 AutocastState = tuple[tuple[str, torch.dtype], ...]  # the device types that autocast, each with its dtype
 
 
@@ -130,6 +132,11 @@ class Packing:
             ids.copy_(torch.where(ids < 0, pending.clamp_min(0)[(-1 - ids).clamp_min(0)], ids))
         return buffer
 
+    def tensors(self, device: torch.device, pending: Tensor | None = None) -> "PackedTensors":
+        if device.type == "cpu" and pending is None:
+            return PackedTensors.of(list(map(torch.from_numpy, self.arrays)))
+        return self.split(self.upload(device, pending=pending))
+
     def split(self, buffer: Tensor) -> "PackedTensors":
         pairs = zip(self.arrays, self.offsets, strict=False)
         return PackedTensors.of([buffer[start : start + array.size].view(array.shape) for array, start in pairs])
@@ -214,9 +221,8 @@ def build_batch(
 ) -> ForwardBatch:
     """Pack chunks, and upload them as a batch."""
     packing = pack(chunks, kv_cache.tables, cast(BatchKey, chunks[0].group.batch_key).model)
-    devices = dict.fromkeys(layer.spec.device for layer in kv_cache.layers)
-    buffers = {device: packing.upload(device, pending=pending) for device in devices}
-    return make_batch(packing, buffers, kv_cache, scratch, embedded=_embedded(chunks))
+    tensors = {device: packing.tensors(device, pending) for device in kv_cache.devices}
+    return make_batch(packing, tensors, kv_cache, scratch, embedded=_embedded(chunks))
 
 
 def _embedded(chunks: tuple[Chunk, ...]) -> tuple[tuple[Tensor, Tensor], ...]:
@@ -235,7 +241,7 @@ def _embedded(chunks: tuple[Chunk, ...]) -> tuple[tuple[Tensor, Tensor], ...]:
 
 def make_batch(
     packing: Packing,
-    buffers: dict[torch.device, Tensor],
+    on_devices: dict[torch.device, PackedTensors],
     kv_cache: KVCache,
     scratch: dict[Any, Any],
     static: bool = False,
@@ -243,7 +249,7 @@ def make_batch(
 ) -> ForwardBatch:
     """Build a batch from the packing as uploaded to each device. The model's input goes to the first.
 
-    `static` buffers will hold other steps' numbers later, so their batches get no copy on the host.
+    `static` tensors will hold other steps' numbers later, so their batches get no copy on the host.
     """
 
     def batch(tensors: PackedTensors, layer_group: int, host: Batch | None = None) -> Batch:
@@ -251,9 +257,8 @@ def make_batch(
         sizes = kv_cache.tables.spec.block_size, packing.max_query_len, *packing.groups[layer_group]
         return Batch(tensors.query_starts, context_lens, block_tables, slots, *sizes, host)
 
-    on_devices = {device: packing.split(buffer) for device, buffer in buffers.items()}
     first = next(iter(on_devices.values()))
-    on_host = first if first.input_ids.is_cpu else PackedTensors.of(list(map(torch.from_numpy, packing.arrays)))
+    on_host = first if first.input_ids.is_cpu else packing.tensors(HOST)
     batches = {}
     for device, tensors in on_devices.items():
         for layer_group in range(len(packing.groups)):

@@ -43,7 +43,7 @@ class ModelRunner:
         kv_budget = options.kv_budget if FULL in kinds else None  # a window keeps within the budget by itself
         self.spec = CacheSpec(options.tokens_per_block, kinds, options.num_blocks, kv_budget)
         self.kv_cache = self._new_kv_cache()
-        self.devices = list(dict.fromkeys(layer.spec.device for layer in layers))
+        self.devices = self.kv_cache.devices
         device, is_alone = self.devices[0], len(self.devices) == world.size == 1
         self.max_batch_tokens = options.max_batch_tokens or MAX_BATCH_TOKENS.get(
             device.type, MAX_BATCH_TOKENS_ELSEWHERE

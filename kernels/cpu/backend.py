@@ -1,8 +1,10 @@
 """Runs paged attention on the CPU: checks the tensors, divides the batch into tasks and launches a kernel."""
 
+from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from ctypes import addressof
+from functools import lru_cache, partial
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -14,10 +16,11 @@ from hf_paged.core.blocks import ceil_div
 from hf_paged.kernels.cpu.launch import Workspace, address, alias, alias_pool, in_memory, num_threads, padded
 from hf_paged.kernels.cpu.native import args
 from hf_paged.kernels.cpu.toolchain import library
-from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scoring, draw_seed
+from hf_paged.kernels.interface import Backend, Batch, Chooser, LayerKV, LayerSpec, Scoring, draw_seed
 
 NO_WINDOW = 2**31 - 1
 MIN_PARALLEL_WRITE = 16  # tokens
+MIN_PARALLEL_SCORES = 2**17
 TASK_ROWS = 192  # query rows in a task: enough to repay widening its keys and values, few enough for the L2 cache
 TASKS_PER_THREAD = 4  # long contexts are split until each thread can have about this many tasks
 MIN_SPLIT_KEYS = 64
@@ -53,7 +56,8 @@ class CpuBackend(Backend):
         value = _checked(value, (tokens, pool.heads, pool.value_dim), key.dtype)
         threads = num_threads() if tokens >= MIN_PARALLEL_WRITE else 1
         space = Workspace(threads, padded(pool.key_dim) + padded(pool.value_dim))
-        write_args = args.WriteArgs(space.team, addressof(pool), _heads(key), _heads(value), address(slots), tokens)
+        sources = _heads(key), _heads(value), slots.buffer_info()[0]
+        write_args = args.WriteArgs(space.team, addressof(pool), *sources, tokens)
         space.run(library.load(self.target, key.dtype).write, addressof(write_args))
 
     def attend(self, query: Tensor, kv: LayerKV, batch: Batch, scoring: Scoring) -> Tensor:
@@ -84,6 +88,30 @@ class CpuBackend(Backend):
         )
         space.run(library.load(self.target, query.dtype).attend, addressof(attend_args))
         return output
+
+    def chooser(self, dtype: torch.dtype) -> Chooser:
+        return partial(self._choose, dtype)
+
+    def _choose(
+        self, dtype: torch.dtype, scores: Tensor, temperature: float = 1.0, bits: Sequence[int] | None = None
+    ) -> Tensor | None:
+        scores = alias(scores)
+        rows, width = scores.shape
+        if not (in_memory(scores) and scores.dtype in (dtype, torch.float32) and width and scores.stride(1) == 1):
+            return None
+        if bits is not None and len(bits) != rows:
+            raise ValueError(f"There are {len(bits)} draws for {rows} rows of scores.")
+        draws = array("i", [part for each in bits or () for part in divmod(each, 1 << args.LOW_BITS)])
+        tokens = array("i", bytes(4 * rows))
+        threads = num_threads() if rows > 1 and rows * width >= MIN_PARALLEL_SCORES else 1
+        space = Workspace(threads, args.SEGMENT + ceil_div(width, args.SEGMENT))
+        source = (address(scores), None) if scores.dtype == dtype else (None, address(scores))
+        sampling = 1 / temperature, draws.buffer_info()[0] if draws else None
+        choose_args = args.ChooseArgs(
+            space.team, rows, width, *source, scores.stride(0), *sampling, tokens.buffer_info()[0]
+        )
+        space.run(library.load(self.target, dtype).choose, addressof(choose_args))
+        return torch.from_numpy(np.array(tokens, np.int64))
 
 
 class AttentionSpan(NamedTuple):
@@ -145,13 +173,14 @@ class AttentionTasks:
             "merge_starts": [0, *accumulate(map(len, parts.values()))],
             "merge_parts": list(chain(*parts.values())),
         }
-        self.arrays = {"tables": tables} | {name: np.array(values, np.int32) for name, values in lists.items()}
+        self.tables, self.arrays = tables, {name: array("i", values) for name, values in lists.items()}
         self.plan = args.AttentionPlan(
+            tables=tables.ctypes.data,
             table_stride=tables.shape[1],
             num_tasks=len(tasks) // args.TASK_FIELDS,
             num_merges=len(parts),
             num_parts=self.num_parts,
-            **{name: array.ctypes.data for name, array in self.arrays.items()},
+            **{name: values.buffer_info()[0] for name, values in self.arrays.items()},
         )
 
 
@@ -231,24 +260,28 @@ def _split(spans: list[AttentionSpan], limit: int, kv_heads: int) -> Iterator[At
 def describe_pool(kv: LayerKV, batch: Batch, dtype: torch.dtype) -> args.KVPool:
     """Check a pool and return its struct. `kv` holds aliases, which the caller keeps while it uses the struct."""
     keys, values = kv.keys, kv.values
-    blocks, heads, key_dim, block_size = keys.shape
-    value_dim = values.shape[3]
-    if block_size != batch.block_size or block_size.bit_count() != 1 or values.shape[:3] != (blocks, heads, block_size):
-        raise ValueError(f"Pools of {keys.shape} and {values.shape} do not suit a block size of {batch.block_size}.")
     if keys.dtype != dtype or values.dtype != dtype or not (in_memory(keys) and in_memory(values)):
         raise ValueError(f"Expected a pool of {dtype} on the CPU, not of {keys.dtype} on {keys.device}.")
-    if not (_has_contiguous_blocks(keys) and _has_contiguous_blocks(values)):
-        raise ValueError(f"Each block must be contiguous, but the strides are {keys.stride()} and {values.stride()}.")
-    shift = block_size.bit_length() - 1
-    return args.KVPool(
-        address(keys), address(values), keys.stride(0), values.stride(0), shift, heads, key_dim, value_dim
-    )
+    layout = _pool_layout(keys.shape, keys.stride(), values.shape, values.stride(), batch.block_size)
+    return args.KVPool(address(keys), address(values), *layout)
 
 
-def checked_slots(kv: LayerKV, batch: Batch) -> Tensor:
+@lru_cache(64)  # most layers are alike
+def _pool_layout(
+    keys: torch.Size, key_strides: tuple[int, ...], values: torch.Size, value_strides: tuple[int, ...], block_size: int
+) -> tuple[int, ...]:
+    blocks, heads, key_dim, tokens = keys
+    if tokens != block_size or block_size.bit_count() != 1 or values[:3] != (blocks, heads, block_size):
+        raise ValueError(f"Pools of {keys} and {values} do not suit a block size of {block_size}.")
+    if not (_has_contiguous_blocks(keys, key_strides) and _has_contiguous_blocks(values, value_strides)):
+        raise ValueError(f"Each block must be contiguous, but the strides are {key_strides} and {value_strides}.")
+    return key_strides[0], value_strides[0], block_size.bit_length() - 1, heads, key_dim, values[3]
+
+
+def checked_slots(kv: LayerKV, batch: Batch) -> "array[int]":
     if "cpu slots" not in batch.plans:
-        slots = batch.slots.to(torch.int32, copy=True).contiguous()  # a copy, which stays as it was checked
-        batch.plans["cpu slots"] = slots, max(slots.tolist(), default=-1) // batch.block_size
+        slots = array("i", batch.slots.tolist())  # a copy, which stays as it was checked
+        batch.plans["cpu slots"] = slots, max(slots, default=-1) // batch.block_size
     slots, last_block = batch.plans["cpu slots"]
     _check_block(last_block, kv)
     return slots
@@ -286,9 +319,9 @@ def _float32_sinks(scoring: Scoring, heads: int) -> Tensor | None:
     return alias(scoring.sinks).to("cpu", torch.float32, copy=True).reshape(heads).contiguous()
 
 
-def _has_contiguous_blocks(pool: Tensor) -> bool:
-    _, heads, rows, columns = pool.shape
-    _, head_stride, row_stride, column_stride = pool.stride()
+def _has_contiguous_blocks(shape: torch.Size, strides: tuple[int, ...]) -> bool:
+    _, heads, rows, columns = shape
+    _, head_stride, row_stride, column_stride = strides
     return (
         (heads == 1 or head_stride == rows * columns)
         and (rows == 1 or row_stride == columns)

@@ -1,51 +1,32 @@
 """Runs the fused operations on the CPU, as tables of stages. Torch does the products at which it is faster."""
 
 from collections.abc import Callable, Sequence
-from ctypes import addressof
 from itertools import groupby
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from hf_paged.kernels.cpu import backend, launch, tuning
-from hf_paged.kernels.cpu.launch import Storages, Workspace, address, alias, num_threads, padded
+from hf_paged.kernels.cpu.launch import padded
+from hf_paged.kernels.cpu.launcher import Launcher
 from hf_paged.kernels.cpu.native import args
-from hf_paged.kernels.cpu.table import HAS_TIE, Table
+from hf_paged.kernels.cpu.table import Table
 from hf_paged.kernels.fused import (
     FLOATS,
-    PLAIN_TENSORS,
-    Attention,
     Chain,
-    Convolution,
-    DeltaRule,
     Fusions,
     Linear,
-    MismatchError,
     Operation,
     Rows,
     Single,
     Step,
     Stretch,
-    Weight,
 )
-from hf_paged.kernels.interface import Batch, LayerKV, draw_seed
+from hf_paged.kernels.interface import Batch, LayerKV
 
-MIN_PARALLEL_WORK = 2**14  # numbers read or written
 MAX_UNTIMED_ROWS = 4  # so few rows only wait for memory, and one table saves more than any product could
 MIN_TIMED_WEIGHT = 2**17  # elements
 ROW_BUCKETS = (16, 64, 256)  # the row counts that are timed. The last stands for any more
-
-
-class _DescribedPool(NamedTuple):
-    """One layer's KV pool as the kernels see it, with what keeps its addresses valid."""
-
-    aliases: LayerKV
-    storages: Storages
-    struct: args.KVPool
-    kind: tuple[object, ...]
 
 
 class CpuFusions(Fusions):
@@ -56,7 +37,6 @@ class CpuFusions(Fusions):
         self.target = cpu_backend.target
         self.dtypes = list(filter(self.target.supports, FLOATS))
         self.winners: dict[tuple[object, ...], bytes | None] = {}  # of the races in `tuning`
-        self.pools: WeakKeyDictionary[LayerKV, _DescribedPool] = WeakKeyDictionary()
 
     def updates_state(self, shape: tuple[int, ...], is_convolution: bool) -> bool:
         if is_convolution:
@@ -65,6 +45,9 @@ class CpuFusions(Fusions):
 
     def compile(self, operations: Sequence[Operation], outputs: Sequence[Rows], device: torch.device) -> Stretch:
         return _CpuStretch(self, operations, outputs)
+
+    def table(self, operations: Sequence[Operation], outputs: Sequence[Rows]) -> Table:
+        return Table(operations, outputs, self.target, self.dtype)
 
     def prefers_torch(self, linear: Linear, rows: int) -> bool:
         """Whether torch multiplies this many rows by such a weight faster than the kernels do."""
@@ -84,19 +67,10 @@ class CpuFusions(Fusions):
 
     def product(self, linear: Linear, threads: int, pairs: bool | None = None) -> Callable[[Tensor], Tensor]:
         """Return one linear layer on the kernels, for a race."""
-        launcher = Launcher(self, [linear], [linear.output], threads, pairs)
+        prefers_pairs = self.prefers_pairs if pairs is None else lambda: pairs
+        launcher = Launcher(self.table([linear], [linear.output]), prefers_pairs, threads)
         step = Step(_no_layer, {})
         return lambda x: launcher([x], len(x), step)[0]
-
-    def describe_pool(self, kv: LayerKV, batch: Batch, dtype: torch.dtype) -> _DescribedPool:
-        """A description lasts as long as the pool does."""
-        known = self.pools.get(kv)
-        if known is None or not known.storages.unmoved():
-            aliases = launch.alias_pool(kv)
-            storages, struct = Storages(aliases), backend.describe_pool(aliases, batch, dtype)
-            kind = tuple(aliases.keys.shape), tuple(aliases.values.shape), dtype
-            known = self.pools[kv] = _DescribedPool(aliases, storages, struct, kind)
-        return known
 
     def _winner(self, key: tuple[object, ...], run_race: Callable[[], bytes | None]) -> bytes | None:
         if key not in self.winners:
@@ -109,7 +83,7 @@ class _CpuStretch:
 
     def __init__(self, fusions: CpuFusions, operations: Sequence[Operation], outputs: Sequence[Rows]) -> None:
         self.fusions, self.operations, self.outputs = fusions, operations, outputs
-        self.whole = Launcher(fusions, operations, outputs)
+        self.whole = Launcher(fusions.table(operations, outputs), fusions.prefers_pairs)
         self.inputs = self.whole.inputs
         self._by_bucket: dict[tuple[int, int, bool], Stretch] = {}
 
@@ -120,6 +94,8 @@ class _CpuStretch:
         if key not in self._by_bucket:
             self._by_bucket[key] = self._divide(count)
         stretch = self._by_bucket[key]
+        if stretch is self.whole:
+            return stretch(tensors, count, step)
         given = dict(zip(self.inputs, tensors, strict=True))
         return stretch([given[rows] for rows in stretch.inputs], count, step)
 
@@ -135,142 +111,10 @@ class _CpuStretch:
             if for_torch:
                 parts += [Single(each, fusions.form(each, torch.device("cpu"))) for each in reversed(run)]
             else:
-                parts.append(Launcher(fusions, run, [each.output for each in run if each.output in needed]))
+                table = fusions.table(run, [each.output for each in run if each.output in needed])
+                parts.append(Launcher(table, fusions.prefers_pairs))
             needed.update(rows for each in run for rows in each.sources)
         return Chain(parts[::-1], self.outputs)
-
-
-class Launcher:
-    """Runs a table: checks the tensors, finds their addresses, and keeps them alive meanwhile."""
-
-    def __init__(
-        self,
-        fusions: CpuFusions,
-        operations: Sequence[Operation],
-        outputs: Sequence[Rows],
-        threads: int | None = None,
-        pairs: bool | None = None,
-    ) -> None:
-        self.fusions, self.threads, self.pairs = fusions, threads, pairs
-        self.table = table = Table(operations, outputs, fusions.target, fusions.dtype)
-        self.inputs: Sequence[Rows] = table.inputs
-        self.outputs = outputs
-        self._has_bfloat16 = any(linear.dtype == torch.bfloat16 for linear in table.linears)
-        widths = [(linear.choices, padded(linear.sizes[1]) + args.MAX_PANEL_DEPTH) for linear in table.linears]
-        self._packed_width = max((width for choices, width in widths if not choices), default=0)
-        self._gathered_width = max((2 * width for choices, width in widths if choices), default=0)  # and packed too
-        work = sum(linear.weight.shape.numel() for linear in table.linears) + sum(o.output.width for o in operations)
-        self._work = MIN_PARALLEL_WORK if table.attentions or table.recurrences else work
-
-    def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
-        table = self.table
-        threads = self.threads or (num_threads() if count * self._work >= MIN_PARALLEL_WORK else 1)
-        held = [_as_input(tensor, rows, count) for tensor, rows in zip(tensors, self.inputs, strict=True)]
-        outputs = [
-            torch.empty(count, rows.width, dtype=dtype, device="cpu")
-            for rows, dtype in zip(self.outputs, table.output_dtypes, strict=True)
-        ]
-        storages, weights = step.scratch.get(self, (None, None))
-        if storages is None or not storages.unmoved():
-            storages, weights = step.scratch[self] = _locate(table.weights)
-        attention = _AttentionSymbols(self.fusions, count, threads)
-        for operation in table.attentions:
-            attention.add(operation, step)
-
-        uses_pairs = self._has_bfloat16 and (self.fusions.prefers_pairs() if self.pairs is None else self.pairs)
-        per_thread = max(args.PRODUCT_SCRATCH + args.ROW_BLOCK * self._gathered_width, attention.per_thread)
-        shared = count * self._packed_width if count > launch.few_rows(uses_pairs) else threads * args.STRIP_FLOATS
-        buffers = [count * width for width in table.buffer_widths]
-        space = Workspace(threads, per_thread, attention.parts, shared, *buffers, uses_pairs=uses_pairs)
-        addresses = [*space.buffers, *map(address, held), *map(address, outputs), *attention.symbols]
-        addresses += [*(s for each in table.recurrences for s in _state_symbols(each, step, count)), *weights]
-        linked = table.template.copy()
-        start = linked.ctypes.data
-        symbols = np.array([start, space.team, count, *addresses], np.int64)
-        linked[table.symbol_words] += symbols[table.symbol_indices]
-        space.run(table.entry_point, start)
-        if linked[HAS_TIE] and self.fusions.dtype == torch.float32:  # half precision is full of ties, as stock's is
-            raise MismatchError("a router has a tie")
-        return outputs
-
-
-class _AttentionSymbols:
-    """The pool, plan, slots and seed of each attention in a launch, and the scratch that they need, in floats."""
-
-    def __init__(self, fusions: CpuFusions, count: int, threads: int) -> None:
-        self.fusions, self.count, self.threads = fusions, count, threads
-        self.symbols: list[int] = []
-        self.per_thread = self.parts = 0
-        self._pools: list[_DescribedPool] = []
-        self._plans: dict[tuple[object, ...], tuple[backend.AttentionTasks, Tensor, tuple[int, int]]] = {}
-
-    def add(self, operation: Attention, step: Step) -> None:
-        kv, batch = step.layer(operation.layer)
-        pool = self.fusions.describe_pool(kv, batch, operation.spec.dtype)
-        key = id(batch), pool.kind, operation.spec, operation.scoring.window
-        plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(operation, pool, batch))
-        self._pools.append(pool)
-        self.symbols += addressof(pool.struct), *plan[2], draw_seed() if operation.scoring.dropout else 0
-
-    def _plan(
-        self, operation: Attention, pool: _DescribedPool, batch: Batch
-    ) -> tuple[backend.AttentionTasks, Tensor, tuple[int, int]]:
-        spec, struct = operation.spec, pool.struct
-        group = spec.num_heads // spec.num_kv_heads
-        slots = backend.checked_slots(pool.aliases, batch)
-        schedule = backend.find_schedule(pool.aliases, batch, operation.scoring, self.count, group, self.threads)
-        actual = (
-            struct.heads,
-            struct.key_dim,
-            struct.value_dim,
-            1 << struct.block_shift,
-            len(slots),
-            schedule.num_tokens,
-        )
-        if actual != (spec.num_kv_heads, spec.key_dim, spec.value_dim, batch.block_size, self.count, self.count):
-            raise ValueError(f"A pool of {pool.kind} and {len(slots)} slots do not suit {spec} and {self.count} rows.")
-        per_thread, parts = backend.attention_scratch(struct, schedule, group)
-        self.per_thread, self.parts = max(self.per_thread, per_thread), max(self.parts, parts)
-        return schedule, slots, (addressof(schedule.plan), address(slots))
-
-
-def _state_symbols(operation: Convolution | DeltaRule, step: Step, count: int) -> tuple[int, ...]:
-    """The fields of `args.States`. The step keeps the pool alive, and its batch the checked copies of its numbers."""
-    kv, batch = step.layer(operation.layer)
-    if "cpu states" not in batch.plans:
-        starts, lengths, slots = (
-            np.array(x.numpy(), np.int32) for x in (batch.query_starts, batch.context_lens, batch.slots)
-        )
-        is_valid = len(starts) - 1 == len(lengths) == len(slots) and min(*np.diff(starts), *slots, starts[0]) >= 0
-        symbols = len(slots), *(array.ctypes.data for array in (starts, lengths, slots))
-        batch.plans["cpu states"] = starts[-1] if is_valid else None, slots.max(), symbols, (starts, lengths, slots)
-    (rows, last_slot, symbols, _), states = batch.plans["cpu states"], kv.states
-    is_alike = states.shape[1:] == operation.state_shape and states.dtype == torch.float32 and states.is_cpu
-    if not is_alike or rows != count or last_slot >= len(states):
-        raise ValueError(f"A pool of {states.shape} does not suit {count} rows with states of {operation.state_shape}.")
-    return states.data_ptr(), states.stride(0), *symbols
-
-
-def _as_input(tensor: Tensor, rows: Rows, count: int) -> Tensor:
-    tensor = alias(tensor)
-    if not launch.in_memory(tensor) or tensor.shape != (1 if rows.is_shared else count, rows.width):
-        raise MismatchError(f"expected {count} rows of {rows.width} on the CPU, not {tensor.shape} on {tensor.device}")
-    return tensor.float().contiguous()
-
-
-def _locate(weights: list[Weight]) -> tuple[Storages, list[int]]:
-    """Return the storages of the weights, which must be held for their addresses to stay valid, and those."""
-    aliases = []
-    for weight in weights:
-        tensor = weight.table.get(weight.name)
-        own = tensor.data if type(tensor) in PLAIN_TENSORS and tensor is not None else None
-        if own is None or not (own.is_cpu and own.layout == torch.strided and own.is_contiguous()):
-            raise MismatchError(f"the {weight.name} is no longer a contiguous tensor on the CPU")
-        if own.shape != weight.shape or own.dtype != weight.dtype:
-            raise MismatchError(f"the {weight.name} has another shape or dtype now")
-        aliases.append(own)
-    # The storages are recorded before the addresses, so that a move in between is noticed later.
-    return Storages(aliases), list(map(address, aliases))
 
 
 def _bucket(rows: int) -> int:

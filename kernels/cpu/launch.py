@@ -12,13 +12,13 @@ import logging
 import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from hf_paged.core.blocks import ceil_div
 from hf_paged.kernels.cpu.native import args
 from hf_paged.kernels.cpu.toolchain.loader import Kernel
 from hf_paged.kernels.cpu.toolchain.pointers import Address
@@ -35,22 +35,18 @@ class Workspace:
     """The threads of one launch, the scratch of each, and the float32 buffers that they share. Sizes count floats."""
 
     def __init__(self, threads: int, per_thread: int, *shared: int, uses_pairs: bool = False) -> None:
-        counters = [threads * args.COUNTER_STRIDE] * 3
-        sizes = [padded(size) for size in (*shared, *counters, threads * padded(per_thread))]
+        counters = threads * args.COUNTER_STRIDE
+        per_thread = padded(per_thread)
+        sizes = [*map(padded, shared), counters, counters, counters, threads * per_thread]
         self.memory = np.empty(sum(sizes) + args.MAX_LANES, np.float32)
-        start = self.memory.ctypes.data
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self.memory.data))
         start += -start % (4 * args.MAX_LANES)  # to the next cache line
-        addresses = []
-        for size in sizes:
-            addresses.append(start)
-            start += 4 * size
-        self.buffers: list[Address] = addresses[:-4]
-        ctypes.memset(addresses[-4], 0, 4 * sum(counters))
+        addresses = list(accumulate([4 * size for size in sizes[:-1]], initial=start))
+        self.buffers: list[Address] = [*addresses[:-4]]
+        ctypes.memset(addresses[-4], 0, 3 * 4 * counters)
         self.threads = _cores.usable(threads)
         functions = _openmp.team_functions if _openmp and self.threads > 1 else (0, 0)
-        self._team = args.Team(
-            *functions, threads, *addresses[-4:], padded(per_thread), uses_pairs, few_rows(uses_pairs)
-        )
+        self._team = args.Team(*functions, threads, *addresses[-4:], per_thread, uses_pairs, few_rows(uses_pairs))
         self.team = ctypes.addressof(self._team)
 
     def run(self, kernel: Kernel, kernel_args: Address) -> None:
@@ -93,7 +89,7 @@ def few_rows(uses_pairs: bool) -> int:
 
 
 def padded(size: int) -> int:
-    return ceil_div(size, args.MAX_LANES) * args.MAX_LANES
+    return size + -size % args.MAX_LANES
 
 
 class _OpenMP:
@@ -159,26 +155,25 @@ def alias(tensor: Tensor) -> Tensor:
     Raises if the storage is too short for it. Torch cannot take over in that case: most of its kernels do not check.
     """
     own = tensor.data  # unlike `detach()`, this keeps the GIL, and so cannot overlap another thread's `tensor.data = x`
-    if not in_memory(own):
-        return own
-    stored = own.untyped_storage().nbytes()
-    needed = _bytes_needed(own)
-    if stored < needed:
-        raise RuntimeError(
-            f"A tensor of shape {tuple(own.shape)} needs {needed} bytes, but its storage was freed or cut to {stored}."
-        )
+    if in_memory(own):
+        _check_size(own, own.untyped_storage().nbytes())
     return own
 
 
-def _bytes_needed(tensor: Tensor) -> int:
-    elements = tensor.numel()
-    if not elements:
-        return 0
-    if not tensor.is_contiguous():
-        elements = 1
-        for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-            elements += (size - 1) * stride
-    return (int(tensor.storage_offset()) + elements) * tensor.itemsize
+def _check_size(tensor: Tensor, stored: int) -> None:
+    span = tensor.nbytes
+    if span and not tensor.is_contiguous():
+        span = _elements_spanned(tensor.shape, tensor.stride()) * tensor.itemsize
+    if span and stored < (needed := tensor.storage_offset() * tensor.itemsize + span):
+        shape = tuple(tensor.shape)
+        raise RuntimeError(
+            f"A tensor of shape {shape} needs {needed} bytes, but its storage was freed or cut to {stored}."
+        )
+
+
+@functools.lru_cache(64)
+def _elements_spanned(shape: torch.Size, strides: tuple[int, ...]) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def address(tensor: Tensor | None) -> Address:
@@ -194,13 +189,15 @@ def address(tensor: Tensor | None) -> Address:
 class Storages:
     """Holds the storages of tensors whose addresses are kept from one launch to the next."""
 
-    def __init__(self, aliases: Iterable[Tensor]) -> None:
-        aliases = list(filter(in_memory, aliases))
-        self._storages = [tensor.untyped_storage() for tensor in aliases]
+    def __init__(self, aliases: Sequence[Tensor]) -> None:
+        """They are `in_memory`. Raises as `alias` does."""
+        own = list(map(Tensor.untyped_storage, aliases))
+        self._storages = list(dict(zip(map(id, own), own, strict=True)).values())
         self._addresses, self._sizes = self._locate()
-        # Another thread may have cut a storage since its alias was checked, and the new size must not pass for good.
-        for tensor in aliases:
-            alias(tensor)
+        # Checked against the sizes as they were recorded, since another thread may cut a storage at any time.
+        sizes = dict(zip(map(id, self._storages), self._sizes, strict=True))
+        for tensor, storage in zip(aliases, own, strict=True):
+            _check_size(tensor, sizes[id(storage)])
 
     def unmoved(self) -> bool:
         """Whether every storage kept its address and size: `resize_` and `share_memory_` change them in place."""

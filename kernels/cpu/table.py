@@ -91,13 +91,14 @@ class Table:
         self.outputs = outputs
         self.output_dtypes = [torch.float32] * len(outputs)
         self.buffer_widths: list[int] = []
-        self.weights: list[Weight] = []
+        self.weights: dict[Weight, int] = {}  # each with its number
         self.attentions: list[Attention] = []
         self.recurrences: list[Convolution | DeltaRule] = []
         self.linears = [operation for operation in operations if isinstance(operation, Linear)]
+        self.work = sum(each.weight.shape.numel() for each in self.linears) + sum(o.output.width for o in operations)
         self.entry_point = library.load(target, dtype).run_table
 
-        self._target, self._dtype, self._read = target, dtype, read
+        self._target, self.dtype, self._read = target, dtype, read
         self._places = {rows: Symbol("tensors", index) for index, rows in enumerate([*self.inputs, *outputs])}
         self._memory = bytearray(8 * HAS_TIE + 8)
         self._symbols: list[tuple[int, Symbol]] = []  # by word
@@ -120,6 +121,8 @@ class Table:
     def _lay_out(self, operations: list[Operation | Projection]) -> None:
         """Give each result a buffer, and add its stages."""
         free: dict[int, list[Symbol]] = defaultdict(list)
+        linears = [each.linear for each in operations if isinstance(each, Projection)]
+        followers = iter(linears[1:] + linears[:1])
         all_finished = last_uses([operation.sources for operation in operations], [*self.inputs, *self.outputs])
         for operation, finished in zip(operations, all_finished, strict=True):
             output = operation.output
@@ -135,7 +138,7 @@ class Table:
                 self._places[output] = free[output.width].pop()
             match operation:
                 case Projection():
-                    self._add_projection(operation)
+                    self._add_projection(operation, next(followers))
                 case Linear():
                     self._add_experts(operation)
                 case Norm():
@@ -151,7 +154,7 @@ class Table:
             for rows in finished:
                 free[rows.width].append(self._places[rows])
 
-    def _add_projection(self, projection: Projection) -> None:
+    def _add_projection(self, projection: Projection, following: Linear) -> None:
         output, linear, function, scale, times, plus = projection
         # Logits are large, so they are written once, in the dtype that the caller wants.
         is_final = output is linear.output and output in self.outputs and output not in self._read
@@ -162,6 +165,7 @@ class Table:
         fields |= {"narrow_output" if is_narrow else "output": output, "function": FUNCTIONS[function], "scale": scale}
         kernel = library.load(replace(self._target, int8=linear.scales is not None), linear.dtype).linear
         fields |= {"shared": SHARED, "is_packed": self._packed == (linear.x, kernel.address)}
+        fields |= {"following": self._layer(following)}
         if output.width >= args.MAX_PANEL_WIDTH:
             self._packed = linear.x, kernel.address
         self._add_stage(kernel, args.LinearArgs, fields, projection.sources, [output])
@@ -189,7 +193,7 @@ class Table:
     def _add_norm(self, norm: Norm) -> None:
         weight_size = norm.weight.shape.numel() if norm.weight else norm.size
         fields = norm._asdict() | {"rows": COUNT, "width": norm.x.width, "weight_size": weight_size}
-        kernel = library.load(self._target, norm.weight.dtype if norm.weight else self._dtype).norm
+        kernel = library.load(self._target, norm.weight.dtype if norm.weight else self.dtype).norm
         self._add_stage(kernel, args.NormArgs, fields, norm.sources, [norm.output])
 
     def _add_combine(self, combine: Combine) -> None:
@@ -203,7 +207,7 @@ class Table:
         ]
         fields = {"rows": COUNT, "width": combine.output.width, "output": combine.output}
         fields |= {"terms": self._add_structs(args.Term, terms), "num_terms": len(terms)}
-        kernel = library.load(self._target, self._dtype).combine
+        kernel = library.load(self._target, self.dtype).combine
         self._add_stage(kernel, args.CombineArgs, fields, combine.sources, [combine.output])
 
     def _factor(self, factor: Factor) -> dict[str, Any]:
@@ -222,7 +226,7 @@ class Table:
         output, x, kind = ranking
         fields = {"kind": RANKINGS[kind], "rows": COUNT, "width": x.width, "output_width": output.width, "x": x}
         fields |= {"output": output, "has_tie": TABLE._replace(offset=8 * HAS_TIE)}
-        kernel = library.load(self._target, self._dtype).ranking
+        kernel = library.load(self._target, self.dtype).ranking
         self._add_stage(kernel, args.RankingArgs, fields, [x], [output])
 
     def _add_attention(self, attention: Attention) -> None:
@@ -258,7 +262,7 @@ class Table:
             kernel, kind = library.load(self._target, operation.weight.dtype).convolution, args.ConvolutionArgs
             sizes |= zip(("taps", "width"), operation.state_shape, strict=True)
         else:
-            kernel, kind = library.load(self._target, self._dtype).delta_rule, args.DeltaRuleArgs
+            kernel, kind = library.load(self._target, self.dtype).delta_rule, args.DeltaRuleArgs
             sizes |= zip(("heads", "key_dim", "value_dim"), operation.state_shape, strict=True)
             sizes |= {"key_heads": operation.key.width // sizes["key_dim"], "eps": L2_EPS}
         self._add_stage(kernel, kind, fields | sizes, operation.sources, [operation.output])
@@ -289,8 +293,7 @@ class Table:
         for name, value in fields.items():
             place = start + getattr(kind, name).offset
             if isinstance(value, Weight):
-                self.weights.append(value)
-                value = Symbol("weights", len(self.weights) - 1)
+                value = Symbol("weights", self.weights.setdefault(value, len(self.weights)))
             elif isinstance(value, Rows):
                 value = self._places[value]
             if isinstance(value, Symbol):

@@ -62,7 +62,7 @@ class ContinuousCall:
         seed = extras.seed if extras else None
         if seed is None:
             seed = runtime.world.draw_seed() if config.do_sample else 0
-        params = sampling_params(call.host_ids, call.processors, call.criteria, config, seed)
+        params = sampling_params(call.host_ids, call.processors, call.criteria, config, seed, prepared.packed.chooser)
         params = extras.applied_to(params) if extras else params
         self._decoder: Decoder
         if config.num_beams > 1:

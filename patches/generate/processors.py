@@ -28,6 +28,7 @@ from hf_paged.engine.decoding.penalties import (
 )
 from hf_paged.engine.decoding.sample import SamplingParams
 from hf_paged.engine.decoding.sampler import Sampler
+from hf_paged.kernels.interface import Chooser
 from hf_paged.patches import compat
 from hf_paged.patches.model.foreign import foreign_method, is_foreign, is_foreign_class, name_of
 
@@ -180,6 +181,7 @@ def sampling_params(
     criteria: list[hf.StoppingCriteria],
     config: GenerationConfig,
     seed: int,
+    chooser: Chooser | None = None,
 ) -> SamplingParams:
     processors, settings, (count, width) = list(processors), {}, input_ids.shape
     if config.do_sample and config.num_beams == 1:
@@ -202,6 +204,7 @@ def sampling_params(
         eos=frozenset(token for each in of_kind(criteria, "EosTokenCriteria") for token in _ids(each.eos_token_id)),
         sampler=Sampler(**settings) if config.do_sample else None,
         seed=seed,
+        chooser=chooser,
         processors=tuple(PENALTIES.get(type(each).__name__, _warper)(each, width) for each in processors),
         # Transformers keeps one table for each tokenizer and set of strings.
         stopping_criteria=tuple(

@@ -16,7 +16,7 @@ from hf_paged.engine.forward_batch import AutocastState, ForwardBatch, autocast_
 from hf_paged.engine.memory.layer_group import Layer
 from hf_paged.errors import PagedError
 from hf_paged.kernels.fused import Step
-from hf_paged.kernels.interface import Scoring, StateSpec
+from hf_paged.kernels.interface import Chooser, LayerSpec, Scoring, StateSpec
 from hf_paged.patches.compat import switch_experts
 from hf_paged.patches.model.fingerprint import Placement
 
@@ -88,6 +88,11 @@ class PackedModel:
         return "+".join(dict.fromkeys(layer.backend.name for layer in self.layers))
 
     @property
+    def chooser(self) -> Chooser | None:
+        spec, backend, _ = self.layers[0]
+        return backend.chooser(spec.dtype) if isinstance(spec, LayerSpec) else None
+
+    @property
     def widest_window(self) -> int:
         """0 if no layer has a sliding window."""
         return max((layer.kind.size for layer in self.layers if isinstance(layer.kind, SlidingWindow)), default=0)
@@ -137,15 +142,15 @@ class PackedModel:
         handler = PagedHandler(self.calls, batch, self.placement.at_step())
         if self.expert_configs:
             switch_experts(self.expert_configs, batch.input_ids.shape[1] <= FEW_TOKENS)
-        wanted = batch.logit_indices
+        wanted, count = batch.logit_indices, len(batch.host_logit_indices)
         # Not every model can compute no logits at all.
-        kept = wanted if len(wanted) else wanted.new_zeros(1)
+        kept = wanted if count else wanted.new_zeros(1)
         # Accelerate would put a tensor on the first device, but the states that it indexes are on the last.
         indices = (batch.host_logit_indices or [0]) if self.is_spread else kept
         logits = run_with(handler, functools.partial(self.root.forward, batch.input_ids, batch.position_ids, indices))
         if handler.count != len(self.calls):
             raise PagedError(CHANGED)
-        return logits[: len(wanted)]
+        return logits if count else logits[:0]
 
 
 class PagedHandler:

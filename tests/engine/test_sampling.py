@@ -7,7 +7,6 @@ import torch
 from scipy import stats
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from hf_paged.engine.decoding.sample import argmax
 from hf_paged.engine.decoding.sampler import INVALID, Sampler, draw
 from tests.support.models import VOCAB, assert_route, batch, check, pair, tiny
 
@@ -71,13 +70,6 @@ def test_a_token_of_no_weight_is_never_drawn():
     weights = torch.zeros(4, 1000)
     weights[:3, [300, 700]] = 1.0
     assert draw(weights, torch.tensor([0.0, 0.5, 1.0, 0.3]).double()).tolist() == [300, 700, 700, INVALID]
-
-
-def test_argmax_takes_the_first_of_equals_and_sees_nan():
-    scores = torch.randint(50, (8, 5003), generator=torch.Generator().manual_seed(0)).bfloat16()
-    scores[0, 4000], scores[1, -1], scores[2] = torch.nan, 99, -torch.inf
-    assert torch.equal(argmax(scores), scores.argmax(-1))
-    assert torch.equal(torch.cat([argmax(row) for row in scores.split(1)]), scores.argmax(-1))
 
 
 def test_nan_scores_are_an_error():

@@ -32,6 +32,7 @@ ENTRY_POINTS = (
     "norm",
     "combine",
     "ranking",
+    "choose",
     "convolution",
     "delta_rule",
     "run_table",

@@ -76,10 +76,10 @@ def test_other_machines_compile_without_runtime_helpers(objects: dict[str, bytes
 @pytest.mark.usefixtures("objects")
 def test_pairs_are_used_only_if_chosen_and_chosen_only_if_faster_and_right(monkeypatch: pytest.MonkeyPatch) -> None:
     make, fusions = Maker(torch.bfloat16, 40), native(torch.bfloat16, CpuBackend(RUNNABLE["16 lanes"][0]))
-    run = make.compile(fusions, make.gated_mlp(make.rows(128), 256))
-    (paired,) = run()
+    output = make.gated_mlp(make.rows(128), 256)
+    (paired,) = make.compile(fusions, output)()
     fusions.prefers_pairs = lambda *args: False
-    assert not torch.equal(run()[0], paired)  # pairs round the hidden layer
+    assert not torch.equal(make.compile(fusions, output)()[0], paired)  # pairs round the hidden layer
 
     def marked(linear, threads, pairs, shift=0):
         return lambda x, pairs=pairs: fusions.product(linear, threads, pairs)(x.roll(shift * pairs, 1))

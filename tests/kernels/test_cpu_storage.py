@@ -237,7 +237,7 @@ def test_a_call_works_after_an_interrupt_at_any_line(name: str) -> None:
     expected = call()
     for line in itertools.count():
         call.step.scratch.clear()
-        call.fusions.pools.clear()
+        call.kvs[:] = [LayerKV(*kv) for kv in call.kvs]  # which are described anew
         call.batch.plans.clear()
         reached, _ = at_line(line, interrupt, call)
         assert torch.equal(call(), expected)

@@ -124,7 +124,7 @@ class DecodeGraphs:
         buffer = padding.upload(self._device)
 
         def forward() -> Tensor:
-            return batch_key.run(make_batch(padding, {self._device: buffer}, kv_cache, {}, static=True))
+            return batch_key.run(make_batch(padding, {self._device: padding.split(buffer)}, kv_cache, {}, static=True))
 
         if graphs.output is None or len(graphs.output) < shape[0]:
             graphs.output = torch.empty_like(forward())

@@ -169,11 +169,14 @@ class Ban:
     end: float = np.inf
 
     def __call__(self, history: History, scores: Tensor) -> Tensor:
-        active = (self.start <= history.ages) & (history.ages < self.end)
-        if active.any():
-            ids = np.array(self.tokens, np.int64)
-            tokens = upload(ids[(ids >= 0) & (ids < scores.shape[1])], scores.device)
-            scores[:, tokens] = scores[:, tokens].masked_fill(history.column(active), -torch.inf)
+        active = [self.start <= age < self.end for age in history.ages.tolist()]
+        if not any(active):
+            return scores
+        ids = np.array(self.tokens, np.int64)
+        tokens = upload(ids[(ids >= 0) & (ids < scores.shape[1])], scores.device)
+        if all(active):
+            return scores.index_fill_(1, tokens, -torch.inf)
+        scores[:, tokens] = scores[:, tokens].masked_fill(history.column(np.array(active)), -torch.inf)
         return scores
 
 

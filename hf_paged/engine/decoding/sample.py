@@ -12,14 +12,13 @@ from typing import NamedTuple, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from hf_paged.core.types import Sequence, SequenceGroup
 from hf_paged.engine.cuda.transfer import upload
 from hf_paged.engine.decoding.constraint import Constraint
 from hf_paged.engine.decoding.logprobs import Logprob, read_logprobs, reduce_logits
 from hf_paged.engine.decoding.penalties import History, Row
-from hf_paged.engine.decoding.sampler import INVALID, SEGMENT, Sampler, invalid_scores, random_bits
+from hf_paged.engine.decoding.sampler import INVALID, Sampler, invalid_scores, random_bits
 from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.engine.request import (
     Accept,
@@ -36,6 +35,7 @@ from hf_paged.engine.request import (
     Request,
     Update,
 )
+from hf_paged.kernels.interface import Chooser
 
 HOST = torch.device("cpu")
 
@@ -54,6 +54,7 @@ class SamplingParams:
     stopping_criteria: tuple[Callable[[History], list[bool]], ...] = ()
     constraint: Constraint | None = None
     logprobs: int | None = None  # if they are wanted: of how many of the best tokens, beside the chosen one
+    chooser: Chooser | None = None  # the backend's kernel
 
     @functools.cached_property
     def kind(self) -> object:
@@ -173,9 +174,10 @@ def _choose(logits: Tensor, choices: abc.Sequence[Choice]) -> Tensor:
     if params.processors:
         scores = params.process([choice.history() for choice in choices], scores)
     if params.sampler is None:
-        return argmax(scores)
+        best = params.chooser(scores) if params.chooser else None
+        return scores.argmax(-1) if best is None else best
     bits = [random_bits(choice.decoder.params.seed, choice.row, choice.position) for choice in choices]
-    return params.sampler.sample(scores, bits).to(logits.device)
+    return params.sampler.sample(scores, bits, params.chooser).to(logits.device)
 
 
 def _reduce(logits: Tensor, chosen: Tensor, reported: abc.Sequence[tuple[int, Choice]]) -> list[Tensor]:
@@ -240,18 +242,5 @@ def _record(
 def take_rows(logits: Tensor, rows: list[int]) -> Tensor:
     first = rows[0]
     if rows == list(range(first, first + len(rows))):
-        return logits if len(rows) == len(logits) else logits[first : first + len(rows)]
+        return logits if len(rows) == logits.shape[0] else logits[first : first + len(rows)]
     return logits.index_select(0, upload(rows, logits.device))
-
-
-def argmax(scores: Tensor) -> Tensor:
-    """As `scores.argmax(-1)`. On a CPU that is a scalar loop, while `amax` uses the vector unit."""
-    if not scores.is_cpu or scores.shape[1] < 8 * SEGMENT:
-        return scores.argmax(-1)
-    if len(scores) == 1:  # for a lone row, the number of calls is what costs
-        return torch.from_numpy(scores.float().numpy().argmax(-1))
-    if missing := -scores.shape[1] % SEGMENT:
-        scores = functional.pad(scores, (0, missing), value=-torch.inf)
-    segments = scores.unflatten(1, (-1, SEGMENT))
-    best = segments.amax(-1).argmax(-1)
-    return best * SEGMENT + segments[torch.arange(len(scores), device="cpu"), best].argmax(-1)

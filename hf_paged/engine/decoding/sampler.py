@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from hf_paged.engine.cuda.transfer import upload
 from hf_paged.errors import InvalidScoresError
+from hf_paged.kernels.interface import Chooser
 
 INVALID = -1  # stands for a token where the scores held NaN or +inf, or nothing but -inf
 SEGMENT = 256
@@ -40,7 +41,10 @@ class Sampler:
     top_p: float | None = None
     min_p: float | None = None
 
-    def sample(self, scores: Tensor, bits: list[int]) -> Tensor:
+    def sample(self, scores: Tensor, bits: list[int], chooser: Chooser | None = None) -> Tensor:
+        keeps_all = self.top_k is None and self.top_p is None and self.min_p is None
+        if chooser and keeps_all and (tokens := chooser(scores, self.temperature, bits)) is not None:
+            return tokens
         if scores.device.type not in ("cpu", "cuda"):  # which may have no float64
             scores = scores.cpu()
         uniform = upload([value / 2**53 for value in bits], scores.device, torch.float64)

@@ -31,6 +31,7 @@ class KVCache:
         self, layers: Sequence[Layer], spec: CacheSpec, account: Account, world: World, keep_prefixes: bool
     ) -> None:
         self.layers = layers
+        self.devices = list(dict.fromkeys(layer.spec.device for layer in layers))
         groups = [[index for index, layer in enumerate(layers) if layer.kind == kind] for kind in spec.kinds]
         self.places = {
             index: (g, index_in_group) for g, group in enumerate(groups) for index_in_group, index in enumerate(group)

@@ -28,6 +28,9 @@ MAX_TAPS = 16  # of a convolution
 TAP_COLUMNS = 1024  # whose weights one thread holds at a time, tap by tap
 KEY_UNIT = 4  # rows of a delta rule's state that are read together. Its keys are a multiple of this
 
+SEGMENT = 256  # scores that are summed up together, so that only one such run is searched
+DRAW_BITS, LOW_BITS = 53, 27
+
 SILU, GELU, GELU_TANH, TANH, SIGMOID, RELU, RECIPROCAL, SOFTPLUS = range(1, 9)
 SOFTMAX, VALUES, PLACES = range(3)
 
@@ -143,6 +146,7 @@ class LinearArgs(Struct):
     plus: FloatPtr
     shared: FloatPtr  # room for the packed rows, or for each thread's partial sums
     is_packed: int  # the last linear layer left these rows there
+    following: LinearWeights  # the next linear layer's, to prefetch
 
 
 @struct
@@ -211,6 +215,19 @@ class RankingArgs(Struct):
     x: FloatPtr
     output: FloatPtr
     has_tie: FloatPtr  # set if one of a row's largest numbers has an equal
+
+
+@struct
+class ChooseArgs(Struct):
+    team: At[Team]
+    rows: int
+    width: int
+    scores: ModelDtypePtr
+    wide_scores: FloatPtr  # read in place of `scores` if it is set
+    stride: int
+    inverse_temperature: float
+    bits: IntPtr  # of each row's draw: the high ones, and then `LOW_BITS` more. Null for the best tokens
+    tokens: IntPtr
 
 
 @struct

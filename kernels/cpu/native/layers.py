@@ -9,18 +9,24 @@ from hf_paged.kernels.cpu.native.args import (
     STRIP_FLOATS,
     ExpertsArgs,
     LinearArgs,
+    LinearWeights,
 )
 from hf_paged.kernels.cpu.native.elementwise import activate
 from hf_paged.kernels.cpu.native.products import pack_row, packing_of, product, stream_transposed
 from hf_paged.kernels.cpu.native.rows import copy_scaled, padded
-from hf_paged.kernels.cpu.native.team import end_task, first_task, own_scratch, take, wait
+from hf_paged.kernels.cpu.native.team import end_task, first_task, own_scratch, take, thread_index, wait
 from hf_paged.kernels.cpu.native.tiles import PANEL_DEPTH, PANEL_WIDTH
 from hf_paged.kernels.cpu.toolchain.language import kernel
-from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr
+from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, WeightPtr
 from hf_paged.kernels.cpu.toolchain.settings import LANES
-from hf_paged.kernels.cpu.toolchain.vectors import load, load_some, splat, store, store_some
+from hf_paged.kernels.cpu.toolchain.vectors import load, load_some, nowhere, splat, store, store_some
 
 TASK_COLUMNS = max(PANEL_WIDTH, MAX_LANES)
+
+
+@kernel
+def tasks_across(layer: LinearWeights) -> int:
+    return max(1, (layer.outputs + TASK_COLUMNS - 1) // TASK_COLUMNS)
 
 
 @kernel
@@ -124,13 +130,26 @@ def finish_row(args: LinearArgs, sums: FloatPtr, row: int, first: int, count: in
 
 
 @kernel
+def coming_weights(args: LinearArgs, task: int, blocks: int) -> WeightPtr:
+    """Guess which weights this thread reads next: those of `task` if that is in its share, or the following layer's."""
+    index = thread_index(args.team)
+    size = args.team.size
+    layer = args.layer
+    tasks = blocks * tasks_across(layer)
+    if not tasks * index // size < task < tasks * (index + 1) // size:
+        layer = args.following
+        task = blocks * tasks_across(layer) * index // size
+    return layer.weight + task % tasks_across(layer) * TASK_COLUMNS * layer.inputs
+
+
+@kernel
 def linear(args: LinearArgs) -> None:
     team = args.team
     layer = args.layer
     strip = own_scratch(team) + PANEL_FLOATS
     is_divided = divide_inputs(args)
     block_stride = pack_rows(args)
-    across = (layer.outputs + TASK_COLUMNS - 1) // TASK_COLUMNS
+    across = tasks_across(layer)
     blocks = (args.rows + ROW_BLOCK - 1) // ROW_BLOCK
     if across == 1:  # as of a router or an adapter: too narrow to divide
         blocks = max(blocks, min(args.rows, team.size))
@@ -141,16 +160,34 @@ def linear(args: LinearArgs) -> None:
             height = args.rows * (task // across + 1) // blocks - top
             first = task % across * TASK_COLUMNS
             count = min(strip_width(height), (end_task(team) - task) * TASK_COLUMNS, layer.outputs - first)
+            if block_stride and not layer.transposed:  # so that the epilogue finds its rows in the cache
+                count = min(count, MAX_PANEL_WIDTH)
             stride = strip_stride(count)
+            task += (count + TASK_COLUMNS - 1) // TASK_COLUMNS
             if not is_divided:
                 x = args.x + top * layer.inputs
                 packed = args.shared + top * PANEL_DEPTH
-                product(team, strip, stride, x, packed, block_stride, height, layer, layer.weight, first, count)
+                output = args.output + top * layer.outputs if args.output else nowhere()
+                coming = coming_weights(args, task, blocks)
+                product(
+                    team,
+                    strip,
+                    stride,
+                    x,
+                    packed,
+                    block_stride,
+                    height,
+                    layer,
+                    layer.weight,
+                    first,
+                    count,
+                    output,
+                    coming,
+                )
             for row in range(height):
                 if is_divided:
                     add_parts(args, strip + row * stride, top + row, first, count)
                 finish_row(args, strip + row * stride, top + row, first, count)
-            task += (count + TASK_COLUMNS - 1) // TASK_COLUMNS
 
 
 @kernel
@@ -171,7 +208,8 @@ def run_expert(
     while first < end:
         count = min(strip_width(height), end - first)
         stride = strip_stride(count)
-        product(team, strip, stride, x, packed, block_stride, height, layer, matrix, first, count)
+        coming = matrix + (first + count) * layer.inputs
+        product(team, strip, stride, x, packed, block_stride, height, layer, matrix, first, count, nowhere(), coming)
         choice = first_choice
         for row in range(height):
             while args.choices[choice] != expert:
@@ -214,7 +252,7 @@ def experts(args: ExpertsArgs) -> None:
     """Every task gathers the rows, so there are only as many as threads."""
     team = args.team
     size = team.size
-    across = (args.layer.outputs + TASK_COLUMNS - 1) // TASK_COLUMNS
+    across = tasks_across(args.layer)
     while take(team, size):
         first = across * first_task(team) // size * TASK_COLUMNS
         run_experts(args, first, min(args.layer.outputs, across * end_task(team) // size * TASK_COLUMNS))

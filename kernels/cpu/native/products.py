@@ -6,7 +6,7 @@ Those are packed as `[inputs / PANEL_DEPTH, rows, PANEL_DEPTH]`, so that what a 
 CPU that multiplies bfloat16 in pairs, the panel stays narrow, and the rows are rounded to match.
 """
 
-from hf_paged.kernels.cpu.native.args import LinearWeights, Team
+from hf_paged.kernels.cpu.native.args import MAX_LANES, LinearWeights, Team
 from hf_paged.kernels.cpu.native.rows import copy_scaled
 from hf_paged.kernels.cpu.native.team import own_scratch
 from hf_paged.kernels.cpu.native.tiles import (
@@ -26,12 +26,21 @@ from hf_paged.kernels.cpu.native.tiles import (
 from hf_paged.kernels.cpu.toolchain.language import kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, WeightPtr
 from hf_paged.kernels.cpu.toolchain.settings import LANES, PAIRS, WEIGHT_BYTES
-from hf_paged.kernels.cpu.toolchain.vectors import as_model_dtype, load, load_some, pair, splat, store
+from hf_paged.kernels.cpu.toolchain.vectors import (
+    as_model_dtype,
+    load,
+    load_some,
+    pair,
+    prefetch_to_write,
+    splat,
+    store,
+)
 
 TRANSPOSED_DEPTH = 96  # divides a panel's. More rows, a large power of two apart, would crowd a few cache sets
 TRANSPOSED_AHEAD = max(PANEL_WIDTH, CACHE_LINE // WEIGHT_BYTES)
 STREAMS = 8  # rows of a transposed weight that are read side by side
 STREAM_AHEAD = 512 // WEIGHT_BYTES
+DOT_AHEAD = 2048 // WEIGHT_BYTES
 
 
 @kernel
@@ -55,12 +64,15 @@ def stream(
     tiles = (rows + DOT_ROWS - 1) // DOT_ROWS
     low = rows // tiles  # tiles of like height
     taller = rows % tiles
+    pace = (LANES + tiles - 1) // tiles  # the tiles share the prefetch, so that memory is busy during all of them
+    share = depth // LANES * pace
     for column in range(gap):
         weight = matrix + (first + column) * depth
         row = 0
         for tile in range(tiles):
             height = low + (tile < taller)
-            dot_tile(out + (row * stride + column), stride, x + row * depth, weight, height, depth, gap)
+            ahead = (DOT_AHEAD if tiles == 1 else max(DOT_AHEAD, depth)) + tile * share
+            dot_tile(out + (row * stride + column), stride, x + row * depth, weight, height, depth, gap, ahead, pace)
             row += height
 
 
@@ -103,7 +115,7 @@ def pack(panel: FloatPtr, weight: WeightPtr, stride: int, columns: int, depth: i
         source = weight + column * stride
         whole = depth & -TRANSPOSE_DEPTH if column + LANES <= columns else 0
         for k in range(0, whole, TRANSPOSE_DEPTH):
-            transpose(target + (k >> packing - 1) * PANEL_WIDTH, PANEL_WIDTH, source + k, stride, packing)
+            transpose(target + (k >> packing - 1) * PANEL_WIDTH, source + k, stride, packing)
         for k in range(whole, depth):
             store(target + k * PANEL_WIDTH, splat(0.0))
             for i in range(min(LANES, columns - column)):
@@ -156,6 +168,8 @@ def by_panels(
     matrix: WeightPtr,
     first: int,
     count: int,
+    output: FloatPtr,
+    coming: WeightPtr,
 ) -> None:
     """`count` is whole panels, or less than one. Panels go in the order of memory, and each prefetches a later one."""
     panel = own_scratch(team)
@@ -181,15 +195,21 @@ def by_panels(
             ahead = weight + (TRANSPOSED_AHEAD + (limit * outputs - count if column + TRANSPOSED_AHEAD >= count else 0))
         else:
             pack(panel, matrix + ((first + column) * inputs + k), inputs, columns, depth, packing)
-            ahead = matrix + ((first + column + PANEL_WIDTH) * inputs + k * PANEL_WIDTH)
+            ahead = matrix + (first + column + PANEL_WIDTH) * inputs if column + PANEL_WIDTH < count else coming
+            ahead = ahead + k * PANEL_WIDTH
         c = out + column
         if not whole:
             multiply(c, stride, x + k, inputs, panel, PANEL_WIDTH, rows, columns, depth, k > 0, ahead, step)
             continue
         place = k >> packing - 1
         a = packed + (place // PANEL_DEPTH * block_stride + place % PANEL_DEPTH)
+        row = (inputs - 1 - k) // limit if output else rows  # the panels of a column share the rows to prefetch
         for tile in range(tiles):
             height = low + (tile < taller)
+            while row < min(rows, (tile + 1) * TILE_ROWS):
+                for i in range(0, PANEL_WIDTH, MAX_LANES):
+                    prefetch_to_write(output + (row * outputs + first + column + i))
+                row += down
             gap = outputs if layer.transposed and tile < 2 else 2 * step
             panel_tile(c, stride, a, panel, height, depth >> packing - 1, k > 0, ahead, gap, packing)
             c = c + height * stride
@@ -210,10 +230,13 @@ def product(
     matrix: WeightPtr,
     first: int,
     count: int,
+    output: FloatPtr,
+    coming: WeightPtr,
 ) -> None:
     """Write the layer's outputs `first:first + count`, without bias. Rows of `out` have room for a vector more.
 
     `matrix` is the layer's weight, or an expert's. `block_stride` is that of `pack_row`, or zero if `x` is not packed.
+    Meanwhile it prefetches the `coming` weights, and the places of these products in `output`, unless that is null.
     """
     done = 0
     if rows <= team.few_rows:
@@ -225,5 +248,7 @@ def product(
             stream(out, stride, x, rows, layer, matrix, first, done)
     while done < count:
         part = (count - done) & -PANEL_WIDTH or count - done
-        by_panels(team, out + done, stride, x, packed, block_stride, rows, layer, matrix, first + done, part)
+        by_panels(
+            team, out + done, stride, x, packed, block_stride, rows, layer, matrix, first + done, part, output, coming
+        )
         done += part

@@ -25,7 +25,6 @@ PANEL_DEPTH = MAX_PANEL_DEPTH if PANEL_WIDTH <= 16 else 96  # at most 24 KiB, wh
 UNROLL = 4  # steps in one iteration of a panel tile's loop
 DOT_COLUMNS = 4
 DOT_ROWS = SUMS // DOT_COLUMNS
-DOT_AHEAD = 2048  # bytes
 CACHE_LINE = 64
 
 Sums = dict[tuple[int, int], ir.Value]  # by row and column
@@ -179,15 +178,19 @@ def _panel_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
     for numbers in _cases(builder, packing, (1, 2) if PAIRS else (1,)):
         runs = UNROLL * numbers // 2
         operation = emit.multiply_add if numbers == 1 else emit.multiply_add_pairs
-        for rows in _cases(builder, num_rows, range(TILE_ROWS - 2, TILE_ROWS + 1)):
-            iterations = builder.udiv(depth, I64(UNROLL))
-            with _sums(builder, c, rows, TILE_VECTORS, add) as sums, cgutils.for_range(builder, iterations) as loop:
-                first = builder.mul(loop.index, I64(UNROLL))
-                for run in range(runs):
-                    place = builder.add(builder.mul(loop.index, I64(runs)), I64(run))
-                    _prefetch(builder, ahead, ahead_stride, place, PANEL_WIDTH * WEIGHT_BYTES)
-                for offset in range(UNROLL):
-                    _add_outer_product(builder, sums, a, b, builder.add(first, I64(offset)), operation)
+        # Many tiles have so little to prefetch each that the runs of an iteration lie in one line.
+        is_sparse = builder.icmp_signed("<=", ahead_stride, I64(CACHE_LINE // (runs * WEIGHT_BYTES)))
+        for sparse in _cases(builder, builder.zext(is_sparse, I64), (0, 1)):
+            size = 1 if sparse else PANEL_WIDTH * WEIGHT_BYTES
+            for rows in _cases(builder, num_rows, range(TILE_ROWS - 2, TILE_ROWS + 1)):
+                iterations = builder.udiv(depth, I64(UNROLL))
+                with _sums(builder, c, rows, TILE_VECTORS, add) as sums, cgutils.for_range(builder, iterations) as loop:
+                    first = builder.mul(loop.index, I64(UNROLL))
+                    for run in range(1 if sparse else runs):
+                        place = builder.add(builder.mul(loop.index, I64(runs)), I64(run))
+                        _prefetch(builder, ahead, ahead_stride, place, size)
+                    for offset in range(UNROLL):
+                        _add_outer_product(builder, sums, a, b, builder.add(first, I64(offset)), operation)
 
 
 @instruction(_panel_tile)
@@ -218,7 +221,7 @@ def _pair_sums(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.V
 
 
 def _dot_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
-    c_address, c_stride, a_address, b_address, num_rows, depth, gap = args
+    c_address, c_stride, a_address, b_address, num_rows, depth, gap, ahead, pace = args
     c = _Matrix(builder, c_address, c_stride)
     a = _Matrix(builder, a_address, depth)
     b = _Matrix(builder, b_address, builder.mul(gap, depth), WEIGHT_DTYPE)
@@ -231,8 +234,8 @@ def _dot_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
             place = builder.mul(loop.index, I64(LANES))
             for line in range(lines):  # the rows of `b` take turns
                 whose = builder.urem(builder.add(builder.mul(loop.index, I64(lines)), I64(line)), I64(DOT_COLUMNS))
-                ahead = b.at(whose, builder.add(place, I64(DOT_AHEAD // WEIGHT_BYTES)))
-                emit.prefetch(builder, builder.ptrtoint(ahead, I64))
+                coming = b.at(whose, builder.add(ahead, builder.mul(loop.index, pace)))
+                emit.prefetch(builder, builder.ptrtoint(coming, I64), level=1)
             left = [a.vector(I64(row), place) for row in range(rows)]
             for column in range(DOT_COLUMNS):
                 right = b.vector(I64(column), place)
@@ -249,44 +252,61 @@ def _dot_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
 
 
 @instruction(_dot_tile)
-def dot_tile(c: FloatPtr, c_stride: int, a: FloatPtr, b: WeightPtr, rows: int, depth: int, gap: int) -> None:
+def dot_tile(
+    c: FloatPtr, c_stride: int, a: FloatPtr, b: WeightPtr, rows: int, depth: int, gap: int, ahead: int, pace: int
+) -> None:
     """Compute `c[:, ::gap] = a @ b[::gap].T`, for up to `DOT_ROWS` rows of `a` and `DOT_COLUMNS` of `b`.
 
-    Each row is `depth` long.
+    Each row is `depth` long. Those of `b` are prefetched from `ahead` elements on, `pace` more for each vector read.
     """
 
 
-# Two bfloat16 travel as one float32 and are parted afterwards, which halves the shuffles. Any int8 is such a number.
-TRAVELS_IN_PAIRS = WEIGHT_DTYPE in ("bfloat16", "int8")
-TRANSPOSE_DEPTH = LANES * (2 if TRAVELS_IN_PAIRS else 1)
+# A weight is transposed as 32-bit words, which are parted afterwards. That takes the fewest shuffles.
+QUAD = ir.VectorType(emit.I32, 4)
+PER_WORD = 4 // WEIGHT_BYTES
+TRANSPOSE_DEPTH = 4 * PER_WORD
 
 
-def _line(builder: ir.IRBuilder, source: _Matrix, row: ir.Value) -> ir.Value:
-    if WEIGHT_DTYPE != "int8":
-        return emit.load(builder, source.at(row, I64(0)), "float32" if TRAVELS_IN_PAIRS else WEIGHT_DTYPE)
-    halves = source.vector(row, I64(0)), source.vector(row, I64(LANES))
-    return emit.pair(builder, *(emit.shuffle(builder, *halves, range(first, 2 * LANES, 2)) for first in (0, 1)))
+def _joined(builder: ir.IRBuilder, quads: list[ir.Value]) -> ir.Value:
+    if len(quads) == 1:
+        return quads[0]
+    half = len(quads) // 2
+    return emit.shuffle(builder, _joined(builder, quads[:half]), _joined(builder, quads[half:]), range(8 * half))
+
+
+def _transposed_words(builder: ir.IRBuilder, source: _Matrix) -> list[ir.Value]:
+    """The loads put each row into its group of four lanes, so only the cheap shuffles within those groups are left."""
+    places = (builder.bitcast(source.at(I64(row), I64(0)), QUAD.as_pointer()) for row in range(LANES))
+    quads = [builder.load(place, align=WEIGHT_BYTES) for place in places]
+    a, b, c, d = (_joined(builder, quads[first::4]) for first in range(4))
+
+    def mix(first: ir.Value, second: ir.Value, *lanes: int) -> ir.Value:
+        return emit.shuffle(builder, first, second, [group + lane for group in range(0, LANES, 4) for lane in lanes])
+
+    halves = [[mix(*rows, i, LANES + i, i + 1, LANES + i + 1) for rows in ((a, b), (c, d))] for i in (0, 2)]
+    return [mix(*half, i, i + 1, LANES + i, LANES + i + 1) for half in halves for i in (0, 2)]
+
+
+def _parted(builder: ir.IRBuilder, words: ir.Value) -> list[ir.Value]:
+    if WEIGHT_DTYPE == "float32":
+        return [builder.bitcast(words, emit.VECTOR)]
+    kind = ir.VectorType(emit.STORED[WEIGHT_DTYPE], LANES)
+    parts = (builder.lshr(words, emit.constant(words, bits)) for bits in range(0, 32, 8 * WEIGHT_BYTES))
+    return [emit.widen(builder, builder.trunc(part, kind), WEIGHT_DTYPE) for part in parts]
 
 
 def _transpose(builder: ir.IRBuilder, *args: ir.Value) -> None:
-    target = _Matrix(builder, *args[:2])
-    source = _Matrix(builder, args[2], args[3], WEIGHT_DTYPE)
-    lines = [_line(builder, source, I64(row)) for row in range(LANES)]
-    size = LANES // 2
-    while size:  # swap the off-diagonal quarters of ever smaller squares
-        low = [lane + (LANES - size if lane & size else 0) for lane in range(LANES)]
-        for row in (row for row in range(LANES) if not row & size):
-            pair = lines[row], lines[row + size]
-            lines[row] = emit.shuffle(builder, *pair, low)
-            lines[row + size] = emit.shuffle(builder, *pair, [lane + size for lane in low])
-        size //= 2
-    for numbers in _cases(builder, args[4], (1, 2) if PAIRS else (1,)):
-        is_parted = TRAVELS_IN_PAIRS and numbers == 1
-        parted = [part for line in lines for part in emit.unpair(builder, line)] if is_parted else lines
-        for row, line in enumerate(parted):
+    target = _Matrix(builder, args[0], I64(PANEL_WIDTH))
+    source, stride, packing = args[1:]
+    words = _transposed_words(builder, _Matrix(builder, source, stride, WEIGHT_DTYPE))
+    for numbers in _cases(builder, packing, (1, 2) if PAIRS else (1,)):
+        lines = [line for each in words for line in _parted(builder, each)]
+        if numbers == 2:  # any int8 is a bfloat16 too
+            lines = [emit.pair(builder, *pair) for pair in zip(lines[::2], lines[1::2], strict=True)]
+        for row, line in enumerate(lines):
             emit.store(builder, target.at(I64(row), I64(0)), line, "float32")
 
 
 @instruction(_transpose)
-def transpose(target: FloatPtr, target_stride: int, source: WeightPtr, source_stride: int, packing: int) -> None:
-    """Transpose `LANES` rows of `TRANSPOSE_DEPTH` elements. With a `packing` of 2, each pair stays one float."""
+def transpose(panel: FloatPtr, source: WeightPtr, stride: int, packing: int) -> None:
+    """Transpose `LANES` rows of `TRANSPOSE_DEPTH` elements. With a `packing` of 2, each pair becomes one float."""

@@ -86,13 +86,12 @@ def store(builder: ir.IRBuilder, target: ir.Value, value: ir.Value, dtype: str) 
     builder.store(stored, builder.bitcast(target, stored.type.as_pointer()), align=BYTES[dtype])
 
 
-def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
-    """Ask for a cache line. A bad address does no harm."""
-    read = I32(0)
-    second_level = I32(2)
+def prefetch(builder: ir.IRBuilder, address: ir.Value, level: int = 2, to_write: bool = False) -> None:
+    """Ask for a line in the cache of this level. A bad address does no harm."""
+    locality = I32(4 - level)
     data = I32(1)
     target = builder.inttoptr(address, cgutils.voidptr_t)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), target, read, second_level, data)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), target, I32(int(to_write)), locality, data)
 
 
 def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:

@@ -122,6 +122,11 @@ class Trial:
         self.run(library.combine, args.CombineArgs(team, rows, inputs, self.keep(term), 1, self.output))
         self.run(library.ranking, args.RankingArgs(team, rows % 3, rows, inputs, 2, zeros, self.output, self.ints(0)))
 
+    def run_choices(self, width: int, extras: bool) -> None:
+        optional = self.zeros if extras else None
+        scores = self.zeros, optional, width
+        self.run(self.library.choose, args.ChooseArgs(self.team, 3, width, *scores, 1.0, optional, self.output))
+
     def run_recurrences(self, size: int) -> None:
         """Of a sequence that starts, and of one that goes on."""
         states = args.States(self.keys, 2 * size * size, 2, self.ints(0, 5, 6), self.ints(5, 9), self.ints(0, 1))
@@ -169,6 +174,8 @@ def run_others(trial: Trial) -> None:
         trial.run_attention(rows, dim, block_shift, extras)
     for size in (64, 20):
         trial.run_recurrences(size)
+    for extras in (False, True):
+        trial.run_choices(args.SEGMENT + 3, extras)
 
 
 def main() -> None:

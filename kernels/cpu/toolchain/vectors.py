@@ -13,6 +13,8 @@ from hf_paged.kernels.cpu.toolchain.language import Vector, instruction
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr, ModelDtypePtr, WeightPtr
 from hf_paged.kernels.cpu.toolchain.settings import LANES
 
+LANE_NUMBERS = ir.VectorType(emit.I32, LANES)(list(range(LANES)))
+
 
 def _load(builder: ir.IRBuilder, address: ir.Value, dtype: str) -> ir.Value:
     return emit.load(builder, emit.pointer(builder, address, dtype), dtype)
@@ -22,24 +24,34 @@ def _store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value, dtype: str
     emit.store(builder, emit.pointer(builder, address, dtype), value, dtype)
 
 
+def _masked(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, dtype: str) -> tuple[str, ir.Value, ir.Value]:
+    """Return what LLVM's masked loads and stores take: the end of their name, a pointer and the first `count` lanes."""
+    kind = ir.VectorType(emit.STORED[dtype], LANES)
+    mask = builder.icmp_signed("<", LANE_NUMBERS, emit.splat(builder, builder.trunc(count, emit.I32)))
+    return f"v{LANES}{kind.element.intrinsic_name}.p0", builder.inttoptr(address, kind.as_pointer()), mask
+
+
 def _load_some(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, dtype: str) -> ir.Value:
-    whole = ir.VectorType(emit.STORED[dtype], LANES)
-    source = emit.pointer(builder, address, dtype)
-    spare = cgutils.alloca_once(builder, whole)
-    short = builder.icmp_signed("<", count, emit.I64(LANES))
-    with builder.if_then(short, likely=False):
-        builder.store(whole(None), spare)
-        cgutils.raw_memcpy(builder, spare, source, count, emit.BYTES[dtype])
-    return emit.load(builder, builder.select(short, builder.bitcast(spare, source.type), source), dtype)
+    """A mask is slow on some CPUs, so a whole vector does without."""
+    kind, result = ir.VectorType(emit.STORED[dtype], LANES), cgutils.alloca_once(builder, emit.VECTOR)
+    with builder.if_else(builder.icmp_signed("<", count, emit.I64(LANES)), likely=False) as (short, whole):
+        with short:
+            suffix, source, mask = _masked(builder, address, count, dtype)
+            stored = emit.call(builder, f"llvm.masked.load.{suffix}", kind, source, emit.I32(1), mask, kind(None))
+            builder.store(emit.widen(builder, stored, dtype), result)
+        with whole:
+            builder.store(_load(builder, address, dtype), result)
+    return builder.load(result)
 
 
 def _store_some(builder: ir.IRBuilder, address: ir.Value, value: ir.Value, count: ir.Value, dtype: str) -> None:
-    target = emit.pointer(builder, address, dtype)
-    spare = cgutils.alloca_once(builder, ir.VectorType(emit.STORED[dtype], LANES))
-    short = builder.icmp_signed("<", count, emit.I64(LANES))
-    emit.store(builder, builder.select(short, builder.bitcast(spare, target.type), target), value, dtype)
-    with builder.if_then(short, likely=False):
-        cgutils.raw_memcpy(builder, target, spare, count, emit.BYTES[dtype])
+    with builder.if_else(builder.icmp_signed("<", count, emit.I64(LANES)), likely=False) as (short, whole):
+        with short:
+            suffix, target, mask = _masked(builder, address, count, dtype)
+            stored = emit.narrow(builder, value, dtype)
+            emit.call(builder, f"llvm.masked.store.{suffix}", ir.VoidType(), stored, target, emit.I32(1), mask)
+        with whole:
+            _store(builder, address, value, dtype)
 
 
 def _reduce(combine: Callable[..., ir.Value], builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
@@ -49,9 +61,8 @@ def _reduce(combine: Callable[..., ir.Value], builder: ir.IRBuilder, x: ir.Value
 
 
 def _mask_outside(builder: ir.IRBuilder, x: ir.Value, start: ir.Value, end: ir.Value) -> ir.Value:
-    lanes = ir.VectorType(emit.I32, LANES)(list(range(LANES)))
     start, end = (emit.splat(builder, builder.trunc(limit, emit.I32)) for limit in (start, end))
-    inside = builder.and_(builder.icmp_signed(">=", lanes, start), builder.icmp_signed("<", lanes, end))
+    inside = builder.and_(builder.icmp_signed(">=", LANE_NUMBERS, start), builder.icmp_signed("<", LANE_NUMBERS, end))
     return builder.select(inside, x, emit.constant(x, -math.inf))
 
 
@@ -137,5 +148,14 @@ def sqrt(x: float) -> float: ...
 def as_model_dtype(memory: FloatPtr) -> ModelDtypePtr: ...
 
 
+@instruction(lambda builder: emit.I64(0))
+def nowhere() -> FloatPtr:
+    """Return a null pointer."""
+
+
 @instruction(emit.prefetch)
 def prefetch(source: ModelDtypePtr) -> None: ...
+
+
+@instruction(partial(emit.prefetch, level=1, to_write=True))
+def prefetch_to_write(target: FloatPtr) -> None: ...
