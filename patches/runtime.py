@@ -149,10 +149,11 @@ class Runtime:
         self, weights: Fingerprint | None, reruns_foreign_code: bool, despite_hooks: bool
     ) -> PreparedModel | Refusal:
         with self._lock:
-            hook = self.world.any(self._verdicts.inventory().hook)
+            inventory = self._verdicts.inventory()
+            hook = self.world.any(inventory.hook)
             if hook is None:
-                verdict, weights = self._verdicts.current(weights, reruns_foreign_code)
-            elif despite_hooks and (found := self._verdicts.find()):
+                verdict, weights = self._verdicts.current(inventory, weights, reruns_foreign_code)
+            elif despite_hooks and (found := self._verdicts.find(inventory)):
                 verdict, weights = found, self._verdicts.fingerprint(found)
             else:
                 return Refusal(hook)

@@ -54,9 +54,8 @@ class Verdicts:
             self._inventory = Inventory.of_model(self.model)
         return self._inventory
 
-    def find(self) -> Verdict | None:
-        """One for the model's modules, settings and code as they are now."""
-        inventory = self.inventory()
+    def find(self, inventory: Inventory) -> Verdict | None:
+        """One for the model's modules, settings and code as they are now. `inventory` was taken a moment ago."""
         settings = _settings(inventory)
         for verdict in reversed(self._verdicts):
             is_same = verdict.model is inventory or verdict.model.key == inventory.key
@@ -65,9 +64,11 @@ class Verdicts:
                 return verdict
         return None
 
-    def current(self, weights: Fingerprint | None, reruns_foreign_code: bool) -> tuple[Verdict, Fingerprint | None]:
+    def current(
+        self, inventory: Inventory, weights: Fingerprint | None, reruns_foreign_code: bool
+    ) -> tuple[Verdict, Fingerprint | None]:
         """Find a verdict that holds, or probe the model. Give `weights` if they were read a moment ago."""
-        verdict = self.find()
+        verdict = self.find(inventory)
         is_outdated = verdict is None
         if verdict is not None and weights is None and (isinstance(verdict.result, PackedModel) or verdict.weights):
             weights = self.fingerprint(verdict)

@@ -1,5 +1,6 @@
 """One allocator per device: every model's KV is charged to it, under one budget."""
 
+import functools
 import os
 import threading
 import weakref
@@ -143,20 +144,29 @@ def container_limits(
 ) -> Iterator[tuple[int, int]]:
     """The free and total bytes under each cgroup, v2 or v1, that this process is in. Idle file cache counts as free."""
     try:
-        paths = {Path(line.split(":", 2)[2].lstrip("/")) for line in membership.read_text().splitlines()}
+        cgroups = _cgroups(root, membership.read_text())
     except OSError:
         return
-    for path in {ancestor for own in paths for ancestor in (own, *own.parents)}:
-        for folder, limit_file, usage_file, idle_key in (
+    for limit_file, usage_file, counts_file, idle_key in cgroups:
+        try:
+            limit, usage = int(limit_file.read_text()), int(usage_file.read_text())
+            counts = dict(line.split() for line in counts_file.read_text().splitlines())
+        except (OSError, ValueError):  # no such controller, or "max"
+            continue
+        yield limit - usage + int(counts.get(idle_key, 0)), limit
+
+
+@functools.lru_cache(1)  # to make the paths takes longer than to read the files
+def _cgroups(root: Path, membership: str) -> list[tuple[Path, Path, Path, str]]:
+    paths = {Path(line.split(":", 2)[2].lstrip("/")) for line in membership.splitlines()}
+    return [
+        (folder / limit, folder / usage, folder / "memory.stat", idle_key)
+        for path in {ancestor for own in paths for ancestor in (own, *own.parents)}
+        for folder, limit, usage, idle_key in (
             (root / path, "memory.max", "memory.current", "inactive_file"),
             (root / "memory" / path, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-        ):
-            try:
-                limit, usage = int((folder / limit_file).read_text()), int((folder / usage_file).read_text())
-                counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            except (OSError, ValueError):  # no such controller, or "max"
-                continue
-            yield limit - usage + int(counts.get(idle_key, 0)), limit
+        )
+    ]
 
 
 def process_limits() -> Iterator[tuple[int, int]]:
