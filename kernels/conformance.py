@@ -27,7 +27,7 @@ from hf_paged.kernels.fused import (
     Term,
     Weight,
 )
-from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scoring
+from hf_paged.kernels.interface import Backend, Batch, Draws, LayerKV, LayerSpec, Scoring
 from hf_paged.kernels.reference import ReferenceBackend, dense_attention
 
 TOLERANCE = {torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -146,10 +146,8 @@ def check_chooser(backend: Backend, spec: LayerSpec) -> None:
         scores = _normal(torch.Generator().manual_seed(0), 3, 601).to(spec.dtype)
         tokens, probabilities = [0, 300, 600], (scores.double() / 2).softmax(1)
         middles = (probabilities.cumsum(1) - probabilities / 2)[:, tokens].diagonal().tolist()
-        best, drawn = (
-            choose(scores.to(spec.device)),
-            choose(scores.to(spec.device), 2, [int(x * 2**53) for x in middles]),
-        )
+        scores, draws = scores.to(spec.device), Draws([int(x * 2**53) for x in middles], temperature=2.0)
+        best, drawn = choose(scores), choose(scores, draws)
         if best is None or drawn is None or (best.tolist(), drawn.tolist()) != (scores.argmax(1).tolist(), tokens):
             raise AssertionError("it has chosen other tokens than torch does")
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -88,11 +88,21 @@ def draw_seed() -> int:
     return int(torch.randint(2**32, 2**62, (), device="cpu"))
 
 
-class Chooser(Protocol):
-    def __call__(self, scores: Tensor, temperature: float = 1.0, bits: Sequence[int] | None = None) -> Tensor | None:
-        """Return each row's `argmax`, or with 53 random `bits` for each, a draw from the softmax at `temperature`.
+class Draws(NamedTuple):
+    """A draw from each row of scores, after Transformers' warpers of these names, in this order."""
 
-        A row that has no distribution draws -1. The result is None for scores that it cannot read.
+    bits: Sequence[int]  # 53 for each row: where its draw lies in the distribution function
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float | None = None  # of tokens with equal scores, the lower ids are dropped first
+    min_p: float | None = None
+
+
+class Chooser(Protocol):
+    def __call__(self, scores: Tensor, draws: Draws | None = None) -> Tensor | None:
+        """Return each row's `argmax`, or its draw, which is -1 if it has no distribution.
+
+        The result is None for scores that it cannot read.
         """
 
 

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from ctypes import addressof
 from functools import lru_cache, partial
 from itertools import accumulate, chain
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hf_paged.core.blocks import ceil_div
+from hf_paged.kernels.cpu.chooser import choose
 from hf_paged.kernels.cpu.launch import Workspace, address, alias, alias_pool, in_memory, num_threads, padded
 from hf_paged.kernels.cpu.native import args
 from hf_paged.kernels.cpu.toolchain import library
@@ -20,7 +21,6 @@ from hf_paged.kernels.interface import Backend, Batch, Chooser, LayerKV, LayerSp
 
 NO_WINDOW = 2**31 - 1
 MIN_PARALLEL_WRITE = 16  # tokens
-MIN_PARALLEL_SCORES = 2**17
 TASK_ROWS = 192  # query rows in a task: enough to repay widening its keys and values, few enough for the L2 cache
 TASKS_PER_THREAD = 4  # long contexts are split until each thread can have about this many tasks
 MIN_SPLIT_KEYS = 64
@@ -90,28 +90,7 @@ class CpuBackend(Backend):
         return output
 
     def chooser(self, dtype: torch.dtype) -> Chooser:
-        return partial(self._choose, dtype)
-
-    def _choose(
-        self, dtype: torch.dtype, scores: Tensor, temperature: float = 1.0, bits: Sequence[int] | None = None
-    ) -> Tensor | None:
-        scores = alias(scores)
-        rows, width = scores.shape
-        if not (in_memory(scores) and scores.dtype in (dtype, torch.float32) and width and scores.stride(1) == 1):
-            return None
-        if bits is not None and len(bits) != rows:
-            raise ValueError(f"There are {len(bits)} draws for {rows} rows of scores.")
-        draws = array("i", [part for each in bits or () for part in divmod(each, 1 << args.LOW_BITS)])
-        tokens = array("i", bytes(4 * rows))
-        threads = num_threads() if rows > 1 and rows * width >= MIN_PARALLEL_SCORES else 1
-        space = Workspace(threads, args.SEGMENT + ceil_div(width, args.SEGMENT))
-        source = (address(scores), None) if scores.dtype == dtype else (None, address(scores))
-        sampling = 1 / temperature, draws.buffer_info()[0] if draws else None
-        choose_args = args.ChooseArgs(
-            space.team, rows, width, *source, scores.stride(0), *sampling, tokens.buffer_info()[0]
-        )
-        space.run(library.load(self.target, dtype).choose, addressof(choose_args))
-        return torch.from_numpy(np.array(tokens, np.int64))
+        return partial(choose, library.load(self.target, dtype).choose, dtype)
 
 
 class AttentionSpan(NamedTuple):

@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from transformers import MinPLogitsWarper, TopKLogitsWarper
 
 import hf_paged
 from hf_paged.engine.decoding.sampler import INVALID, Sampler
+from hf_paged.kernels.cpu import chooser
 from hf_paged.kernels.cpu.backend import CpuBackend
+from hf_paged.kernels.interface import Draws
 from tests.support.models import assert_route, batch, tiny
 
 DTYPES = [(torch.float32, torch.float32), (torch.bfloat16, torch.bfloat16), (torch.bfloat16, torch.float32)]
@@ -27,31 +30,60 @@ def test_the_best_token_is_the_first_of_equals_or_the_first_nan(choose, width):
     assert torch.equal(choose(scores), scores.argmax(-1))
 
 
-@pytest.mark.parametrize("temperature", [1e-10, 0.3, 1.0, 50.0])
-@pytest.mark.parametrize("width", WIDTHS)
-def test_a_draw_lies_within_its_tokens_share_of_the_distribution(choose, width, temperature):
-    generator = torch.Generator().manual_seed(width)
-    scores = (torch.randn(40, width, generator=generator) * 3).bfloat16().float()
-    scores[:, 1::3] = -torch.inf
-    bits = torch.randint(LAST, (40,), generator=generator)
-    bits[0], bits[1] = 0, LAST
-    tokens = choose(scores, temperature, bits.tolist())[:, None]
-    probabilities = (scores.double() / temperature).softmax(-1)
-    own, end = probabilities.gather(1, tokens), probabilities.cumsum(-1).gather(1, tokens)
-    uniform = bits.double()[:, None] / 2**53
-    assert ((own > 0) & (end - own - 1e-6 <= uniform) & (uniform <= end + 1e-6)).all()
+WARPERS = [
+    *((temperature, None, None, None) for temperature in (1e-10, 0.3, 1.0, 50.0)),
+    *((1.0, top_k, None, None) for top_k in (1, 50, 300, 10**12)),
+    *((1.5, None, top_p, None) for top_p in (0.0, 0.31, 0.9, 0.999)),
+    *((0.7, None, None, min_p) for min_p in (0.0, 0.05, 1.0)),
+    (1e9, 5, None, None),
+    (0.8, 40, 0.93, 0.01),
+]
+
+
+def warped(scores, temperature, top_k, top_p, min_p):
+    """Probabilities in float64. The sort is stable, so of equal tokens the lower ids are dropped first."""
+    scores = scores.double() / temperature
+    scores = TopKLogitsWarper(top_k)(None, scores) if top_k else scores
+    if top_p is not None:
+        ascending, order = scores.sort(stable=True)
+        is_dropped = ascending.softmax(-1).cumsum(-1) <= 1 - top_p
+        is_dropped[:, -1] = False
+        scores = scores.masked_fill(is_dropped.scatter(1, order, is_dropped), -torch.inf)
+    return (MinPLogitsWarper(min_p)(None, scores) if min_p else scores).softmax(-1)
+
+
+@pytest.mark.parametrize("warpers", WARPERS, ids=str)
+def test_a_draw_lies_within_its_tokens_share_of_the_distribution(choose, warpers):
+    generator = torch.Generator().manual_seed(0)
+    for width in WIDTHS:
+        scores = (torch.randn(16, width, generator=generator) * 3).bfloat16().float()  # with ties
+        scores[::2, 1::3], scores[1, 1:], scores[3] = -torch.inf, -3e38, scores[3].round()
+        scores = scores.bfloat16().float()
+        bits = torch.randint(LAST, (16,), generator=generator)
+        bits[4:6], bits[6:8] = 0, LAST
+        if warpers[0] < 1e-5:  # at which torch's own division would overflow
+            scores = scores.clamp_min(-1024)
+        tokens, probabilities = choose(scores, Draws(bits.tolist(), *warpers))[:, None], warped(scores, *warpers)
+        own, end = probabilities.gather(1, tokens), probabilities.cumsum(-1).gather(1, tokens)
+        uniform = bits.double()[:, None] / 2**53
+        assert ((own > 0) & (end - own - 1e-5 <= uniform) & (uniform <= end + 1e-5)).all()
+
+
+def test_top_p_keeps_the_last_of_equal_tokens(choose):
+    assert choose(torch.zeros(2, 1000), Draws([0, LAST], top_p=0.2505)).tolist() == [749, 999]
 
 
 def test_a_token_of_no_weight_is_never_drawn(choose):
     scores = torch.full((3, 1000), -torch.inf)
     scores[:, [300, 700]] = 1.0
-    assert choose(scores, 1.0, [0, 2**52, LAST]).tolist() == [300, 700, 700]
+    assert choose(scores, Draws([0, 2**52, LAST])).tolist() == [300, 700, 700]
 
 
 def test_rows_with_no_distribution_are_invalid_as_in_torch(choose):
     scores, bits = torch.zeros(5, 700), [2**52 + 2**40] * 5
     scores[0, 699], scores[1, 3], scores[2], scores[3, 5] = torch.nan, torch.inf, -torch.inf, 1e38
-    assert choose(scores, 0.1, bits).tolist() == Sampler(0.1).sample(scores, bits).tolist() == [INVALID] * 4 + [350]
+    assert choose(scores, Draws(bits, 0.1)).tolist() == [INVALID] * 4 + [350]
+    assert Sampler(0.1).sample(scores, bits).tolist() == [INVALID] * 4 + [350]
 
 
 def test_rows_may_be_apart_and_other_scores_are_left_to_torch():
@@ -60,7 +92,7 @@ def test_rows_may_be_apart_and_other_scores_are_left_to_torch():
     assert [choose(other) for other in (scores.T, scores.double(), scores.to("meta"))] == [None] * 3
 
 
-@pytest.mark.parametrize("settings", [{}, {"do_sample": True, "top_k": 0, "temperature": 0.8}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"do_sample": True, "top_k": 30, "top_p": 0.9, "temperature": 1.8}], ids=str)
 def test_generate_uses_the_kernel_and_gets_the_tokens_that_torch_chooses(monkeypatch, settings):
     def generate(backend):
         model = hf_paged.enable(tiny(), backend=backend, speculate=False)
@@ -70,8 +102,10 @@ def test_generate_uses_the_kernel_and_gets_the_tokens_that_torch_chooses(monkeyp
         assert_route(model, "continuous", backend)
         return output
 
-    calls, real = [], CpuBackend._choose
-    monkeypatch.setattr(CpuBackend, "_choose", lambda *arguments: calls.append(real(*arguments)) or calls[-1])
+    calls, real = [], chooser.choose
+    monkeypatch.setattr(
+        "hf_paged.kernels.cpu.backend.choose", lambda *arguments: calls.append(real(*arguments)) or calls[-1]
+    )
     expected = generate("reference")
     assert not calls
     assert torch.equal(generate("cpu"), expected)

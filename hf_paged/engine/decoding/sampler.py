@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from hf_paged.engine.cuda.transfer import upload
 from hf_paged.errors import InvalidScoresError
-from hf_paged.kernels.interface import Chooser
+from hf_paged.kernels.interface import Chooser, Draws
 
 INVALID = -1  # stands for a token where the scores held NaN or +inf, or nothing but -inf
 SEGMENT = 256
@@ -42,8 +42,8 @@ class Sampler:
     min_p: float | None = None
 
     def sample(self, scores: Tensor, bits: list[int], chooser: Chooser | None = None) -> Tensor:
-        keeps_all = self.top_k is None and self.top_p is None and self.min_p is None
-        if chooser and keeps_all and (tokens := chooser(scores, self.temperature, bits)) is not None:
+        draws = Draws(bits, self.temperature, self.top_k, self.top_p, self.min_p)
+        if chooser and (tokens := chooser(scores, draws)) is not None:
             return tokens
         if scores.device.type not in ("cpu", "cuda"):  # which may have no float64
             scores = scores.cpu()

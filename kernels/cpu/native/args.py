@@ -222,12 +222,16 @@ class ChooseArgs(Struct):
     team: At[Team]
     rows: int
     width: int
+    segments: int  # that cover a row
     scores: ModelDtypePtr
     wide_scores: FloatPtr  # read in place of `scores` if it is set
     stride: int
-    inverse_temperature: float
-    bits: IntPtr  # of each row's draw: the high ones, and then `LOW_BITS` more. Null for the best tokens
     tokens: IntPtr
+    bits: IntPtr  # of each row's draw: the high ones, and then `LOW_BITS` more. Null for the best tokens
+    inverse_temperature: float
+    top_k: int  # 0 for none
+    top_p: float
+    min_p: float
 
 
 @struct

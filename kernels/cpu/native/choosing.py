@@ -1,44 +1,50 @@
-"""Chooses a token from each row of scores: first a segment of the row, and then a place within it."""
+"""Chooses a token from each row of scores, with no sort: top-k and top-p each come down to a lowest score.
+
+A row is taken in segments. One whose maximum is below that score is passed by, and a draw searches only one.
+"""
 
 import math
 
 from hf_paged.kernels.cpu.native.args import DRAW_BITS, LOW_BITS, SEGMENT, ChooseArgs
 from hf_paged.kernels.cpu.native.team import end_task, first_task, own_scratch, put, take
-from hf_paged.kernels.cpu.toolchain.language import Vector, kernel
+from hf_paged.kernels.cpu.toolchain.language import kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr
 from hf_paged.kernels.cpu.toolchain.settings import LANES
 from hf_paged.kernels.cpu.toolchain.vectors import (
     exp,
+    if_at_least,
     lane_max,
     lane_sum,
+    load,
     load_some,
     mask_outside,
     maximum,
+    nowhere,
     splat,
     store,
 )
 
-
-@kernel
-def scores_at(args: ChooseArgs, row: int, first: int) -> Vector:
-    """Past the end of the row, they are minus infinity."""
-    offset = row * args.stride + first
-    count = args.width - first
-    scores = load_some(args.wide_scores + offset, count) if args.wide_scores else load_some(args.scores + offset, count)
-    return scores if count >= LANES else mask_outside(scores, 0, count)
+LEAST_ABOVE, GREATEST_BELOW = range(2)  # the neighbours of a bar, among a row's scores
 
 
 @kernel
-def find_maxima(args: ChooseArgs, row: int, maxima: FloatPtr) -> int:
-    """Write the maximum of each segment. Return the first segment with the row's, or with a NaN, which then counts."""
+def read_row(args: ChooseArgs, row: int, scores: FloatPtr, maxima: FloatPtr) -> int:
+    """Widen a row into whole segments, with their maxima. Return the first that has the row's, or that has a NaN."""
+    wide = args.wide_scores
+    narrow = args.scores
+    width = args.width
+    start = row * args.stride
     best = 0
-    for segment in range((args.width + SEGMENT - 1) // SEGMENT):
+    for segment in range(args.segments):
         largest = splat(-math.inf)
         positive = splat(0.0)  # a maximum would lose a NaN again, but a sum keeps it
-        for i in range(segment * SEGMENT, min(args.width, (segment + 1) * SEGMENT), LANES):
-            scores = scores_at(args, row, i)
-            largest = maximum(scores, largest)
-            positive += maximum(splat(0.0), scores)
+        for i in range(segment * SEGMENT, (segment + 1) * SEGMENT, LANES):
+            score = load_some(wide + (start + i), width - i) if wide else load_some(narrow + (start + i), width - i)
+            if width - i < LANES:
+                score = mask_outside(score, 0, width - i)
+            store(scores + i, score)
+            largest = maximum(score, largest)
+            positive += maximum(splat(0.0), score)
         if math.isnan(lane_sum(positive)):
             maxima[segment] = math.nan
             return segment
@@ -49,66 +55,141 @@ def find_maxima(args: ChooseArgs, row: int, maxima: FloatPtr) -> int:
 
 
 @kernel
-def find_score(args: ChooseArgs, row: int, segment: int, score: float) -> int:
+def find_score(scores: FloatPtr, segment: int, score: float) -> int:
     """Return the first place in a segment that has this score, or a NaN."""
-    end = min(args.width, (segment + 1) * SEGMENT)
-    for place in range(segment * SEGMENT, end):
-        offset = row * args.stride + place
-        own = args.wide_scores[offset] if args.wide_scores else args.scores[offset]
-        if own == score or math.isnan(own):
-            return place
-    return end - 1
+    place = segment * SEGMENT
+    while scores[place] != score and not math.isnan(scores[place]):
+        place += 1
+    return place
 
 
 @kernel
-def weigh(args: ChooseArgs, row: int, segment: int, top: float, weights: FloatPtr) -> float:
-    """Write the weights of a segment's tokens, and return their sum."""
-    first = segment * SEGMENT
-    factor = args.inverse_temperature
-    total = splat(0.0)
-    for i in range(0, min(SEGMENT, args.width - first), LANES):
-        weight = exp((scores_at(args, row, first + i) - top) * factor)
-        store(weights + i, weight)
-        total += weight
-    return lane_sum(total)
-
-
-@kernel
-def draw(args: ChooseArgs, row: int, top: float, weights: FloatPtr, masses: FloatPtr) -> int:
-    """Invert the distribution function, in double precision. A token of no weight is never drawn."""
-    segments = (args.width + SEGMENT - 1) // SEGMENT
+def measure(args: ChooseArgs, scores: FloatPtr, maxima: FloatPtr, weights: FloatPtr, bar: float) -> float:
+    """Count the scores that reach a bar, or sum their `weights`. The bar's neighbours are left behind the maxima."""
+    absent = splat(-math.inf)
+    below = minus_above = absent
+    bars = splat(bar)
     total = 0.0
-    for segment in range(segments):
-        masses[segment] = weigh(args, row, segment, top, weights)
+    for segment in range(args.segments):
+        if maxima[segment] < bar:
+            below = maximum(splat(maxima[segment]), below)
+            continue
+        sums = splat(0.0)
+        for i in range(segment * SEGMENT, (segment + 1) * SEGMENT, LANES):
+            score = load(scores + i)
+            sums += if_at_least(score, bars, load(weights + i) if weights else splat(1.0), splat(0.0))
+            minus_above = maximum(if_at_least(score, bars, score * -1.0, absent), minus_above)
+            below = maximum(if_at_least(score, bars, absent, score), below)
+        total += lane_sum(sums)
+    maxima[args.segments + LEAST_ABOVE] = -lane_max(minus_above)
+    maxima[args.segments + GREATEST_BELOW] = lane_max(below)
+    return total
+
+
+@kernel
+def halfway(low: float, high: float, reach: float) -> float:
+    return max(low / 2 + high / 2, high - reach)
+
+
+@kernel
+def find_bar(
+    args: ChooseArgs, scores: FloatPtr, maxima: FloatPtr, weights: FloatPtr, low: float, high: float, wanted: float
+) -> float:
+    """Bisect for the highest score whose `measure` is enough. It starts near the top, where few segments count."""
+    reach = 2.0
+    while low < high:
+        bar = halfway(low, high, reach)
+        if measure(args, scores, maxima, weights, bar if low < bar < high else high) >= wanted:
+            low = maxima[args.segments + LEAST_ABOVE]
+        else:
+            high = maxima[args.segments + GREATEST_BELOW]
+            reach *= 2
+    return low
+
+
+@kernel
+def drop_ties(
+    args: ChooseArgs, scores: FloatPtr, maxima: FloatPtr, weights: FloatPtr, bar: float, wanted: float
+) -> None:
+    """Of the tokens right at the bar, rule out the first ones while the rest still weigh enough."""
+    spare = measure(args, scores, maxima, weights, bar) - wanted + 0.0  # in double precision
+    for segment in range(args.segments):
+        for i in range(segment * SEGMENT, (segment + 1) * SEGMENT if maxima[segment] >= bar else 0):
+            if scores[i] == bar:
+                spare -= weights[i]
+                if spare < 0:
+                    return
+                scores[i] = -math.inf
+
+
+@kernel
+def weigh(
+    args: ChooseArgs, scores: FloatPtr, maxima: FloatPtr, weights: FloatPtr, top: float, bar: float, least: float
+) -> float:
+    """Return the row's weight, in which the `top` score has 1, and those below `bar` or lighter than `least` none.
+
+    Each segment's weight is left behind those of the tokens, which are written only in segments that reach the bar.
+    """
+    factor = args.inverse_temperature
+    total = 0.0
+    for segment in range(args.segments):
+        sums = splat(0.0)
+        for i in range(segment * SEGMENT, (segment + 1) * SEGMENT if maxima[segment] >= bar else 0, LANES):
+            score = load(scores + i)
+            weight = if_at_least(score, splat(bar), exp((score - top) * factor), splat(0.0))
+            weight = if_at_least(weight, splat(least), weight, splat(0.0))
+            store(weights + i, weight)
+            sums += weight
+        mass = weights[args.segments * SEGMENT + segment] = lane_sum(sums)
+        total += mass
+    return total
+
+
+@kernel
+def invert(args: ChooseArgs, row: int, weights: FloatPtr) -> int:
+    """Find where the row's draw lies in its distribution, in double precision. A token of no weight is never drawn."""
+    masses = weights + args.segments * SEGMENT
+    total = 0.0
+    for segment in range(args.segments):
         total += masses[segment]
-    rest = ((args.bits[2 * row] << LOW_BITS) + args.bits[2 * row + 1]) / 2.0**DRAW_BITS * total
-    chosen = 0
-    left = rest
-    for segment in range(segments):
+    rest = left = ((args.bits[2 * row] << LOW_BITS) + args.bits[2 * row + 1]) / 2.0**DRAW_BITS * total
+    first = 0
+    for segment in range(args.segments):
         if masses[segment] > 0 and left >= 0:
-            chosen = segment
+            first = segment * SEGMENT
             rest = left
             left -= masses[segment]
-    weigh(args, row, chosen, top, weights)
-    token = first = chosen * SEGMENT
-    for i in range(min(SEGMENT, args.width - first)):
+    token = first
+    for i in range(first, first + SEGMENT):
         if weights[i] > 0 and rest >= 0:
-            token = first + i
+            token = i
             rest -= weights[i]
     return token
 
 
 @kernel
+def draw(args: ChooseArgs, row: int, scores: FloatPtr, maxima: FloatPtr, weights: FloatPtr, top: float) -> int:
+    bar = find_bar(args, scores, maxima, nowhere(), -math.inf, top, args.top_k) if args.top_k else -math.inf
+    if args.top_p < 1:
+        wanted = max(args.top_p * weigh(args, scores, maxima, weights, top, bar, 0.0), 0.5)  # one token at least
+        bar = find_bar(args, scores, maxima, weights, bar, top, wanted)
+        drop_ties(args, scores, maxima, weights, bar, wanted)
+    weigh(args, scores, maxima, weights, top, bar, args.min_p)
+    return invert(args, row, weights)
+
+
+@kernel
 def choose(args: ChooseArgs) -> None:
-    weights = own_scratch(args.team)
-    by_segment = weights + SEGMENT
+    scores = own_scratch(args.team)
+    weights = scores + args.segments * SEGMENT
+    maxima = weights + args.segments * (SEGMENT + 1)
     while take(args.team, args.rows):
         for row in range(first_task(args.team), end_task(args.team)):
-            segment = find_maxima(args, row, by_segment)
-            top = by_segment[segment]
+            segment = read_row(args, row, scores, maxima)
+            top = maxima[segment]
             if not args.bits:
-                put(args.tokens + row, find_score(args, row, segment, top))
+                put(args.tokens + row, find_score(scores, segment, top))
             elif math.isfinite(top * args.inverse_temperature):
-                put(args.tokens + row, draw(args, row, top, weights, by_segment))
+                put(args.tokens + row, draw(args, row, scores, maxima, weights, top))
             else:
                 put(args.tokens + row, -1)

@@ -122,10 +122,10 @@ class Trial:
         self.run(library.combine, args.CombineArgs(team, rows, inputs, self.keep(term), 1, self.output))
         self.run(library.ranking, args.RankingArgs(team, rows % 3, rows, inputs, 2, zeros, self.output, self.ints(0)))
 
-    def run_choices(self, width: int, extras: bool) -> None:
-        optional = self.zeros if extras else None
-        scores = self.zeros, optional, width
-        self.run(self.library.choose, args.ChooseArgs(self.team, 3, width, *scores, 1.0, optional, self.output))
+    def run_choices(self, extras: bool) -> None:
+        optional, width = self.zeros if extras else None, args.SEGMENT + 3
+        scores, warpers = (3, width, 2, self.zeros, optional, width), (1.0, 5, 0.5, 0.1)
+        self.run(self.library.choose, args.ChooseArgs(self.team, *scores, self.output, optional, *warpers))
 
     def run_recurrences(self, size: int) -> None:
         """Of a sequence that starts, and of one that goes on."""
@@ -175,7 +175,7 @@ def run_others(trial: Trial) -> None:
     for size in (64, 20):
         trial.run_recurrences(size)
     for extras in (False, True):
-        trial.run_choices(args.SEGMENT + 3, extras)
+        trial.run_choices(extras)
 
 
 def main() -> None:
