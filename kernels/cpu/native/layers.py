@@ -12,7 +12,7 @@ from hf_paged.kernels.cpu.native.args import (
     LinearWeights,
 )
 from hf_paged.kernels.cpu.native.elementwise import activate
-from hf_paged.kernels.cpu.native.products import pack_row, packing_of, product, stream_transposed
+from hf_paged.kernels.cpu.native.products import pack_row, packing_of, product, stream_transposed, strip_stride
 from hf_paged.kernels.cpu.native.rows import copy_scaled, padded
 from hf_paged.kernels.cpu.native.team import end_task, first_task, own_scratch, take, thread_index, wait
 from hf_paged.kernels.cpu.native.tiles import PANEL_DEPTH, PANEL_WIDTH
@@ -33,12 +33,6 @@ def tasks_across(layer: LinearWeights) -> int:
 def strip_width(height: int) -> int:
     """Return how many columns of products fit in a thread's strip."""
     return STRIP_FLOATS // height - MAX_LANES & -TASK_COLUMNS
-
-
-@kernel
-def strip_stride(count: int) -> int:
-    """Not a power of two, which would crowd a few cache sets."""
-    return padded(count) + MAX_LANES
 
 
 @kernel
@@ -99,34 +93,44 @@ def pack_rows(args: LinearArgs) -> int:
 
 
 @kernel
-def finish_row(args: LinearArgs, sums: FloatPtr, row: int, first: int, count: int) -> None:
-    """Apply the epilogue to the columns `first:first + count` of one row, and store them."""
-    offset = row * args.layer.outputs + first
+def activate_rows(args: LinearArgs, strip: FloatPtr, height: int, first: int, count: int) -> None:
+    """Apply the scales, the bias and the function to a strip of the columns `first:first + count`, in place."""
     bias = args.layer.bias
     scales = args.layer.scales
+    function = args.function
+    for row in range(height if bias or scales or function else 0):
+        sums = strip + row * strip_stride(count)
+        for i in range(0, count, LANES):
+            value = load(sums + i)
+            if scales:
+                value *= load_some(scales + (first + i), count - i)
+            if bias:
+                value += load_some(bias + (first + i), count - i)
+            store(sums + i, activate(value, function) if function else value)
+
+
+@kernel
+def store_rows(args: LinearArgs, strip: FloatPtr, top: int, height: int, first: int, count: int) -> None:
+    """Apply the rest of the epilogue to a strip, and store it. This loop calls nothing, so it stays in registers."""
+    outputs = args.layer.outputs
     times = args.times
     plus = args.plus
     narrow_output = args.narrow_output
     output = args.output
-    function = args.function
     scale = args.scale
-    for i in range(0, count, LANES):
-        value = load(sums + i)
-        if scales:
-            value *= load_some(scales + (first + i), count - i)
-        if bias:
-            value += load_some(bias + (first + i), count - i)
-        if function:
-            value = activate(value, function)
-        value *= scale
-        if times:
-            value *= load_some(times + (offset + i), count - i)
-        if plus:
-            value += load_some(plus + (offset + i), count - i)
-        if narrow_output:
-            store_some(narrow_output + (offset + i), value, count - i)
-        else:
-            store_some(output + (offset + i), value, count - i)
+    for row in range(height):
+        sums = strip + row * strip_stride(count)
+        offset = (top + row) * outputs + first
+        for i in range(0, count, LANES):
+            value = load(sums + i) * scale
+            if times:
+                value *= load_some(times + (offset + i), count - i)
+            if plus:
+                value += load_some(plus + (offset + i), count - i)
+            if narrow_output:
+                store_some(narrow_output + (offset + i), value, count - i)
+            else:
+                store_some(output + (offset + i), value, count - i)
 
 
 @kernel
@@ -164,30 +168,18 @@ def linear(args: LinearArgs) -> None:
                 count = min(count, MAX_PANEL_WIDTH)
             stride = strip_stride(count)
             task += (count + TASK_COLUMNS - 1) // TASK_COLUMNS
-            if not is_divided:
+            if is_divided:
+                for row in range(height):
+                    add_parts(args, strip + row * stride, top + row, first, count)
+            else:
                 x = args.x + top * layer.inputs
                 packed = args.shared + top * PANEL_DEPTH
                 output = args.output + top * layer.outputs if args.output else nowhere()
                 coming = coming_weights(args, task, blocks)
-                product(
-                    team,
-                    strip,
-                    stride,
-                    x,
-                    packed,
-                    block_stride,
-                    height,
-                    layer,
-                    layer.weight,
-                    first,
-                    count,
-                    output,
-                    coming,
-                )
-            for row in range(height):
-                if is_divided:
-                    add_parts(args, strip + row * stride, top + row, first, count)
-                finish_row(args, strip + row * stride, top + row, first, count)
+                matrix = layer.weight
+                product(team, strip, x, packed, block_stride, height, layer, matrix, first, count, output, coming)
+            activate_rows(args, strip, height, first, count)
+            store_rows(args, strip, top, height, first, count)
 
 
 @kernel
@@ -209,7 +201,7 @@ def run_expert(
         count = min(strip_width(height), end - first)
         stride = strip_stride(count)
         coming = matrix + (first + count) * layer.inputs
-        product(team, strip, stride, x, packed, block_stride, height, layer, matrix, first, count, nowhere(), coming)
+        product(team, strip, x, packed, block_stride, height, layer, matrix, first, count, nowhere(), coming)
         choice = first_choice
         for row in range(height):
             while args.choices[choice] != expert:

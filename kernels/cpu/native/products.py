@@ -7,7 +7,7 @@ CPU that multiplies bfloat16 in pairs, the panel stays narrow, and the rows are 
 """
 
 from hf_paged.kernels.cpu.native.args import MAX_LANES, LinearWeights, Team
-from hf_paged.kernels.cpu.native.rows import copy_scaled
+from hf_paged.kernels.cpu.native.rows import copy_scaled, padded
 from hf_paged.kernels.cpu.native.team import own_scratch
 from hf_paged.kernels.cpu.native.tiles import (
     CACHE_LINE,
@@ -218,10 +218,15 @@ def by_panels(
 
 
 @kernel
+def strip_stride(count: int) -> int:
+    """Not a power of two, which would crowd a few cache sets."""
+    return padded(count) + MAX_LANES
+
+
+@kernel
 def product(
     team: Team,
     out: FloatPtr,
-    stride: int,
     x: FloatPtr,
     packed: FloatPtr,
     block_stride: int,
@@ -233,11 +238,12 @@ def product(
     output: FloatPtr,
     coming: WeightPtr,
 ) -> None:
-    """Write the layer's outputs `first:first + count`, without bias. Rows of `out` have room for a vector more.
+    """Write the layer's outputs `first:first + count`, without bias. Rows of `out` are `strip_stride` apart.
 
     `matrix` is the layer's weight, or an expert's. `block_stride` is that of `pack_row`, or zero if `x` is not packed.
     Meanwhile it prefetches the `coming` weights, and the places of these products in `output`, unless that is null.
     """
+    stride = strip_stride(count)
     done = 0
     if rows <= team.few_rows:
         if layer.transposed:
