@@ -23,6 +23,7 @@ def main() -> None:
     pipeline = openvino_genai.ContinuousBatchingPipeline(sys.argv[1], scheduler, "CPU", properties)
     config = pipeline.get_config()
     config.do_sample, config.num_beams = settings["do_sample"], settings.get("num_beams", 1)
+    config.temperature, config.top_p = settings.get("temperature", 1.0), settings.get("top_p", 1.0)
     config.num_return_sequences = settings.get("num_return_sequences", 1)
 
     def run(prompts: list[list[int]], max_new_tokens: int) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STANDARD = ("instruct", "fewshot", "sample", "beam", "single")
 COPYING = ("copy", "edit", "copy-sampled", "edit-sampled", "single-sampled")
-EXTRA = ("single-128", "long", "one-token")
+EXTRA = ("top-p", "single-128", "long", "one-token")
 MILD_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 0, "top_p": 0.9}
 WORDS = "river stone market winter engine letter garden signal harbour number window story animal bridge planet".split()  # noqa: SIM905
 
@@ -63,6 +63,7 @@ def build(name: str, tokenizer: Any, data: Path | None) -> Workload:
     return {
         "instruct": Workload(name, prompts, 128),
         "sample": Workload(name, prompts[:8], 64, sampling),
+        "top-p": Workload(name, prompts[:8], 64, sampling | MILD_SAMPLING),
         "beam": Workload(name, prompts[:8], 48, {"do_sample": False, "num_beams": 4}),
         "single": Workload(name, prompts[:1], 128),
         "single-128": Workload(name, prompts[:1], 128, {"do_sample": False, "min_new_tokens": 128}),

@@ -102,7 +102,7 @@ class Chooser(Protocol):
     def __call__(self, scores: Tensor, draws: Draws | None = None) -> Tensor | None:
         """Return each row's `argmax`, or its draw, which is -1 if it has no distribution.
 
-        The result is None for scores that it cannot read.
+        The result is None where it leaves the work to torch.
         """
 
 

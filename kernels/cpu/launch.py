@@ -190,7 +190,7 @@ class Storages:
     """Holds the storages of tensors whose addresses are kept from one launch to the next."""
 
     def __init__(self, aliases: Sequence[Tensor]) -> None:
-        """They are `in_memory`. Raises as `alias` does."""
+        """Take aliases that are `in_memory`, and raise as `alias` does if a storage is too short."""
         own = list(map(Tensor.untyped_storage, aliases))
         self._storages = list(dict(zip(map(id, own), own, strict=True)).values())
         self._addresses, self._sizes = self._locate()

@@ -4,7 +4,6 @@ The weights of a step push everything else out of the CPU's caches, which makes 
 usual. So whatever can be is worked out once, and at each launch only seen to hold.
 """
 
-import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import addressof
@@ -26,6 +25,8 @@ Layers = Sequence[tuple[LayerKV, Batch]]  # one for each attention of a table
 
 
 class Launcher:
+    """A `Stretch` that is one table."""
+
     def __init__(self, table: Table, prefers_pairs: Callable[[], bool], threads: int | None = None) -> None:
         self.table, self.prefers_pairs, self.threads = table, prefers_pairs, threads
         self.inputs: Sequence[Rows] = table.inputs
@@ -71,7 +72,7 @@ class Launcher:
 
     def _pools_of(self, layers: Layers) -> "_Pools":
         pools = self.pools
-        if pools is None or not pools.are(layers):
+        if pools is None or not pools.describes(layers):
             me = weakref.ref(self)
 
             def forget(_: object) -> None:
@@ -89,7 +90,7 @@ class _Pools:
     """
 
     def __init__(self, attentions: Sequence[Attention], layers: Layers, forget: Callable[[object], None]) -> None:
-        self._pools = [weakref.ref(kv, forget) for kv, _ in layers]
+        self._references = [weakref.ref(kv, forget) for kv, _ in layers]
         self.aliases = [LayerKV(kv.keys.data, kv.values.data) for kv, _ in layers]
         # The storages are recorded before the addresses, so that a move in between is noticed later.
         self._storages = Storages([pool for kv in self.aliases for pool in kv if launch.in_memory(pool)])
@@ -101,8 +102,9 @@ class _Pools:
             kind = kv.keys.shape, kv.values.shape, operation.spec, operation.scoring.window
             self.kinds.append(numbers.setdefault(kind, len(numbers)))
 
-    def are(self, layers: Layers) -> bool:
-        return list(map(operator.call, self._pools)) == [kv for kv, _ in layers] and self._storages.unmoved()
+    def describes(self, layers: Layers) -> bool:
+        is_same = [reference() for reference in self._references] == [kv for kv, _ in layers]
+        return is_same and self._storages.unmoved()
 
 
 class _AttentionSymbols:

@@ -5,6 +5,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper
 
 import hf_paged
+from hf_paged.engine.decoding.sample import argmax
 from hf_paged.engine.decoding.sampler import INVALID, Sampler
 from hf_paged.kernels.cpu import chooser
 from hf_paged.kernels.cpu.backend import CpuBackend
@@ -28,6 +29,7 @@ def test_the_best_token_is_the_first_of_equals_or_the_first_nan(choose, width):
     scores[0, width // 2 :], scores[1, -1], scores[2], scores[3, -1] = torch.nan, 99, -torch.inf, torch.inf
     scores[4, 0], scores[4, -1] = torch.inf, torch.nan
     assert torch.equal(choose(scores), scores.argmax(-1))
+    assert torch.equal(argmax(scores, None), scores.argmax(-1))
 
 
 WARPERS = [
@@ -86,10 +88,26 @@ def test_rows_with_no_distribution_are_invalid_as_in_torch(choose):
     assert Sampler(0.1).sample(scores, bits).tolist() == [INVALID] * 4 + [350]
 
 
-def test_rows_may_be_apart_and_other_scores_are_left_to_torch():
+def test_any_layout_and_dtype_will_do():
     choose, scores = CpuBackend().chooser(torch.float32), torch.arange(60.0).view(3, 20)
     assert choose(scores[:, :-1]).tolist() == [18] * 3
-    assert [choose(other) for other in (scores.T, scores.double(), scores.to("meta"))] == [None] * 3
+    assert choose(scores.T).tolist() == [2] * 20
+    assert choose(scores.bfloat16()).tolist() == choose(scores.double()).tolist() == [19] * 3
+    assert choose(scores.to("meta")) is None
+
+
+def test_a_temperature_past_float32_makes_all_tokens_equal_as_in_stock():
+    scores, choose = torch.arange(100.0).expand(2, -1), CpuBackend().chooser(torch.float32)
+    assert Sampler(1e39, top_k=5).sample(scores, [0, LAST], choose).tolist() == [0, 99]
+
+
+def test_a_launch_takes_all_the_threads_or_one(monkeypatch):
+    teams, real = [], chooser.Workspace
+    monkeypatch.setattr(chooser, "num_threads", lambda: 4)
+    monkeypatch.setattr(chooser, "Workspace", lambda threads, size: teams.append(threads) or real(threads, size))
+    for rows in (1, 2, 3, 5):
+        assert CpuBackend().chooser(torch.float32)(torch.eye(rows, 50_000)).tolist() == list(range(rows))
+    assert teams == [1, 4, 4, 4]
 
 
 @pytest.mark.parametrize("settings", [{}, {"do_sample": True, "top_k": 30, "top_p": 0.9, "temperature": 1.8}], ids=str)

@@ -174,8 +174,7 @@ def _choose(logits: Tensor, choices: abc.Sequence[Choice]) -> Tensor:
     if params.processors:
         scores = params.process([choice.history() for choice in choices], scores)
     if params.sampler is None:
-        best = params.chooser(scores) if params.chooser else None
-        return scores.argmax(-1) if best is None else best
+        return argmax(scores, params.chooser)
     bits = [random_bits(choice.decoder.params.seed, choice.row, choice.position) for choice in choices]
     return params.sampler.sample(scores, bits, params.chooser).to(logits.device)
 
@@ -244,3 +243,10 @@ def take_rows(logits: Tensor, rows: list[int]) -> Tensor:
     if rows == list(range(first, first + len(rows))):
         return logits if len(rows) == logits.shape[0] else logits[first : first + len(rows)]
     return logits.index_select(0, upload(rows, logits.device))
+
+
+def argmax(scores: Tensor, chooser: Chooser | None) -> Tensor:
+    """As `scores.argmax(-1)`, which on a CPU is a scalar loop. For a lone row, NumPy's costs less than a launch."""
+    if chooser and scores.shape[0] > 1 and (best := chooser(scores)) is not None:
+        return best
+    return torch.from_numpy(scores.float().numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)

@@ -29,7 +29,7 @@ TAP_COLUMNS = 1024  # whose weights one thread holds at a time, tap by tap
 KEY_UNIT = 4  # rows of a delta rule's state that are read together. Its keys are a multiple of this
 
 SEGMENT = 256  # scores that are summed up together, so that only one such run is searched
-DRAW_BITS, LOW_BITS = 53, 27
+DRAW_BITS, LOW_BITS = 53, 27  # a draw travels as two 32-bit integers
 
 SILU, GELU, GELU_TANH, TANH, SIGMOID, RELU, RECIPROCAL, SOFTPLUS = range(1, 9)
 SOFTMAX, VALUES, PLACES = range(3)

@@ -29,7 +29,7 @@ LEAST_ABOVE, GREATEST_BELOW = range(2)  # the neighbours of a bar, among a row's
 
 @kernel
 def read_row(args: ChooseArgs, row: int, scores: FloatPtr, maxima: FloatPtr) -> int:
-    """Widen a row into whole segments, with their maxima. Return the first that has the row's, or that has a NaN."""
+    """Widen a row into whole segments, with their maxima. Return the first with the top score or a NaN."""
     wide = args.wide_scores
     narrow = args.scores
     width = args.width
@@ -65,7 +65,7 @@ def find_score(scores: FloatPtr, segment: int, score: float) -> int:
 
 @kernel
 def measure(args: ChooseArgs, scores: FloatPtr, maxima: FloatPtr, weights: FloatPtr, bar: float) -> float:
-    """Count the scores that reach a bar, or sum their `weights`. The bar's neighbours are left behind the maxima."""
+    """Count the scores that reach a bar, or sum their `weights`. The bar's neighbours go after the maxima."""
     absent = splat(-math.inf)
     below = minus_above = absent
     bars = splat(bar)
@@ -87,7 +87,8 @@ def measure(args: ChooseArgs, scores: FloatPtr, maxima: FloatPtr, weights: Float
 
 
 @kernel
-def halfway(low: float, high: float, reach: float) -> float:
+def next_bar(low: float, high: float, reach: float) -> float:
+    """Return the middle, but no more than `reach` below `high`, as `low` may be minus infinity."""
     return max(low / 2 + high / 2, high - reach)
 
 
@@ -98,7 +99,7 @@ def find_bar(
     """Bisect for the highest score whose `measure` is enough. It starts near the top, where few segments count."""
     reach = 2.0
     while low < high:
-        bar = halfway(low, high, reach)
+        bar = next_bar(low, high, reach)
         if measure(args, scores, maxima, weights, bar if low < bar < high else high) >= wanted:
             low = maxima[args.segments + LEAST_ABOVE]
         else:
@@ -112,12 +113,15 @@ def drop_ties(
     args: ChooseArgs, scores: FloatPtr, maxima: FloatPtr, weights: FloatPtr, bar: float, wanted: float
 ) -> None:
     """Of the tokens right at the bar, rule out the first ones while the rest still weigh enough."""
-    spare = measure(args, scores, maxima, weights, bar) - wanted + 0.0  # in double precision
+    spare = measure(args, scores, maxima, weights, bar) - wanted
+    dropped = 0.0
     for segment in range(args.segments):
-        for i in range(segment * SEGMENT, (segment + 1) * SEGMENT if maxima[segment] >= bar else 0):
+        if maxima[segment] < bar:
+            continue
+        for i in range(segment * SEGMENT, (segment + 1) * SEGMENT):
             if scores[i] == bar:
-                spare -= weights[i]
-                if spare < 0:
+                dropped += weights[i]
+                if dropped > spare:
                     return
                 scores[i] = -math.inf
 
@@ -128,20 +132,24 @@ def weigh(
 ) -> float:
     """Return the row's weight, in which the `top` score has 1, and those below `bar` or lighter than `least` none.
 
-    Each segment's weight is left behind those of the tokens, which are written only in segments that reach the bar.
+    Each segment's weight goes after those of the tokens, which are written only in segments that reach the bar.
     """
+    masses = weights + args.segments * SEGMENT
     factor = args.inverse_temperature
     total = 0.0
     for segment in range(args.segments):
+        masses[segment] = 0.0
+        if maxima[segment] < bar:
+            continue
         sums = splat(0.0)
-        for i in range(segment * SEGMENT, (segment + 1) * SEGMENT if maxima[segment] >= bar else 0, LANES):
+        for i in range(segment * SEGMENT, (segment + 1) * SEGMENT, LANES):
             score = load(scores + i)
             weight = if_at_least(score, splat(bar), exp((score - top) * factor), splat(0.0))
             weight = if_at_least(weight, splat(least), weight, splat(0.0))
             store(weights + i, weight)
             sums += weight
-        mass = weights[args.segments * SEGMENT + segment] = lane_sum(sums)
-        total += mass
+        masses[segment] = lane_sum(sums)
+        total += masses[segment]
     return total
 
 
@@ -171,7 +179,8 @@ def invert(args: ChooseArgs, row: int, weights: FloatPtr) -> int:
 def draw(args: ChooseArgs, row: int, scores: FloatPtr, maxima: FloatPtr, weights: FloatPtr, top: float) -> int:
     bar = find_bar(args, scores, maxima, nowhere(), -math.inf, top, args.top_k) if args.top_k else -math.inf
     if args.top_p < 1:
-        wanted = max(args.top_p * weigh(args, scores, maxima, weights, top, bar, 0.0), 0.5)  # one token at least
+        wanted = args.top_p * weigh(args, scores, maxima, weights, top, bar, 0.0)
+        wanted = max(wanted, 0.5)  # a top token weighs 1, so one of them always stays
         bar = find_bar(args, scores, maxima, weights, bar, top, wanted)
         drop_ties(args, scores, maxima, weights, bar, wanted)
     weigh(args, scores, maxima, weights, top, bar, args.min_p)
@@ -180,6 +189,7 @@ def draw(args: ChooseArgs, row: int, scores: FloatPtr, maxima: FloatPtr, weights
 
 @kernel
 def choose(args: ChooseArgs) -> None:
+    """Scratch holds the tokens' scores and weights, the segments' weights and maxima, and a bar's neighbours."""
     scores = own_scratch(args.team)
     weights = scores + args.segments * SEGMENT
     maxima = weights + args.segments * (SEGMENT + 1)

@@ -98,7 +98,7 @@ def activate_rows(args: LinearArgs, strip: FloatPtr, height: int, first: int, co
     bias = args.layer.bias
     scales = args.layer.scales
     function = args.function
-    for row in range(height if bias or scales or function else 0):
+    for row in range(height):
         sums = strip + row * strip_stride(count)
         for i in range(0, count, LANES):
             value = load(sums + i)
@@ -178,7 +178,8 @@ def linear(args: LinearArgs) -> None:
                 coming = coming_weights(args, task, blocks)
                 matrix = layer.weight
                 product(team, strip, x, packed, block_stride, height, layer, matrix, first, count, output, coming)
-            activate_rows(args, strip, height, first, count)
+            if layer.scales or layer.bias or args.function:
+                activate_rows(args, strip, height, first, count)
             store_rows(args, strip, top, height, first, count)
 
 

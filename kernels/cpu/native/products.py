@@ -203,13 +203,13 @@ def by_panels(
             continue
         place = k >> packing - 1
         a = packed + (place // PANEL_DEPTH * block_stride + place % PANEL_DEPTH)
-        row = (inputs - 1 - k) // limit if output else rows  # the panels of a column share the rows to prefetch
+        prefetched = (inputs - 1 - k) // limit  # a row of the output. The panels of a column take turns at those
         for tile in range(tiles):
             height = low + (tile < taller)
-            while row < min(rows, (tile + 1) * TILE_ROWS):
+            while output and prefetched < min(rows, (tile + 1) * TILE_ROWS):
                 for i in range(0, PANEL_WIDTH, MAX_LANES):
-                    prefetch_to_write(output + (row * outputs + first + column + i))
-                row += down
+                    prefetch_to_write(output + (prefetched * outputs + first + column + i))
+                prefetched += down
             gap = outputs if layer.transposed and tile < 2 else 2 * step
             panel_tile(c, stride, a, panel, height, depth >> packing - 1, k > 0, ahead, gap, packing)
             c = c + height * stride
