@@ -28,7 +28,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     model, tokenizer = report.load(arguments)
-    plain, drafting = report.enable(copy.deepcopy(model)), hf_paged.enable(model, progress=False)
+    # Both are copies, as weights that are mapped from their file are not aligned, and so a little slower.
+    plain, drafting = report.enable(copy.deepcopy(model)), hf_paged.enable(copy.deepcopy(model), progress=False)
     results, rows = {}, []
     for name in arguments.workloads:
         workload = workloads.build(name, tokenizer, arguments.data)
