@@ -10,8 +10,8 @@ from benchmarks.engines import run_paged
 from hf_paged.core.scheduler import Scheduler
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.forward_batch import BatchKey
+from hf_paged.kernels.cpu.fusions import Launcher
 from hf_paged.kernels.cpu.launch import Workspace
-from hf_paged.kernels.cpu.launcher import Launcher
 from hf_paged.patches.model.fingerprint import Placement
 from hf_paged.patches.runtime import Runtime
 

@@ -7,7 +7,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper
 import hf_paged
 from hf_paged.engine.decoding.sample import argmax
 from hf_paged.engine.decoding.sampler import INVALID, Sampler
-from hf_paged.kernels.cpu import chooser
+from hf_paged.kernels.cpu import backend as cpu_backend
 from hf_paged.kernels.cpu.backend import CpuBackend
 from hf_paged.kernels.interface import Draws
 from tests.support.models import assert_route, batch, tiny
@@ -102,9 +102,9 @@ def test_a_temperature_past_float32_makes_all_tokens_equal_as_in_stock():
 
 
 def test_a_launch_takes_all_the_threads_or_one(monkeypatch):
-    teams, real = [], chooser.Workspace
-    monkeypatch.setattr(chooser, "num_threads", lambda: 4)
-    monkeypatch.setattr(chooser, "Workspace", lambda threads, size: teams.append(threads) or real(threads, size))
+    teams, real = [], cpu_backend.Workspace
+    monkeypatch.setattr(cpu_backend, "num_threads", lambda: 4)
+    monkeypatch.setattr(cpu_backend, "Workspace", lambda threads, size: teams.append(threads) or real(threads, size))
     for rows in (1, 2, 3, 5):
         assert CpuBackend().chooser(torch.float32)(torch.eye(rows, 50_000)).tolist() == list(range(rows))
     assert teams == [1, 4, 4, 4]
@@ -120,7 +120,7 @@ def test_generate_uses_the_kernel_and_gets_the_tokens_that_torch_chooses(monkeyp
         assert_route(model, "continuous", backend)
         return output
 
-    calls, real = [], chooser.choose
+    calls, real = [], cpu_backend.choose
     monkeypatch.setattr(
         "hf_paged.kernels.cpu.backend.choose", lambda *arguments: calls.append(real(*arguments)) or calls[-1]
     )

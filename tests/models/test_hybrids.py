@@ -13,7 +13,7 @@ from transformers import DynamicCache
 
 import hf_paged
 from hf_paged.engine.forward_batch import ForwardBatch
-from hf_paged.kernels.cpu.launcher import Launcher
+from hf_paged.kernels.cpu.fusions import Launcher
 from hf_paged.kernels.fused import MismatchError
 from hf_paged.patches.compat import CACHE
 from hf_paged.patches.model.mixers import MixerForward

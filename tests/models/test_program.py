@@ -11,7 +11,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 import hf_paged
-from hf_paged.kernels.cpu.launcher import Launcher
+from hf_paged.kernels.cpu.fusions import Launcher
 from hf_paged.patches.model.probe import relative_error
 from hf_paged.patches.program import lowering
 from hf_paged.patches.runtime import unwrap

@@ -95,7 +95,7 @@ def test_check_fails_a_wrong_token_in_any_dtype(folder, capsys, monkeypatch, dty
     status, output = run_check(capsys, folder, "--dtype", dtype)
     assert status == 0
     assert ("identical" in output) != ("matches stock up to rounding" in output)
-    monkeypatch.setattr("hf_paged.engine.decoding.sample.argmax", lambda scores: scores.argmin(-1))
+    monkeypatch.setattr("hf_paged.engine.decoding.sample.argmax", lambda scores, _: scores.argmin(-1))
     status, output = run_check(capsys, folder, "--dtype", dtype)
     assert status == 1
     assert "and not at a near tie" in output
