@@ -15,9 +15,8 @@ from hf_paged.core.types import NO_BLOCK, Chunk
 from hf_paged.engine.cuda.transfer import upload
 from hf_paged.engine.media import Media
 from hf_paged.engine.memory.kv_cache import KVCache
+from hf_paged.engine.memory.layer_group import HOST
 from hf_paged.kernels.interface import Batch, LayerKV, Scoring
-
-HOST = torch.device("cpu")
 
 AutocastState = tuple[tuple[str, torch.dtype], ...]  # the device types that autocast, each with its dtype
 

@@ -20,6 +20,7 @@ from hf_paged.engine.decoding.logprobs import Logprob, read_logprobs, reduce_log
 from hf_paged.engine.decoding.penalties import History, Row
 from hf_paged.engine.decoding.sampler import INVALID, Sampler, invalid_scores, random_bits
 from hf_paged.engine.forward_batch import BatchKey
+from hf_paged.engine.memory.layer_group import HOST
 from hf_paged.engine.request import (
     Accept,
     Append,
@@ -36,8 +37,6 @@ from hf_paged.engine.request import (
     Update,
 )
 from hf_paged.kernels.interface import Chooser
-
-HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
