@@ -164,7 +164,7 @@ def linear(args: LinearArgs) -> None:
             height = args.rows * (task // across + 1) // blocks - top
             first = task % across * TASK_COLUMNS
             count = min(strip_width(height), (end_task(team) - task) * TASK_COLUMNS, layer.outputs - first)
-            if block_stride and not layer.transposed:  # so that the epilogue finds its rows in the cache
+            if not layer.transposed:  # so that the epilogue finds its rows in the cache, and strips are alike
                 count = min(count, MAX_PANEL_WIDTH)
             stride = strip_stride(count)
             task += (count + TASK_COLUMNS - 1) // TASK_COLUMNS

@@ -53,11 +53,13 @@ def stream(
     matrix: WeightPtr,
     first: int,
     count: int,
+    coming: WeightPtr,
 ) -> None:
     """Multiply a few rows by an `[outputs, inputs]` weight, without packing it.
 
     `count` is a multiple of `DOT_COLUMNS`, and the inputs are whole vectors.
     The columns of a tile lie far apart: a core gets more from memory through several streams than through one.
+    Near their ends it prefetches the starts of the next ones, which it takes to be as far apart, from `coming` on.
     """
     depth = layer.inputs
     gap = count // DOT_COLUMNS
@@ -66,13 +68,15 @@ def stream(
     taller = rows % tiles
     pace = (LANES + tiles - 1) // tiles  # the tiles share the prefetch, so that memory is busy during all of them
     share = depth // LANES * pace
+    lead = min(gap, (DOT_AHEAD + depth - 1) // depth)  # columns
     for column in range(gap):
         weight = matrix + (first + column) * depth
+        ahead = weight + lead * depth if column + lead < gap else coming + (column + lead - gap) * depth
         row = 0
         for tile in range(tiles):
             height = low + (tile < taller)
-            ahead = (DOT_AHEAD if tiles == 1 else max(DOT_AHEAD, depth)) + tile * share
             dot_tile(out + (row * stride + column), stride, x + row * depth, weight, height, depth, gap, ahead, pace)
+            ahead = ahead + share
             row += height
 
 
@@ -251,7 +255,7 @@ def product(
             stream_transposed(out, stride, x, rows, layer, matrix, first, done, 0, layer.inputs, own_scratch(team))
         elif layer.inputs % LANES == 0:
             done = count & -DOT_COLUMNS
-            stream(out, stride, x, rows, layer, matrix, first, done)
+            stream(out, stride, x, rows, layer, matrix, first, done, coming)
     while done < count:
         part = (count - done) & -PANEL_WIDTH or count - done
         by_panels(

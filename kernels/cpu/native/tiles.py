@@ -225,17 +225,16 @@ def _dot_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
     c = _Matrix(builder, c_address, c_stride)
     a = _Matrix(builder, a_address, depth)
     b = _Matrix(builder, b_address, builder.mul(gap, depth), WEIGHT_DTYPE)
-    lines = -(-DOT_COLUMNS * LANES * WEIGHT_BYTES // CACHE_LINE)  # that one step reads
+    coming = _Matrix(builder, ahead, b.stride, WEIGHT_DTYPE)
     for rows in _cases(builder, num_rows, range(1, DOT_ROWS + 1)):
         sums = [
             [cgutils.alloca_once_value(builder, emit.VECTOR(None)) for _ in range(DOT_COLUMNS)] for _ in range(rows)
         ]
         with cgutils.for_range(builder, builder.udiv(depth, I64(LANES))) as loop:
             place = builder.mul(loop.index, I64(LANES))
-            for line in range(lines):  # the rows of `b` take turns
-                whose = builder.urem(builder.add(builder.mul(loop.index, I64(lines)), I64(line)), I64(DOT_COLUMNS))
-                coming = b.at(whose, builder.add(ahead, builder.mul(loop.index, pace)))
-                emit.prefetch(builder, builder.ptrtoint(coming, I64), level=1)
+            for column in range(DOT_COLUMNS):  # asking again for a line measures faster than taking turns
+                line = coming.at(I64(column), builder.mul(loop.index, pace))
+                emit.prefetch(builder, builder.ptrtoint(line, I64), level=1)
             left = [a.vector(I64(row), place) for row in range(rows)]
             for column in range(DOT_COLUMNS):
                 right = b.vector(I64(column), place)
@@ -253,11 +252,12 @@ def _dot_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
 
 @instruction(_dot_tile)
 def dot_tile(
-    c: FloatPtr, c_stride: int, a: FloatPtr, b: WeightPtr, rows: int, depth: int, gap: int, ahead: int, pace: int
+    c: FloatPtr, c_stride: int, a: FloatPtr, b: WeightPtr, rows: int, depth: int, gap: int, ahead: WeightPtr, pace: int
 ) -> None:
     """Compute `c[:, ::gap] = a @ b[::gap].T`, for up to `DOT_ROWS` rows of `a` and `DOT_COLUMNS` of `b`.
 
-    Each row is `depth` long. Those of `b` are prefetched from `ahead` elements on, `pace` more for each vector read.
+    Each row is `depth` long. Rows that lie as those of `b` do are prefetched from `ahead` on, `pace` elements for each
+    vector read.
     """
 
 
