@@ -3,6 +3,9 @@
 The instruction that multiplies bfloat16 in pairs is faster than float32 on some CPUs and slower on others. Torch has
 AMX where the CPU does. A choice is kept on disk because it changes the rounding: results then repeat from one process
 to the next.
+
+Our products are timed on float32 rows, as a table has them. Torch would widen others on all its threads, and on a busy
+machine the wait for one of those would decide the race.
 """
 
 import time
@@ -47,7 +50,7 @@ def race_pairs(native: NativeProduct) -> bytes:
     """
     generator = torch.Generator().manual_seed(0)
     x, weight = (torch.randn(rows, 1024, generator=generator, device="cpu").bfloat16() for rows in (64, 256))
-    wide, paired = (partial(native(linear_of(weight), 1, pairs), x) for pairs in (False, True))
+    wide, paired = (partial(native(linear_of(weight), 1, pairs), x.float()) for pairs in (False, True))
     if not torch.allclose(paired().float(), wide().float(), rtol=2**-7, atol=1e-2):
         return b"wide"
     wide_seconds, paired_seconds = map(min, *[(_seconds(wide), _seconds(paired)) for _ in range(2 * ROUNDS)])
@@ -61,14 +64,14 @@ def race(linear: Linear, rows: int, native: NativeProduct) -> bytes | None:
     sample = weight[:, :outputs].contiguous() if linear.is_transposed else weight[:outputs]
     linear, threads = linear_of(sample, linear.is_transposed), launch.num_threads()
     x = sample.new_ones(rows, linear.x.width)
-    parallel, serial = native(linear, threads), native(linear, 1)
+    parallel, serial, wide_x = native(linear, threads), native(linear, 1), x.float()
     ours = theirs = float("inf")
     for attempt in range(ROUNDS):
-        ours = min(ours, _seconds(parallel, x))
+        ours = min(ours, _seconds(parallel, wide_x))
         theirs = min(theirs, _seconds(torch.mm, x, sample if linear.is_transposed else sample.T))
         if attempt and theirs > 2 * ours:  # the first attempt includes one-off set-up
             return b"native"
-    if threads > 1 and min(_seconds(serial, x) for _ in range(2)) < MIN_PARALLEL_GAIN * ours:
+    if threads > 1 and min(_seconds(serial, wide_x) for _ in range(2)) < MIN_PARALLEL_GAIN * ours:
         return None
     return b"torch" if theirs * MARGIN < ours else b"native"
 

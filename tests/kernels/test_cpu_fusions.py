@@ -156,6 +156,23 @@ def test_a_race_on_a_busy_machine_has_no_winner(monkeypatch, parallel, serial, t
     assert tuning.race(tuning.linear_of(torch.ones(8, 8)), 16, lambda linear, threads: threads) == winner
 
 
+def test_a_race_times_no_conversion_on_torchs_threads(monkeypatch):
+    dtypes = []
+
+    def product(linear, threads, pairs=None):
+        return lambda x: dtypes.append((threads, pairs, x.dtype)) or x
+
+    def seconds(function, *arguments):
+        function(*arguments)
+        return 1
+
+    monkeypatch.setattr(tuning, "_seconds", seconds)
+    monkeypatch.setattr(tuning.launch, "num_threads", lambda: 2)
+    tuning.race_pairs(product)
+    tuning.race(tuning.linear_of(torch.ones(8, 8, dtype=torch.bfloat16)), 16, product)
+    assert set(dtypes) == {(*run, torch.float32) for run in [(1, False), (1, True), (1, None), (2, None)]}
+
+
 @pytest.mark.parametrize(
     ("launches", "usable"),
     [
