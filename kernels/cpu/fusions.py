@@ -62,6 +62,8 @@ class CpuFusions(Fusions):
 
     def prefers_torch(self, linear: Linear, rows: int) -> bool:
         """Whether torch multiplies this many rows by such a weight faster than the kernels do."""
+        if not tuning.torch_may_lead(self.target):
+            return False
         weight = linear.weight
         is_plain = linear.choices is None and linear.output.dtype == weight.dtype
         if rows <= MAX_UNTIMED_ROWS or weight.shape.numel() < MIN_TIMED_WEIGHT or not is_plain:
@@ -69,7 +71,7 @@ class CpuFusions(Fusions):
         threads = torch.get_num_threads()
         if launch.forked and threads > 1:  # torch would wait for threads that were left in the parent
             return False
-        key = weight.dtype, not linear.is_transposed, linear.sizes[1].bit_length(), _bucket(rows), threads
+        key = weight.dtype, not linear.is_transposed, *linear.sizes, _bucket(rows), threads
         return self._winner(key, lambda: tuning.race(linear, _bucket(rows), self.product)) == b"torch"
 
     def prefers_pairs(self) -> bool:

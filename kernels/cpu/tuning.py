@@ -30,6 +30,11 @@ ROUNDS = 5
 NativeProduct = Callable[..., Callable[[Tensor], Tensor]]
 
 
+def torch_may_lead(target: library.Target) -> bool:
+    """Whether torch may have instructions that the kernels lack. If not, it wins a race mostly by a busy moment."""
+    return not target.triple.startswith("x86_64") or "+amx-tile" in target.features.split(",")
+
+
 def stored_winner(
     target: library.Target, key: tuple[object, ...], run_race: Callable[[], bytes | None]
 ) -> bytes | None:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from hf_paged.kernels.cpu import launch, tuning
 from hf_paged.kernels.cpu.backend import CpuBackend
 from hf_paged.kernels.cpu.fusions import CpuFusions
+from hf_paged.kernels.cpu.toolchain.library import Target
 from hf_paged.kernels.fused import FUNCTIONS, MismatchError
 from tests.kernels import operations
 from tests.kernels.cpu_support import check_linear, native, spec_for
@@ -124,7 +125,8 @@ def test_what_the_kernels_cannot_read_is_a_mismatch(change):
         run()
 
 
-def test_the_default_device_has_no_effect():
+def test_the_default_device_has_no_effect(monkeypatch):
+    monkeypatch.setattr(tuning, "torch_may_lead", lambda target: True)
     make, exact = Maker(torch.float32, 8), Maker(torch.float32, 8, is_exact=True)
     run = make.compile(CpuFusions(CpuBackend(), torch.float32), make.linear(make.rows(512), 256))
     with torch.device("meta"):
@@ -138,12 +140,27 @@ def test_a_timed_choice_is_remembered_and_followed(monkeypatch, tmp_path):
     timings, products, linear = [], [], torch.nn.functional.linear
     monkeypatch.setenv("HF_PAGED_CACHE", str(tmp_path))
     monkeypatch.setattr("hf_paged.kernels.cpu.fusions.MIN_TIMED_WEIGHT", 0)
+    monkeypatch.setattr(tuning, "torch_may_lead", lambda target: True)
     monkeypatch.setattr(tuning, "race", lambda *args: timings.append(args) or b"torch")
     monkeypatch.setattr(torch.nn.functional, "linear", lambda x, *rest: products.append(x.dtype) or linear(x, *rest))
     for _ in range(2):
         check_blocks(CpuFusions(CpuBackend(), torch.float32), spec, 16, 16, [(20, 20)], False)
-    assert len(timings) == 1
+    sizes = [linear.sizes for linear, *_ in timings]
+    assert len(sizes) == len(set(sizes)) > 1
     assert products.count(torch.float32) == 2 * 2 * 7
+
+
+@pytest.mark.parametrize(
+    ("triple", "features", "is_timed"),
+    [("x86_64", "+avx512bf16,-amx-tile", False), ("x86_64", "+avx512bf16,+amx-tile", True), ("aarch64", "+neon", True)],
+)
+def test_torch_is_timed_only_where_it_may_have_other_instructions(monkeypatch, tmp_path, triple, features, is_timed):
+    monkeypatch.setenv("HF_PAGED_CACHE", str(tmp_path))
+    monkeypatch.setattr(tuning, "race", lambda linear, *_: b"torch" if linear.sizes[1] == 1001 else b"native")
+    fusions = CpuFusions(CpuBackend(Target(triple, "generic", features, 16, 32)), torch.float32)
+    odd, even = (tuning.linear_of(torch.ones(200, inputs)) for inputs in (1001, 1008))
+    assert fusions.prefers_torch(odd, 64) == is_timed
+    assert not fusions.prefers_torch(even, 64)
 
 
 @pytest.mark.parametrize(
