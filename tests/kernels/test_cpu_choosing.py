@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import MinPLogitsWarper, TopKLogitsWarper
 
 import hf_paged
-from hf_paged.engine.decoding.sample import argmax
+from hf_paged.engine.decoding.sample import argmax, widened
 from hf_paged.engine.decoding.sampler import INVALID, Sampler
 from hf_paged.kernels.cpu import backend as cpu_backend
 from hf_paged.kernels.cpu.backend import CpuBackend
@@ -128,3 +129,20 @@ def test_generate_uses_the_kernel_and_gets_the_tokens_that_torch_chooses(monkeyp
     assert not calls
     assert torch.equal(generate("cpu"), expected)
     assert torch.equal(torch.stack(calls[-8:], dim=1), expected[:, -8:])
+
+
+@pytest.mark.parametrize("shape", [(1, 49_152), (1, 2**18), (3, 40_001)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_few_scores_are_widened_in_pieces_too_small_for_torchs_threads(shape, dtype):
+    scores, sizes = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype), []
+
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if "copy" in str(function):
+                sizes.append(args[0].numel())
+            return function(*args, **(kwargs or {}))
+
+    with Copies():
+        wide = widened(scores)
+    assert torch.equal(wide, scores.float()) and wide.data_ptr() != scores.data_ptr()
+    assert sum(sizes) == scores.numel() and max(sizes) <= 2**15

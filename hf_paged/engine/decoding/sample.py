@@ -38,6 +38,9 @@ from hf_paged.engine.request import (
 )
 from hf_paged.kernels.interface import Chooser
 
+SERIAL_COPY = 2**15  # elements that torch copies without its threads
+MAX_SERIAL_SCORES = 2**18
+
 
 @dataclass(frozen=True, eq=False)
 class SamplingParams:
@@ -65,7 +68,7 @@ class SamplingParams:
 
     def process(self, rows: abc.Sequence[Row], scores: Tensor) -> Tensor:
         if self.processors:
-            history, scores = History(rows, scores.device), scores.to(torch.float32, copy=True)
+            history, scores = History(rows, scores.device), widened(scores)
             for processor in self.processors:
                 scores = processor(history, scores)
         return scores
@@ -248,4 +251,17 @@ def argmax(scores: Tensor, chooser: Chooser | None) -> Tensor:
     """As `scores.argmax(-1)`, which on a CPU is a scalar loop. For a lone row, NumPy's costs less than a launch."""
     if chooser and scores.shape[0] > 1 and (best := chooser(scores)) is not None:
         return best
-    return torch.from_numpy(scores.float().numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
+    if not scores.is_cpu:
+        return scores.argmax(-1)
+    return torch.from_numpy((scores if scores.dtype == torch.float32 else widened(scores)).numpy().argmax(-1))
+
+
+def widened(scores: Tensor) -> Tensor:
+    """Copy to float32. A CPU does few scores on one thread, as torch would wait for another that has lost its core."""
+    if not scores.is_cpu or not SERIAL_COPY < scores.numel() <= MAX_SERIAL_SCORES:
+        return scores.to(torch.float32, copy=True)
+    wide = scores.new_empty(scores.shape, dtype=torch.float32)
+    columns = max(1, SERIAL_COPY // len(scores))
+    for start in range(0, scores.shape[1], columns):
+        wide[:, start : start + columns] = scores[:, start : start + columns]
+    return wide
