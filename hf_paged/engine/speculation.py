@@ -22,6 +22,9 @@ MIN_GAIN = 1.04
 MAX_NEEDED_CHANCE = 0.8  # where a draft would have to be surer than this to pay, none is looked for
 FREE_TOKENS = {"cpu": 8}  # until measured: so many more tokens take as long as reading the weights does
 FREE_TOKENS_ELSEWHERE = 64
+# With this many rows for each free token, a batch is full whatever the clock says: as rows end while contexts grow,
+# tokens look cheaper than they are.
+FULL_BATCH = 4
 MEMORY = 32  # the steps, or guesses, that an estimate rests on
 MATCH_LENGTHS = (1, 2, 3, 5, 8, 16)
 MAX_SIBLINGS = 8
@@ -59,7 +62,7 @@ class Speculator:
     def __init__(self, requests: RequestTable, device_type: str) -> None:
         self.requests, self.scheduler = requests, requests.scheduler
         self.needs_tokens = False  # on the host before the next step, which then cannot be planned ahead
-        free_tokens = FREE_TOKENS.get(device_type, FREE_TOKENS_ELSEWHERE)
+        self._free_tokens = free_tokens = FREE_TOKENS.get(device_type, FREE_TOKENS_ELSEWHERE)
         self._costs: dict[int, StepCost] = defaultdict(lambda: StepCost(free_tokens))
         self._cost: StepCost | None = None  # of the step that runs, if it only decodes
         self._holders: set[Drafter] = set()
@@ -68,6 +71,8 @@ class Speculator:
         chunks, self.needs_tokens, self._cost = plan.chunks, False, None
         self.forget_ended()
         if not chunks or any(not chunk.end - chunk.start == chunk.num_logits == 1 for chunk in chunks):
+            return plan
+        if len(chunks) >= FULL_BATCH * self._free_tokens:
             return plan
         self._cost = cost = self._costs[len(chunks).bit_length()]
         if self.scheduler.waiting or cost.per_token * len(chunks) > MAX_NEEDED_CHANCE * cost.seconds(len(chunks)):

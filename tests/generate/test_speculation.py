@@ -7,6 +7,7 @@ import torch
 
 import hf_paged
 from hf_paged import TextGenerator
+from hf_paged.engine import speculation
 from hf_paged.engine.speculation import StepCost, _longest_match
 from hf_paged.patches.runtime import require_runtime
 from tests.support.models import (
@@ -201,9 +202,13 @@ def test_where_a_token_cannot_be_taken_back_there_are_no_drafts(model, options):
     assert not hf_paged.stats(paged).drafted_tokens
 
 
-def test_measured_costs_rule_out_drafts_in_a_full_batch(monkeypatch):
+@pytest.mark.parametrize(("per_token", "full_batch"), [(0.001, 10**6), (0, speculation.FULL_BATCH)])
+def test_measured_costs_or_the_number_of_rows_rule_out_drafts_in_a_full_batch(monkeypatch, per_token, full_batch):
     record = StepCost.record
-    monkeypatch.setattr(StepCost, "record", lambda self, tokens, _: record(self, tokens, 0.01 + 0.001 * tokens))
+    monkeypatch.setattr(StepCost, "record", lambda self, tokens, _: record(self, tokens, 0.01 + per_token * tokens))
+    monkeypatch.setattr(speculation, "FULL_BATCH", full_batch)
+    if not per_token:
+        monkeypatch.setattr(StepCost, "per_token", 1e-6)
     for rows, has_drafts in ((1, True), (64, False)):
         _, paged = pair(speculate="auto")
         paged.generate(**padded(prompts(*[9] * rows)), suppress_tokens=[*range(96)], max_new_tokens=40)

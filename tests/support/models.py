@@ -51,6 +51,7 @@ def always_drafting():
     with (
         mock.patch.object(speculation.StepCost, "per_token", 1e-30),
         mock.patch.object(speculation, "MIN_GAIN", 0.0),
+        mock.patch.object(speculation, "FULL_BATCH", 10**6),
         mock.patch.object(assistant.Assistant, "step_seconds", property(lambda _: 0, lambda *_: None), create=True),
     ):
         yield
