@@ -89,7 +89,7 @@ def combine_kernel(
             own = tl.load(columns + TABLES[INDEX] * WIDTH + places, is_real, -1)
             is_present = own >= 0
         x = tl.load(sources[INDEX] + row * STRIDES[INDEX] + own, is_present, 0.0).to(tl.float32)
-        product *= tl.where(is_present, _activate(x, FUNCTIONS[INDEX]) + OFFSETS[INDEX], 0.0)
+        product *= tl.where(is_present, _activate(x, tl.constexpr(FUNCTIONS[INDEX])) + OFFSETS[INDEX], 0.0)
         if SCALES[INDEX] != 0:
             total += product * SCALES[INDEX]
             product = tl.full([TILE], 1.0, tl.float32)
