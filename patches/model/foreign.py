@@ -26,6 +26,7 @@ FRAMEWORKS = (
 UTILITIES = [
     *("numpy", "triton", "huggingface_hub", "safetensors", "tokenizers", "packaging", "regex", "tqdm"),
     *("fla", "causal_conv1d", "mamba_ssm"),  # kernels for mixers
+    "transformers.modeling_flash_attention_utils",  # which calls a FlashAttention package, or a kernel from the Hub
     *("typing_extensions", "importlib_metadata", "_frozen_importlib", "_frozen_importlib_external"),
 ]
 # Whose hooks take any batch.

@@ -6,8 +6,9 @@ None of this looks at the values of weights, so zeros cannot hide anything from 
 import functools
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Iterable
-from itertools import islice
+from itertools import islice, takewhile
 from types import CodeType, FrameType
 from typing import Any, Self
 
@@ -158,7 +159,11 @@ def _foreign_caller() -> FrameType | None:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and str(frame.f_globals.get("__name__")).startswith(("torch.", __package__)):
         frame = frame.f_back
-    return frame if frame is not None and foreign.is_foreign_code(frame.f_code, frame.f_globals) else None
+    if frame is None or not foreign.is_foreign_code(frame.f_code, frame.f_globals):
+        return None
+    callers = (str(caller.f_globals.get("__name__")) for caller, _ in traceback.walk_stack(frame))
+    inside_model = takewhile(lambda module: not module.startswith("hf_paged."), callers)
+    return None if any(map(foreign.is_utility, inside_model)) else frame
 
 
 @functools.lru_cache(4096)
