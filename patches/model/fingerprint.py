@@ -23,7 +23,7 @@ from tqdm import TMonitor
 from hf_paged.engine.forward_batch import AutocastState, autocast_state
 from hf_paged.kernels.fused import FLOATS, PLAIN_TENSORS
 from hf_paged.patches.compat import stored
-from hf_paged.patches.model.foreign import global_hook_tables, hook_tables
+from hf_paged.patches.model.foreign import global_hook_tables, hook_tables, is_passive_hook
 from hf_paged.patches.model.inventory import Inventory
 
 
@@ -96,6 +96,7 @@ class Placement:
         self._is_plain = all(type(table[name]) is nn.Parameter for table, name in slots)
         self._hooks = [*global_hook_tables(), *(table for module in modules for table in hook_tables(module))]
         self._num_hooks = self._last_hook = -1
+        self._is_active: dict[int, bool] = {}  # by the id of a hook's handle
         self._addresses: list[int] = []
         self._buffers: list[int] = []
 
@@ -117,12 +118,22 @@ class Placement:
         except (TypeError, RuntimeError):  # one has been removed, or replaced by another kind
             addresses = list(map(_address, map(dict.get, self._tables, self._names)))
         if self._last_hook != RemovableHandle.next_id or self._num_hooks:
-            self._last_hook, self._num_hooks = RemovableHandle.next_id, sum(map(len, self._hooks))
+            self._count_hooks()
         addresses.append(self._num_hooks)
         if addresses != self._addresses:
             self.num_moves += 1
             self._addresses = addresses
         return self._addresses
+
+    def _count_hooks(self) -> None:
+        """Passive ones do not count: each `gradient_checkpointing_enable()` adds one, as trainers do at every step."""
+        self._last_hook = RemovableHandle.next_id
+        hooks = {key: hook for table in filter(None, self._hooks) for key, hook in table.copy().items()}
+        self._is_active = {
+            key: self._is_active[key] if key in self._is_active else not is_passive_hook(hook)
+            for key, hook in hooks.items()
+        }
+        self._num_hooks = sum(self._is_active.values())
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -41,7 +41,7 @@ class _Capturer:
     def __call__(self, forward: Forward) -> Forward:
         graph = torch.cuda.CUDAGraph()
         try:
-            # The outer stream batch_key restores the current stream even if the capture's own exit raises.
+            # The outer stream context restores the current stream even if the capture's own exit raises.
             with (
                 torch.cuda.stream(torch.cuda.current_stream(self.device)),
                 _spare_random_state(self.device) as restore,
