@@ -20,9 +20,10 @@ from triton.runtime.errors import OutOfResources
 from benchmarks import kernel
 from benchmarks.kernel import BLOCK_SIZE, LLAMA_8B_HEADS, Case
 from hf_paged.kernels.conformance import TOLERANCE, make_problem, with_addresses
-from hf_paged.kernels.interface import LayerSpec, Scoring
+from hf_paged.kernels.interface import Batch, LayerKV, LayerSpec, Scoring
 from hf_paged.kernels.reference import dense_attention
-from hf_paged.kernels.triton.backend import TritonBackend, attend_in_tiles
+from hf_paged.kernels.triton.backend import TritonBackend
+from hf_paged.kernels.triton.passes import Form, Plan
 from hf_paged.kernels.triton.tiling import Tile, Tiles
 
 CASES = (
@@ -32,6 +33,12 @@ CASES = (
 )
 SMALL_CASES = (Case("decode", 2, 1, 40), Case("ragged", 1, 9, 30), Case("prefix", 2, 1, 260, shared=256))
 SMALL_HEADS = (4, 1, 16)
+
+
+def attend_in_tiles(tiles: Tiles, query: Tensor, kv: LayerKV, batch: Batch, scoring: Scoring) -> Tensor:
+    form = Form.of(query, kv, scoring)
+    plan = Plan(form, batch, len(query), tiles, TritonBackend().gpu(form.spec))
+    return plan.attend(query, kv, batch, scoring.sinks)
 
 
 def candidates(form: str, default: Tile) -> list[Tile]:

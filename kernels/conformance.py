@@ -26,6 +26,7 @@ from hf_paged.kernels.fused import (
     Step,
     Term,
     Weight,
+    plain_linear,
 )
 from hf_paged.kernels.interface import Backend, Batch, Draws, LayerKV, LayerSpec, Scoring
 from hf_paged.kernels.reference import ReferenceBackend, dense_attention
@@ -154,8 +155,7 @@ def check_chooser(backend: Backend, spec: LayerSpec) -> None:
 
 def check_fusions(fusions: Fusions, spec: LayerSpec, block_size: int) -> None:
     """Raise `AssertionError` unless a small block agrees with the plain forms, for a few rows and for many."""
-    # A block is several products in a row, and the user may have let PyTorch compute those in TF32.
-    tolerance = TOLERANCE.get(spec.dtype) or max(FULL_PRECISION_TOLERANCE, 8 * product_error(spec.device))
+    tolerance = _product_tolerance(spec.dtype, spec.device)
     plain = Fusions(ReferenceBackend(), torch.float64)
     for rows in (1, 21):
         lengths = [(rows, rows + 2)]
@@ -167,6 +167,44 @@ def check_fusions(fusions: Fusions, spec: LayerSpec, block_size: int) -> None:
         expected = _run_block(plain, replace(spec, device=CPU), _exact, kv, problem.batch)
         if not (error := (actual - expected).norm() / expected.norm()) <= tolerance:
             raise AssertionError(f"a block of {rows} rows is off by {error:.2g}")
+
+
+def check_dropout(backend: Backend, spec: LayerSpec, block_size: int, new: int, scoring: Scoring) -> None:
+    """Raise `AssertionError` unless dropout clears about half of the weights, and others at each call.
+
+    With equal scores and values of one, a result is twice the share of the weights that were kept.
+    """
+    problem = make_problem(backend, spec, block_size, [(new, new + 255)])
+    backend.write(problem.kv, problem.key, problem.value, problem.batch)
+    problem.kv.values.fill_(1.0)
+    scoring = replace(scoring, dropout=0.5, window=scoring.window and 256)
+    results = [backend.attend(problem.query * 0, problem.kv, problem.batch, scoring) for _ in range(8)]
+    shares = _exact(torch.stack(results))[..., 0] / 2
+    if not ((shares - 0.5).abs().max() < 0.35 and shares.std(0).mean() > 0.005):
+        raise AssertionError("dropout does not clear a random half of the weights")
+
+
+def check_experts(linear: Linear, project: Callable[[Tensor, Tensor, Step], list[Tensor]]) -> None:
+    """Raise `AssertionError` unless all that `project` makes of an input and choices agrees with the plain form.
+
+    The last expert gets several tiles of rows, and the first a part of one.
+    """
+    assert linear.choices is not None
+    device, dtype, width = linear.weight.device, linear.output.dtype, linear.choices.width
+    count, step = math.ceil(170 / width), Step(NotImplemented, {})
+    x = _normal(torch.Generator().manual_seed(0), count, linear.x.width).to(dtype).to(device)
+    choices = (torch.arange(count * width, device=device).view(count, width) % 15 > 0) * (linear.weight.shape[0] - 1)
+    with torch.autocast(device.type, enabled=False):
+        expected = _exact(plain_linear(linear, [x, choices], count, step))
+        for actual in project(x, choices, step):
+            errors = (_exact(actual) - expected).norm(dim=1)
+            if not (errors <= _product_tolerance(dtype, device) * expected.norm(dim=1)).all():
+                raise AssertionError("the kernel for experts has failed its self-check")
+
+
+def _product_tolerance(dtype: torch.dtype, device: torch.device) -> float:
+    """The user may have let PyTorch compute products in TF32."""
+    return TOLERANCE.get(dtype) or max(FULL_PRECISION_TOLERANCE, 8 * product_error(device))
 
 
 def product_error(device: torch.device) -> float:

@@ -165,6 +165,7 @@ class Attention(NamedTuple):
     spec: LayerSpec
     scoring: Scoring  # with no sinks
     sinks: Rows | None = None
+    backend: Backend | None = None  # the layer's, which need not be that of the fusions
 
     @property
     def sources(self) -> list[Rows]:
@@ -246,7 +247,7 @@ class Fusions:
     def form(self, operation: Operation, device: torch.device) -> Form:
         match operation:
             case Linear():
-                return functools.partial(_linear, operation)
+                return functools.partial(plain_linear, operation)
             case Norm():
                 return functools.partial(_norm, operation)
             case Combine():
@@ -256,7 +257,7 @@ class Fusions:
             case Ranking():
                 return functools.partial(_ranking, operation)
             case Attention():
-                return functools.partial(_attention, operation, self.backend)
+                return functools.partial(_attention, operation, operation.backend or self.backend)
             case Convolution() | DeltaRule():
                 return functools.partial(_recurrence, operation)
 
@@ -324,7 +325,7 @@ def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _linear(operation: Linear, tensors: list[Tensor], count: int, step: Step) -> Tensor:
+def plain_linear(operation: Linear, tensors: list[Tensor], count: int, step: Step) -> Tensor:
     dtype = operation.output.dtype
     weight = operation.weight.read().mT if operation.is_transposed else operation.weight.read()
     bias = None if operation.bias is None else operation.bias.read().to(dtype)
@@ -377,8 +378,15 @@ def _attention(operation: Attention, backend: Backend, tensors: list[Tensor], co
     if operation.new is not None:
         key, value = (tensor.to(dtype).view(count, kv_heads, -1) for tensor in tensors[1:3])
         backend.write(kv, key, value, batch)
-    scoring = operation.scoring if operation.sinks is None else replace(operation.scoring, sinks=tensors[-1][0])
-    return backend.attend(tensors[0].to(dtype).view(count, heads, -1), kv, batch, scoring).flatten(1)
+    return attend_rows(operation, backend, tensors[0].to(dtype).view(count, heads, -1), tensors[-1], kv, batch)
+
+
+def attend_rows(
+    operation: Attention, backend: Backend, query: Tensor, sinks: Tensor, kv: LayerKV, batch: Batch
+) -> Tensor:
+    """Attend over what has been stored. `sinks` counts only if the operation has any."""
+    scoring = operation.scoring if operation.sinks is None else replace(operation.scoring, sinks=sinks[0])
+    return backend.attend(query, kv, batch, scoring).flatten(1)
 
 
 def _recurrence(operation: Convolution | DeltaRule, tensors: list[Tensor], count: int, step: Step) -> Tensor:

@@ -106,6 +106,14 @@ class Chooser(Protocol):
         """
 
 
+class CheckedStep(NamedTuple):
+    """A small step on which a backend is compared with dense attention."""
+
+    backend: "Backend"
+    lengths: list[tuple[int, int]]  # each sequence's number of new tokens, and its context
+    shared: int = 0  # the length of their common prefix
+
+
 class Backend(ABC):
     """Writes and reads KV in place through block tables. What an unused slot holds, NaN included, has no effect.
 
@@ -120,6 +128,14 @@ class Backend(ABC):
 
     def supports(self, spec: LayerSpec) -> bool:
         return True
+
+    def self_check_steps(self, spec: LayerSpec, block_size: int) -> list[CheckedStep]:
+        mixed = [(5, block_size + 7), (1, 2 * block_size + 1)]
+        return [CheckedStep(self, mixed), CheckedStep(self, [(1, block_size + 2)])]
+
+    def graph_context(self, spec: LayerSpec, num_rows: int, context_len: int, is_decode: bool) -> int:
+        """The `max_context_len` that a CUDA graph of such a step is planned for, or 0 if it should run eagerly."""
+        return 0
 
     def block_shapes(self, spec: LayerSpec, block_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shapes of one block of keys and of values."""

@@ -119,21 +119,33 @@ def _grouped(batch: Batch, window: int | None) -> Iterator[list[Extent]]:
 
 def _attend(queries: Tensor, kv: LayerKV, group: Group, scoring: Scoring) -> Tensor:
     """Take and return `[sequence, token, head, dim]`."""
-    count, new, heads, _ = queries.shape
-    kv_heads = kv.keys.shape[1]
-    if scoring.softcap or scoring.sinks is not None or scoring.dropout:  # SDPA has only the last, on some devices
+    new, heads, kv_heads = queries.shape[1], queries.shape[2], kv.keys.shape[1]
+    if new == 1 or _needs_weights(scoring):
         keys, values = (group.gather(pool, 1) for pool in kv)
-        return _weigh_values(queries, keys, values, group.bias, scoring)
-    if new == 1:
-        # The query heads of one KV head become rows, so its keys are gathered and read once for all of them.
-        keys, values = (group.gather(pool, 1) for pool in kv)
-        rows, bias = queries.view(count, kv_heads, heads // kv_heads, -1), None if group.sees_all else group.bias
-        return scaled_dot_product_attention(rows, keys, values, bias, scale=scoring.scale).reshape(count, 1, heads, -1)
+        if _needs_weights(scoring):
+            return _weigh_values(queries, keys, values, group.bias, scoring)
+        return attend_from_one_token(queries, keys, values, None if group.sees_all else group.bias, scoring)
     keys, values = (group.gather(pool, heads // kv_heads) for pool in kv)
     bias = None if group.is_causal else group.bias
     return scaled_dot_product_attention(
         queries.transpose(1, 2), keys, values, bias, is_causal=group.is_causal, scale=scoring.scale
     ).transpose(1, 2)
+
+
+def attend_from_one_token(
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scoring: Scoring
+) -> Tensor:
+    """The query heads of one KV head become rows, so its keys are read once for all of them."""
+    if bias is not None and _needs_weights(scoring):
+        return _weigh_values(queries, keys, values, bias, scoring)
+    count, _, heads, dim = queries.shape
+    rows = queries.reshape(count, keys.shape[1], -1, dim)
+    return scaled_dot_product_attention(rows, keys, values, bias, scale=scoring.scale).reshape(count, 1, heads, -1)
+
+
+def _needs_weights(scoring: Scoring) -> bool:
+    """SDPA has no cap and no sinks, and dropout only on some devices."""
+    return bool(scoring.softcap or scoring.sinks is not None or scoring.dropout)
 
 
 def _weigh_values(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:

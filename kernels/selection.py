@@ -6,12 +6,13 @@ import logging
 import textwrap
 import traceback
 import warnings
+from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 import torch
 
 from hf_paged.errors import UnsupportedError, is_out_of_memory
-from hf_paged.kernels.conformance import check_backend, check_chooser, check_copy, check_fusions
+from hf_paged.kernels.conformance import check_backend, check_chooser, check_copy, check_dropout, check_fusions
 from hf_paged.kernels.fused import Fusions
 from hf_paged.kernels.interface import Backend, LayerSpec, Scoring
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 BACKENDS = {
     "cpu": "cpu.backend:CpuBackend",
     "triton": "triton.backend:TritonBackend",
+    "sdpa": "triton.sdpa:SdpaBackend",
     "flex": "flex:FlexBackend",
     "virtual": "virtual:VirtualBackend",
     "reference": "reference:ReferenceBackend",
@@ -54,60 +56,80 @@ def select_backend(
     window: int | None = None,
     softcap: bool = False,
     sinks: bool = False,
+    dropout: bool = False,
 ) -> Backend:
-    """`window`, `softcap` and `sinks` are the layer's, so that the check runs the kernels that the layer will."""
+    """`window` and what follows are the layer's, so that the check runs the kernels that the layer will."""
     name = FASTEST.get(spec.device.type) if wanted == "auto" else wanted
     if name is None:
         cause = f"there are no paged kernels for {spec.device.type} devices. Move the model to a CUDA GPU or the CPU"
-        return _fall_back(cause)
+        return _fall_back("reference", cause)
     if name not in FASTEST.values():
         if not load_backend(name).supports(spec):
             raise UnsupportedError(f"backend={name!r} does not run {spec.dtype} on {spec.device}. Use backend='auto'")
         return load_backend(name)
 
-    try:
-        obstacle = _why_unsupported(name, spec)
-        if obstacle is None:
-            _self_check(name, spec, block_size, _scoring(spec, window, softcap, sinks))
-            return load_backend(name)
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        obstacle = _missing_software(error)
-        if obstacle is None:
-            if wanted != "auto" and isinstance(error, UnsupportedError):
-                raise
-            _warn_once(f"backend {name!r} failed its self-check, so attention uses the slower 'reference'", spec, error)
-            return load_backend("reference")
-    if wanted != "auto":
+    scoring = _scoring(spec, window, softcap, sinks, dropout)
+    if (obstacle := _obstacle(name, spec, block_size, scoring)) is None:
+        return load_backend(name)
+    if wanted != "auto" and isinstance(obstacle, str):
         raise UnsupportedError(f"backend={name!r} cannot run here: {obstacle}, or use backend='auto'")
-    return _fall_back(obstacle)
+    if wanted != "auto" and isinstance(obstacle, UnsupportedError):
+        raise obstacle
+    slower = "sdpa" if name == "triton" and _obstacle("sdpa", spec, block_size, scoring) is None else "reference"
+    if isinstance(obstacle, str):
+        return _fall_back(slower, obstacle)
+    _warn_once(f"backend {name!r} failed its self-check, so attention uses the slower {slower!r}", spec, obstacle)
+    return load_backend(slower)
 
 
 @functools.cache
-def select_fusions(backend: Backend, spec: LayerSpec, block_size: int) -> Fusions | None:
-    if backend.name not in FUSIONS:
+def select_fusions(wanted: str, backend: Backend, spec: LayerSpec, block_size: int) -> Fusions | None:
+    """Triton's go with any attention. The CPU's are built into one program with their own."""
+    name = FASTEST.get(spec.device.type) if wanted == "auto" else wanted
+    if name not in FUSIONS or (name == "cpu" and backend.name != name):
         return None
     try:
-        fusions = _fusions(backend, spec.dtype)
+        if name == "triton" and cast("TritonBackend", load_backend(name)).why_no_kernels(spec):
+            return None
+        fusions = _fusions(name, backend, spec.dtype)
         with torch.autocast(spec.device.type, enabled=False):
             check_fusions(fusions, spec, block_size)
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        _warn_once(f"the fusions of backend {backend.name!r} failed their self-check, and are off", spec, error)
+        if _missing_software(error) is None:  # of which the choice of attention has told
+            _warn_once(f"the fusions of backend {name!r} failed their self-check, and are off", spec, error)
         return None
     return fusions
 
 
 @functools.cache
-def _fusions(backend: Backend, dtype: torch.dtype) -> Fusions:
-    return _load(FUSIONS[backend.name])(backend, dtype)
+def _fusions(name: str, backend: Backend, dtype: torch.dtype) -> Fusions:
+    return _load(FUSIONS[name])(backend, dtype)
+
+
+def _obstacle(name: str, spec: LayerSpec, block_size: int, scoring: Scoring) -> str | Exception | None:
+    """Why a tuned backend cannot serve a layer: a cause with its remedy, or the error of its self-check."""
+    try:
+        if cause := _why_unsupported(name, spec):
+            return cause
+        gpus = [spec.device] if spec.device.type == "cuda" else []
+        with (
+            torch.autocast(spec.device.type, enabled=False),
+            torch.random.fork_rng(gpus, bool(scoring.dropout)),
+            torch._C.DisableTorchFunction(),  # the probe has a mode on that takes dropout out
+        ):
+            _self_check(name, spec, block_size, scoring)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return _missing_software(error) or error
+    return None
 
 
 def _why_unsupported(name: str, spec: LayerSpec) -> str | None:
     backend = load_backend(name)
-    if name == "triton":
+    if name != "cpu":
         return cast("TritonBackend", backend).why_unsupported(spec)
     if backend.supports(spec):
         return None
@@ -117,23 +139,22 @@ def _why_unsupported(name: str, spec: LayerSpec) -> str | None:
     )
 
 
-def _scoring(spec: LayerSpec, window: int | None, softcap: bool, sinks: bool) -> Scoring:
-    """A cap and sinks that change the result of a random problem by far more than the tolerance."""
+def _scoring(spec: LayerSpec, window: int | None, softcap: bool, sinks: bool, dropout: bool) -> Scoring:
+    """A cap and sinks that change a random problem's result by far more than the tolerance. Dropout changes nothing."""
     logits = torch.linspace(4, 1, spec.num_heads, device="cpu").to(spec.dtype).to(spec.device) if sinks else None
-    return Scoring(spec.key_dim**-0.5, window, 1.5 if softcap else None, logits)
+    return Scoring(spec.key_dim**-0.5, window, 1.5 if softcap else None, logits, 1e-30 if dropout else 0.0)
 
 
 def _self_check(name: str, spec: LayerSpec, block_size: int, scoring: Scoring) -> None:
     backend = load_backend(name)
-    if name == "triton":
-        steps = cast("TritonBackend", backend).self_check_steps(spec, block_size)
-    else:
-        steps = [([(5, block_size + 7), (1, 2 * block_size + 1)], 0), ([(1, block_size + 2)], 0)]
-    with torch.autocast(spec.device.type, enabled=False):
-        for lengths, shared in steps:
-            check_backend(backend, spec, block_size, lengths, scoring, shared)
-        check_copy(backend, spec, block_size)
-        check_chooser(backend, spec)
+    for planner, lengths, shared in backend.self_check_steps(spec, block_size):
+        longest = max(context for _, context in lengths)
+        window = scoring.window and min(scoring.window, max(longest * 4 // 5, 1))  # a wider one would hide nothing
+        check_backend(planner, spec, block_size, lengths, replace(scoring, window=window), shared)
+        if scoring.dropout and not shared:
+            check_dropout(planner, spec, block_size, lengths[0][0], scoring)
+    check_copy(backend, spec, block_size)
+    check_chooser(backend, spec)
 
 
 def _missing_software(error: Exception) -> str | None:
@@ -149,11 +170,11 @@ def _missing_software(error: Exception) -> str | None:
     return None
 
 
-def _fall_back(cause: str) -> Backend:
+def _fall_back(name: str, cause: str) -> Backend:
     if cause not in reported:
         reported.add(cause)
-        logger.warning("hf_paged: attention uses the slower 'reference' backend, because %s.", cause)
-    return load_backend("reference")
+        logger.warning("hf_paged: attention uses the slower %r backend, because %s.", name, cause)
+    return load_backend(name)
 
 
 def _warn_once(failure: str, spec: LayerSpec, error: Exception) -> None:

@@ -95,7 +95,7 @@ class SimulatedRunner(ModelRunner):
         super().__init__([layer], options, Account(), World())
         self.work = Work(0, 0, 0)
 
-    def run(self, chunks: Chunks, pending: Tensor | None = None, num_queued: int = 0) -> Tensor:
+    def run(self, chunks: Chunks, pending: Tensor | None = None) -> Tensor:
         self.work = Work.of(chunks)
         return torch.empty(sum(chunk.num_logits for chunk in chunks), 0)
 

@@ -46,13 +46,6 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self.running or self.waiting)
 
-    @property
-    def num_queued(self) -> int:
-        """About the most sequences that a step of the present groups will hold."""
-        queues = islice(self.waiting.values(), self.max_running)
-        seats = sum(len(group.rows) for group in self.running) + sum(map(len, queues))
-        return min(self.max_running, seats)
-
     def groups(self) -> Iterator[SequenceGroup]:
         return chain(self.running, *self.waiting.values(), self.parked)
 

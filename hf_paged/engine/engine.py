@@ -35,10 +35,11 @@ class Engine:
         self.requests = RequestTable(self.scheduler, self.world)
         self.recovery = Recovery(runner, self.requests)
         self.reclaimer = Reclaimer(runner, self.requests, self.recovery, self.edit)
-        self.speculator = Speculator(self.requests, runner.devices[0].type)
+        self.speculator = Speculator(self.requests, runner.devices[0].type, runner.overlaps)
         self._turns = Turns()
         self._is_torn = False
         self._started_at = 0.0  # of the step's forward
+        self._planning_seconds = 0.0
 
     # For clients, on any thread
 
@@ -156,7 +157,10 @@ class Engine:
         self.reclaimer.is_paused = False
         self.requests.free_dropped()
         self.scheduler.max_batch_tokens = min(self.runner.max_batch_tokens, self.runner.pressure.forwards.limit)
-        return self.speculator.add_drafts(self.scheduler.schedule())
+        started = time.perf_counter()
+        plan = self.scheduler.schedule()
+        self._planning_seconds = time.perf_counter() - started
+        return self.speculator.add_drafts(plan)
 
     def _run(self, plan: StepPlan) -> Tensor | None:
         """Return the logits of the plan's chunks, unless it has none or is withdrawn."""
@@ -168,7 +172,7 @@ class Engine:
             return None
         self._started_at = time.perf_counter()
         try:
-            logits = self.runner.run(plan.chunks, self.requests.pending_tokens, self.scheduler.num_queued)
+            logits = self.runner.run(plan.chunks, self.requests.pending_tokens)
         except Exception as error:
             self.recovery.isolate_forward(error, plan)
             return None
@@ -178,14 +182,16 @@ class Engine:
         return logits
 
     def _update(self, plan: StepPlan, logits: Tensor | None) -> None:
+        launched_at, waited = time.perf_counter(), self.requests.waited_seconds
         has_settled = self.requests.settle()  # the last step's tokens, which may end a group that is stuck
         if logits is not None:
             for decoder_type, items in self.requests.logits_by_decoder(plan.chunks).items():
                 for decision in self._decide(decoder_type, items, logits):
                     self.requests.accept(decision, self.runner.overlaps and not self.speculator.needs_tokens)
-            seconds = time.perf_counter() - self._started_at
+            now, waited = time.perf_counter(), self.requests.waited_seconds - waited
+            seconds, host_seconds = now - self._started_at, self._planning_seconds + now - launched_at - waited
             self.runner.record_time(plan.chunks, seconds)
-            self.speculator.record_time(plan.chunks, seconds)
+            self.speculator.record_time(plan.chunks, seconds, host_seconds)
         elif plan.stuck is not None and not has_settled:
             self.reclaimer.make_room_for(plan.stuck)
         if has_settled or (logits is not None and len(logits) and self.requests.pending is None):

@@ -102,6 +102,40 @@ def autocast_as(state: AutocastState, kinds: Iterable[str]) -> ExitStack:
     return stack
 
 
+class Bucket(NamedTuple):
+    """The fixed shape that a step is padded to. Padding writes and sees nothing."""
+
+    tokens: int
+    rows: int
+    width: int  # blocks in a row's table
+    is_decode: bool  # each row has one token. Otherwise one row takes all the padding, and the rows after it are empty
+
+    def padding(self, sizes: list[int]) -> list[int]:
+        """The sizes of the rows that follow these."""
+        spare = self.rows - len(sizes)
+        return [1] * spare if self.is_decode else [self.tokens - sum(sizes), *[0] * spare][:spare]
+
+
+class StaticTables:
+    """The block tables of a bucket. From one step to the next, few of their rows change, and only those are written."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        self.bucket = bucket
+        self._groups: dict[int, tuple[np.ndarray, list[list[int]]]] = {}
+
+    def update(self, group: int, tables: list[list[int]]) -> np.ndarray:
+        """Rows past the given ones keep what they held, which padding does not read."""
+        _, rows, width, _ = self.bucket
+        if group not in self._groups:
+            self._groups[group] = np.full((rows, width), NO_BLOCK, np.int32), [[]] * rows
+        blocks, held = self._groups[group]
+        for row, table in enumerate(tables):
+            if table != held[row]:
+                blocks[row] = NO_BLOCK
+                blocks[row, : len(table)] = held[row] = table[:]
+        return blocks
+
+
 @dataclass(frozen=True)
 class Packing:
     # Token ids, positions, logit indices, query starts and adapters; then each group's lengths, tables and slots.
@@ -156,21 +190,20 @@ class PackedTensors(NamedTuple):
         return cls(input_ids, position_ids, logit_indices, query_starts, adapters, layer_groups)
 
 
-def pack(chunks: tuple[Chunk, ...], tables: BlockTables, model: Model, shape: tuple[int, int] | None = None) -> Packing:
-    """Lay chunks end to end, as integer arrays that go to a device in one transfer.
-
-    With a `shape`, pad to that many rows and blocks a row. A padding row has one token, and writes and sees nothing.
-    """
-    padding = shape[0] - len(chunks) if shape else 0
-    sizes = [chunk.end - chunk.start for chunk in chunks] + [1] * padding
-    wanted = [chunk.num_logits for chunk in chunks] + [1] * padding
-    starts = [0, *accumulate(sizes)]
+def pack(chunks: tuple[Chunk, ...], tables: BlockTables, model: Model, static: StaticTables | None = None) -> Packing:
+    """Lay chunks end to end, as integer arrays that go to a device in one transfer. `static` pads to its bucket."""
+    sizes = [chunk.end - chunk.start for chunk in chunks]
+    padding = static.bucket.padding(sizes) if static else []
+    starts = [0, *accumulate(sizes + padding)]
+    wanted = [index for c, end in zip(chunks, starts[1:], strict=False) for index in range(end - c.num_logits, end)]
+    spare_tokens, spare_rows = sum(padding), [0] * len(padding)
+    adapters = [chunk.sequence.adapter for chunk in chunks] + spare_rows if model.mixes_adapters else None
     arrays: list[list[int] | np.ndarray] = [
-        [token for chunk in chunks for token in input_tokens(chunk)] + [0] * padding,
-        [position for _, _, start, end, _ in chunks for position in range(start, end)] + [0] * padding,
-        [index for count, end in zip(wanted, starts[1:], strict=True) for index in range(end - count, end)],
+        [token for chunk in chunks for token in input_tokens(chunk)] + [0] * spare_tokens,
+        [position for _, _, start, end, _ in chunks for position in range(start, end)] + [0] * spare_tokens,
+        wanted + [0] * (static.bucket.rows - len(wanted) if static else 0),
         starts,
-        np.repeat([chunk.sequence.adapter for chunk in chunks] + [0] * padding, sizes) if model.mixes_adapters else [],
+        np.repeat(adapters, sizes + padding) if adapters else [],
     ]
     if model.num_axes:
         positions = arrays[1] = np.tile(arrays[1], (model.num_axes, 1))
@@ -179,24 +212,33 @@ def pack(chunks: tuple[Chunk, ...], tables: BlockTables, model: Model, shape: tu
                 positions[:, offset : offset + end - start] += cast(Media, sequence.media).shifts(start, end)
     groups, size = [], tables.spec.block_size
     for group in range(len(tables.kv_pools)):
-        width = shape[1] if shape else max(len(chunk.sequence.tables[group]) for chunk in chunks)
-        blocks = np.full((len(sizes), width), NO_BLOCK, np.int32)
-        pasts, slots = [], []
-        for row, (_, sequence, start, end, _) in enumerate(chunks):
-            table, first = sequence.tables[group], tables.place(sequence, group, start)
-            blocks[row, : len(table)] = table
-            pasts.append(first)
-            slots += [table[place // size] * size + place % size for place in range(first, first + end - start)]
-        lengths = [past + new for past, new in zip(pasts, sizes, strict=False)]
-        arrays += [lengths + [0] * padding, blocks, slots + [-1] * padding]
-        groups.append(
-            (width * size, 0) if shape else (max(lengths), _shared_blocks(blocks[:, : min(pasts) // size]) * size)
-        )
+        own = [chunk.sequence.tables[group] for chunk in chunks]
+        pasts = [tables.place(sequence, group, start) for _, sequence, start, _, _ in chunks]
+        lengths = [past + new for past, new in zip(pasts, sizes, strict=True)]
+        spans = zip(own, pasts, lengths, strict=True)
+        slots = [
+            table[place // size] * size + place % size for table, first, end in spans for place in range(first, end)
+        ]
+        if static:
+            blocks = static.update(group, own)
+            groups.append((static.bucket.width * size, 0))
+        else:
+            blocks = _side_by_side(own)
+            groups.append((max(lengths), _shared_blocks(blocks[:, : min(pasts) // size]) * size))
+        arrays += [lengths + spare_rows, blocks, slots + [-1] * spare_tokens]
     if tables.spec.recurrent:
-        slots = [chunk.sequence.tables[-1][0] for chunk in chunks] + [NO_BLOCK] * padding
-        arrays += [[chunk.end for chunk in chunks] + [0] * padding, np.array(slots)[:, None], slots]
+        slots = [chunk.sequence.tables[-1][0] for chunk in chunks] + [NO_BLOCK] * len(padding)
+        arrays += [[chunk.end for chunk in chunks] + spare_rows, np.array(slots)[:, None], slots]
         groups.append((0, 0))
-    return Packing([np.asarray(array, dtype=np.int32) for array in arrays], max(sizes), groups)
+    longest = (1 if static.bucket.is_decode else static.bucket.tokens) if static else max(sizes)
+    return Packing([np.asarray(array, dtype=np.int32) for array in arrays], longest, groups)
+
+
+def _side_by_side(tables: list[list[int]]) -> np.ndarray:
+    blocks = np.full((len(tables), max(map(len, tables))), NO_BLOCK, np.int32)
+    for row, table in enumerate(tables):
+        blocks[row, : len(table)] = table
+    return blocks
 
 
 def input_tokens(chunk: Chunk) -> list[int]:

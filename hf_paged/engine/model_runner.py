@@ -11,7 +11,7 @@ from torch import Tensor
 from hf_paged.core.blocks import FULL, CacheSpec, ceil_div
 from hf_paged.core.scheduler import Scheduler
 from hf_paged.core.types import Chunk, SequenceGroup
-from hf_paged.engine.cuda.graphs import DecodeGraphs
+from hf_paged.engine.cuda.graphs import make_graphs
 from hf_paged.engine.forward_batch import BatchKey, build_batch, input_tokens
 from hf_paged.engine.memory.budget import Account
 from hf_paged.engine.memory.capacity import Capacity
@@ -52,8 +52,7 @@ class ModelRunner:
         max_tokens = sys.maxsize if takes_whole_prompts else self.max_batch_tokens
         self.pressure = MemoryPressure(account, max_tokens, options.running_limit)
         self.overlaps = is_alone and device.type in OVERLAPPED_DEVICES
-        can_capture = is_alone and device.type == "cuda" and all(layer.backend.capturable for layer in layers)
-        self.graphs = DecodeGraphs(device) if use_graphs and can_capture else None
+        self.graphs = make_graphs(self.kv_cache, is_alone) if use_graphs and device.type == "cuda" else None
         self._scratch: dict[object, Any] = {}
         # Sums for a least-squares fit of the seconds per token. Large steps count most, and a recomputation is one.
         self._token_seconds, self._squared_tokens = 0.0, 0
@@ -62,7 +61,7 @@ class ModelRunner:
     def capacity(self) -> Capacity:
         return Capacity(self.spec, self.options, [memory.allocation.unit for memory in self.kv_cache.groups])
 
-    def run(self, chunks: Chunks, pending: Tensor | None = None, num_queued: int = 0) -> Tensor:
+    def run(self, chunks: Chunks, pending: Tensor | None = None) -> Tensor:
         """Compute the chunks, and return the wanted logits. `pending` has the tokens that placeholders stand for."""
         batch_key = cast(BatchKey, chunks[0].group.batch_key)
 
@@ -70,7 +69,7 @@ class ModelRunner:
             self.world.agree("the tokens of a step", lambda: [(input_tokens(chunk), chunk.start) for chunk in part])
             with self.world.bounded():
                 if self.graphs is not None:
-                    logits = self.graphs.replay(batch_key, part, self.kv_cache, pending, num_queued)
+                    logits = self.graphs.replay(batch_key, part, self.kv_cache, pending)
                     if logits is not None:
                         return logits
                 return batch_key.run(build_batch(part, self.kv_cache, self._scratch, pending))

@@ -1,6 +1,7 @@
 """A request, the decoder that turns its logits into updates, and the table that applies them to the scheduler."""
 
 import sys
+import time
 from abc import ABC, abstractmethod
 from array import array
 from collections import abc, defaultdict
@@ -210,15 +211,14 @@ class PendingTokens:
     def __init__(self, decision: Decision, sequences: list[Sequence | None]) -> None:
         self.tokens = decision.tensors[0]
         self._finish = decision.finish
-        self._download = Download(*decision.tensors)
+        self.download = Download(*decision.tensors)
         self._sequences = [sequence for sequence in sequences if sequence is not None]
         for index, sequence in enumerate(sequences):
             if sequence is not None:
                 sequence.tokens.append(-1 - index)
 
-    def settle(self) -> list[Update]:
-        """Wait for the tokens. This is the one host sync of a step."""
-        tensors = self._download.wait()
+    def settle(self, tensors: list[Tensor]) -> list[Update]:
+        """Take what the download has brought."""
         for sequence in self._sequences:
             sequence.tokens.pop()
         return self._finish(tensors)
@@ -234,6 +234,7 @@ class RequestTable:
         self.request_of: dict[SequenceGroup, Request] = {}
         self.dropped: list[Iterable[SequenceGroup]] = []  # finalizers append to it, on any thread
         self.pending: PendingTokens | None = None
+        self.waited_seconds = 0.0  # for the device, in all
 
     def start(self, request: Request) -> None:
         self.live[request] = None
@@ -291,16 +292,23 @@ class RequestTable:
             return
         tensors = decision.tensors
         if not all(tensor.is_cpu for tensor in tensors):
-            tensors = Download(*tensors).wait()
+            tensors = self._wait_for(Download(*tensors))
         self.apply(decision.finish(self.world.first_tensors(tensors)))
 
     def settle(self) -> bool:
         """Apply the decision that has run ahead, and say whether there was one."""
         if self.pending is None:
             return False
-        self.apply(self.pending.settle())
+        self.apply(self.pending.settle(self._wait_for(self.pending.download)))
         self.pending = None
         return True
+
+    def _wait_for(self, download: Download) -> list[Tensor]:
+        """This is the one host sync of a step."""
+        started = time.perf_counter()
+        tensors = download.wait()
+        self.waited_seconds += time.perf_counter() - started
+        return tensors
 
     def apply(self, updates: Iterable[Update]) -> None:
         for update in updates:

@@ -4,18 +4,17 @@ A draft is accepted only if it is the very token that is chosen at its place. Dr
 greedy and sampled output as they are.
 """
 
+import time
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import accumulate, cycle, islice
+from itertools import accumulate
 from operator import mul
 from typing import NamedTuple, cast
 
-import numpy as np
-
 from hf_paged.core.types import Chunk, SequenceGroup, StepPlan
 from hf_paged.engine.decoding.sample import SampleDecoder
-from hf_paged.engine.request import Drafter, Opening, Request, RequestTable
+from hf_paged.engine.request import Drafter, Opening, RequestTable
 
 MAX_DRAFTS = 10  # for a row in a step, unless the call names a number
 MIN_GAIN = 1.04
@@ -26,8 +25,10 @@ FREE_TOKENS_ELSEWHERE = 64
 # tokens look cheaper than they are.
 FULL_BATCH = 4
 MEMORY = 32  # the steps, or guesses, that an estimate rests on
-MATCH_LENGTHS = (1, 2, 3, 5, 8, 16)
-MAX_SIBLINGS = 8
+SEARCH_SHARE = 0.02  # of the time, at most, goes into searches that lead to no draft
+MAX_REST = 64  # steps without a search, after one that was held up
+
+Offer = tuple[float, float, Drafter, Opening]  # of one draft: its chance of being accepted, and its seconds
 
 
 class StepCost:
@@ -59,13 +60,16 @@ class StepCost:
 
 
 class Speculator:
-    def __init__(self, requests: RequestTable, device_type: str) -> None:
+    def __init__(self, requests: RequestTable, device_type: str, overlaps: bool) -> None:
         self.requests, self.scheduler = requests, requests.scheduler
         self.needs_tokens = False  # on the host before the next step, which then cannot be planned ahead
         self._free_tokens = free_tokens = FREE_TOKENS.get(device_type, FREE_TOKENS_ELSEWHERE)
         self._costs: dict[int, StepCost] = defaultdict(lambda: StepCost(free_tokens))
         self._cost: StepCost | None = None  # of the step that runs, if it only decodes
         self._holders: set[Drafter] = set()
+        self._overlaps = overlaps
+        self._lost_overlap = 0.0  # the host's seconds in a step that the device hides, unless there are drafts
+        self._wasted_seconds = 0.0  # in searches, and not yet made up for
 
     def add_drafts(self, plan: StepPlan) -> StepPlan:
         chunks, self.needs_tokens, self._cost = plan.chunks, False, None
@@ -77,8 +81,18 @@ class Speculator:
         self._cost = cost = self._costs[len(chunks).bit_length()]
         if self.scheduler.waiting or cost.per_token * len(chunks) > MAX_NEEDED_CHANCE * cost.seconds(len(chunks)):
             return plan
+        allowance = SEARCH_SHARE * cost.seconds(len(chunks))
+        self._wasted_seconds = max(0.0, min(self._wasted_seconds, MAX_REST * allowance) - allowance)
+        if self._wasted_seconds:
+            return plan
+        started = time.perf_counter()
+        offers = self._offers(chunks, cost)
+        search_seconds = time.perf_counter() - started
+        if not (chosen := self._choose(offers, len(chunks), cost, search_seconds + self._lost_overlap)):
+            self._wasted_seconds = search_seconds
+            return plan
         longer: dict[SequenceGroup, Chunk] = {}
-        for drafter, wanted in self._choose(chunks, cost).items():
+        for drafter, wanted in chosen.items():
             self.needs_tokens = True
             self._holders.add(drafter)
             known = [opening for opening in wanted if opening.chunk.sequence.tokens[opening.chunk.start] >= 0]
@@ -86,24 +100,30 @@ class Speculator:
                 longer[opening.chunk.group] = self.scheduler.add_drafts(opening.chunk, drafts)
         return replace(plan, chunks=tuple(longer.get(chunk.group, chunk) for chunk in chunks))
 
-    def record_time(self, chunks: tuple[Chunk, ...], seconds: float) -> None:
+    def record_time(self, chunks: tuple[Chunk, ...], seconds: float, host_seconds: float) -> None:
+        """`host_seconds` are those in which the host planned the step and took its tokens."""
         if self._cost is not None:
             self._cost.record(sum(chunk.num_logits for chunk in chunks), seconds)
+            if self._overlaps:  # a step that was held up must not count for long
+                self._lost_overlap = min(host_seconds, 1.2 * self._lost_overlap or host_seconds)
 
     def forget_ended(self) -> None:
         self._holders = {drafter for drafter in self._holders if drafter.keep_only(self.requests.request_of)}
 
-    def _choose(self, chunks: tuple[Chunk, ...], cost: StepCost) -> dict[Drafter, list[Opening]]:
-        """Take drafts, the best value first, while each raises the step's expected tokens for each second."""
+    def _offers(self, chunks: tuple[Chunk, ...], cost: StepCost) -> list[Offer]:
+        """The best value first."""
         offers = []
         for drafter, openings in self._openings(chunks).items():
             each = cost.per_token + drafter.step_seconds / len(openings)
             for opening, chances in zip(openings, drafter.chances(openings), strict=True):
                 offers += [(chance, each, drafter, opening) for chance in accumulate(chances[: opening.room], mul)]
-        offers.sort(key=lambda offer: -offer[0] / offer[1])
-        tokens, seconds = float(len(chunks)), cost.seconds(len(chunks))
-        plain_rate, counts = tokens / seconds, defaultdict[tuple[Drafter, Opening], int](int)
-        for chance, each, drafter, opening in offers[: self.scheduler.room_for_drafts(len(chunks))]:
+        return sorted(offers, key=lambda offer: -offer[0] / offer[1])
+
+    def _choose(self, offers: list[Offer], rows: int, cost: StepCost, overhead: float) -> dict[Drafter, list[Opening]]:
+        """Take drafts while each raises the step's expected tokens for each second. They must pay the overhead too."""
+        tokens, seconds = float(rows), cost.seconds(rows) + overhead
+        plain_rate, counts = rows / cost.seconds(rows), defaultdict[tuple[Drafter, Opening], int](int)
+        for chance, each, drafter, opening in offers[: self.scheduler.room_for_drafts(rows)]:
             if chance / each <= tokens / seconds:
                 break
             tokens, seconds = tokens + chance, seconds + each
@@ -148,56 +168,3 @@ class Guess(NamedTuple):
             kind.record(guessed == chosen)
             if guessed != chosen:
                 break
-
-
-class NGramDrafter:
-    """For one request: guesses that a row goes on as its last tokens did before, in itself or in another sample.
-
-    A guess is judged whether or not it was drafted. Tokens are searched as the characters of a string.
-    """
-
-    step_seconds = 0.0
-
-    def __init__(self) -> None:
-        self._kinds = [Acceptance(length / (length + 4)) for length in MATCH_LENGTHS]
-        self._guesses: dict[int, Guess] = {}  # by row
-        self._prompts: dict[int, str] = {}
-
-    def chances(self, openings: list[Opening]) -> list[list[float]]:
-        guesses = [self._guess(request, chunk.group.rows[0], room) for request, chunk, room in openings]
-        return [[kind.chance for kind in guess.kinds] for guess in guesses]
-
-    def draft(self, openings: list[Opening]) -> list[list[int]]:
-        return [self._guesses[chunk.group.rows[0]].tokens[:room] for _, chunk, room in openings]
-
-    def keep_only(self, groups: Container[SequenceGroup]) -> bool:
-        return False
-
-    def _guess(self, request: Request, row: int, count: int) -> Guess:
-        outputs, repeats = request.decoder.outputs, request.decoder.repeats
-        if row in self._guesses:
-            self._guesses[row].judge(outputs[row])
-        if (index := row // repeats) not in self._prompts:
-            self._prompts[index] = _as_text(request.prompts[index])
-        siblings = (index * repeats + (row + step) % repeats for step in range(1, min(repeats, MAX_SIBLINGS + 1)))
-        others = [self._prompts[index][-MATCH_LENGTHS[-1] :] + _as_text(outputs[other]) for other in siblings]
-        length, following = _longest_match(self._prompts[index] + _as_text(outputs[row]), others, count)
-        kinds = [self._kinds[sum(n <= length + place for n in MATCH_LENGTHS) - 1] for place in range(len(following))]
-        guess = self._guesses[row] = Guess(len(outputs[row]), list(map(ord, following)), kinds)
-        return guess
-
-
-def _as_text(tokens: Sequence[int]) -> str:
-    return (np.asarray(tokens) % 0x110000).astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")
-
-
-def _longest_match(text: str, others: list[str], count: int) -> tuple[int, str]:
-    """Find the latest place of the longest end of `text`. Return that length, and up to `count` tokens after it."""
-    best, following = 0, ""
-    for source in (text, *others):
-        for length in (length for length in MATCH_LENGTHS if best < length <= len(text)):
-            if (place := source.rfind(text[-length:], 0, -1)) < 0:
-                break
-            best, following = length, source[place + length : place + length + count]
-            following = "".join(islice(cycle(following), count)) if source is text else following
-    return best, following

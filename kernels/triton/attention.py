@@ -37,35 +37,36 @@ def _find_tile(
 
 # Triton compiles anew when an integer becomes 1 or a multiple of 16, or a pointer's alignment changes.
 @triton.jit(
-    do_not_specialize=["table_stride", "num_seqs", "num_tokens", "prefix_len", "short_len", "window", "seed"],
+    do_not_specialize=["table_stride", "num_seqs", "num_tokens", "first_part", "prefix_len", "short_len", "window"],
     do_not_specialize_on_alignment=["log_sums", "addresses", "query_starts", "context_lens", "block_tables", "sinks"],
 )
 def attention_kernel(
-    output: tl.tensor,  # [splits, T, HEADS, VALUE_DIM]
-    log_sums: tl.tensor,  # [splits, T, HEADS], or None when `output` is the final result
+    output: tl.tensor,  # [parts, T, HEADS, VALUE_DIM]
+    log_sums: tl.tensor,  # [parts, T, HEADS], or None when `output` is the final result
     query: tl.tensor,
-    addresses: tl.tensor,  # of the keys and the values: [blocks, KV heads, BLOCK_SIZE, dim] each
+    addresses: tl.tensor,  # of the keys and the values: [blocks, KV_HEADS, BLOCK_SIZE, dim] each
     query_starts: tl.tensor,
     context_lens: tl.tensor,
     block_tables: tl.tensor,
+    sinks: tl.tensor,  # this may be None, which removes its code. So may `window`, `softcap` and `dropout`
+    seed: tl.tensor,  # [1], with `dropout`
     query_token_stride: tl.tensor,
     query_head_stride: tl.tensor,
-    key_block_stride: tl.tensor,
-    value_block_stride: tl.tensor,
     table_stride: tl.tensor,
     num_seqs: tl.tensor,
-    num_tokens: tl.tensor,  # in each split of `output`
+    num_tokens: tl.tensor,  # in each part of `output`
+    first_part: tl.tensor,  # that of the first split
     prefix_len: tl.tensor,
     short_len: tl.tensor,
     scale: tl.tensor,
-    window: tl.tensor,  # this and the next four may be None, which removes their code
+    window: tl.tensor,
     softcap: tl.tensor,
-    sinks: tl.tensor,
     dropout: tl.tensor,
-    seed: tl.tensor,
+    key_block_stride: tl.tensor,
+    value_block_stride: tl.tensor,
     ALIGNED: tl.constexpr,
     HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
@@ -86,6 +87,7 @@ def attention_kernel(
     "ragged" the others. The partial results of "decode" then have `short_len` tokens for each sequence, so that the
     prompts take no room in them.
     """
+    GROUP: tl.constexpr = HEADS // KV_HEADS
     # Later tiles of a prompt see more keys. Starting them first leaves the short ones to fill the last wave.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head, split = tl.program_id(1), tl.program_id(2)
@@ -174,7 +176,7 @@ def attention_kernel(
             shrink = tl.exp2(best - new_best)
             total = total * shrink + tl.sum(weights, 1)
             if dropout is not None:
-                draws = tl.rand(seed, ((tokens * HEADS + heads) << 32)[:, None] + places[None, :])
+                draws = tl.rand(tl.load(seed), ((tokens * HEADS + heads) << 32)[:, None] + places[None, :])
                 weights = tl.where(draws >= dropout, weights / (1.0 - dropout), 0.0)
             weighted = dot(rounded(weights, v.dtype), v, weighted * shrink[:, None])
             best = new_best
@@ -183,7 +185,7 @@ def attention_kernel(
     result = rounded(weighted * (1.0 / total)[:, None], output.dtype.element_ty)
     if MODE == "decode" and log_sums is not None:
         first_token = tl.where(short_len > 0, seq * short_len, first_token)
-    output_rows = (split * num_tokens + first_token + rows // GROUP).to(tl.int64) * HEADS + heads
+    output_rows = ((first_part + split) * num_tokens + first_token + rows // GROUP).to(tl.int64) * HEADS + heads
     tl.store(
         output + output_rows[:, None] * VALUE_DIM + value_dims, result, real_rows[:, None] & (value_dims < VALUE_DIM)
     )

@@ -1,109 +1,72 @@
-"""One launch for each norm, each sum of products and each projection of experts. Other products stay with PyTorch."""
+"""Chooses the launches for a stretch of operations. Neighbours share one, and plain products stay with PyTorch."""
 
-import functools
+from collections import Counter
+from collections.abc import Sequence
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from hf_paged.kernels.fused import Combine, Form, Fusions, Linear, Norm, Operation, Step
-from hf_paged.kernels.triton.backend import ELEMENTS_PER_PROGRAM
-from hf_paged.kernels.triton.elementwise import combine_kernel, norm_kernel
-from hf_paged.kernels.triton.experts import experts_kernel
-from hf_paged.kernels.triton.runtime import ceil_div, launch, padded
-
-FEW_CHOICES = 16  # for each expert, on average. With no more, the smallest tile of rows does
+from hf_paged.kernels.fused import (
+    Attention,
+    Chain,
+    Combine,
+    Fusions,
+    Linear,
+    Norm,
+    Operation,
+    Ranking,
+    Rows,
+    Single,
+    Stretch,
+)
+from hf_paged.kernels.triton.backend import TritonBackend
+from hf_paged.kernels.triton.routing import Experts, Sorting, TopK
+from hf_paged.kernels.triton.rowwise import Combination, Normalization, StoreAndAttend, addends
 
 
 class TritonFusions(Fusions):
-    def form(self, operation: Operation, device: torch.device) -> Form:
+    def compile(self, operations: Sequence[Operation], outputs: Sequence[Rows], device: torch.device) -> Stretch:
+        inner = self._inner_combines(operations, outputs)
+        parts: list[Stretch] = []
+        made, sortings = set(inner), {}
+        for operation in operations:
+            if operation.output in made:
+                continue
+            if isinstance(operation, Linear) and operation.choices is not None:
+                key = operation.choices, operation.weight.shape[0]
+                if key not in sortings:  # both projections go by one
+                    sortings[key] = Sorting(*key, device)
+                    parts.append(sortings[key])
+                parts.append(Experts(operation, sortings[key], device))
+            else:
+                parts.append(self._part(operation, operations, inner, device))
+            made.update(parts[-1].outputs)
+        return Chain(parts, outputs)
+
+    def _inner_combines(self, operations: Sequence[Operation], outputs: Sequence[Rows]) -> dict[Rows, Combine]:
+        """The rotations and splits that nothing but one attention reads. They run as it stores its keys and values."""
+        reads = Counter([*outputs, *(rows for operation in operations for rows in operation.sources)])
+        attentions = (each for each in operations if isinstance(each, Attention) and self._stores(each))
+        wanted = {rows for attention in attentions for rows in attention.sources[:3] if reads[rows] == 1}
+        return {each.output: each for each in operations if isinstance(each, Combine) and each.output in wanted}
+
+    def _stores(self, attention: Attention) -> bool:
+        return attention.new is not None and isinstance(attention.backend or self.backend, TritonBackend)
+
+    def _part(
+        self, operation: Operation, operations: Sequence[Operation], inner: dict[Rows, Combine], device: torch.device
+    ) -> Stretch:
+        """It may also do a later operation that needs nothing else."""
         match operation:
             case Norm():
-                return functools.partial(_norm, operation)
+                return Normalization(operation, device)
             case Combine():
-                return _Combination(operation, device)
-            case Linear() if operation.choices is not None:
-                return functools.partial(_experts, operation)
-        return super().form(operation, device)
-
-
-def _norm(norm: Norm, tensors: list[Tensor], count: int, step: Step) -> Tensor:
-    (x,), width = tensors, padded(norm.size)
-    output = x.new_empty(count, norm.output.width, dtype=norm.output.dtype)
-    num_rows, tile_rows = x.numel() // norm.size, ceil_div(ELEMENTS_PER_PROGRAM, width)
-    launch(
-        norm_kernel,
-        (ceil_div(num_rows, tile_rows),),
-        x.device,
-        output=output,
-        x=x,
-        weight=norm.weight and norm.weight.read(),
-        bias=norm.bias and norm.bias.read(),
-        eps=float(norm.eps),
-        weight_offset=float(norm.weight_offset),
-        num_rows=num_rows,
-        IS_CENTERED=norm.is_centered,
-        WEIGHT_ROWS=norm.weight.shape.numel() // norm.size if norm.weight else 1,
-        SIZE=norm.size,
-        WIDTH=width,
-        TILE_ROWS=tile_rows,
-        num_warps=min(max(width // 512, 4), 16),
-    )
-    return output
-
-
-class _Combination:
-    """Layers that combine alike have the same constants, and so share one compiled kernel."""
-
-    def __init__(self, combine: Combine, device: torch.device) -> None:
-        terms = [term for term in combine.terms if term.factors and term.scale]
-        factors = [factor for term in terms for factor in term.factors]
-        tables = {factor.columns.tobytes(): factor.columns for factor in factors if not factor.is_in_order}
-        self.output = combine.output
-        self.places = [combine.sources.index(factor.source) for factor in factors]
-        self.arguments = {
-            "STRIDES": tuple(0 if factor.source.is_shared else factor.source.width for factor in factors),
-            "TABLES": tuple(-1 if f.is_in_order else list(tables).index(f.columns.tobytes()) for f in factors),
-            "FUNCTIONS": tuple(factor.function or "" for factor in factors),
-            "OFFSETS": tuple(float(factor.offset) for factor in factors),
-            "SCALES": tuple(scale for term in terms for scale in [0.0] * (len(term.factors) - 1) + [float(term.scale)]),
-            "columns": torch.from_numpy(np.stack(list(tables.values()))).to(device) if tables else None,
-            "CONSTANT": float(sum(term.scale for term in combine.terms if not term.factors)),
-            "WIDTH": combine.output.width,
-        }
-
-    def __call__(self, tensors: list[Tensor], count: int, step: Step) -> Tensor:
-        width = self.output.width
-        output = tensors[0].new_empty(count, width, dtype=self.output.dtype)
-        tile = min(padded(width), ELEMENTS_PER_PROGRAM // 2)
-        sources = tuple(tensors[place] for place in self.places)
-        grid = count, ceil_div(width, tile)
-        launch(combine_kernel, grid, output.device, output=output, sources=sources, TILE=tile, **self.arguments)
-        return output
-
-
-def _experts(linear: Linear, tensors: list[Tensor], count: int, step: Step) -> Tensor:
-    x, choices = tensors[0].to(linear.output.dtype), tensors[1].flatten()
-    num_experts, (outputs, inputs) = linear.weight.shape[0], linear.sizes
-    experts, order = choices.sort()
-    starts = torch.searchsorted(experts, torch.arange(num_experts + 1, dtype=experts.dtype, device=x.device))
-    output, tile_columns = x.new_zeros(count, linear.output.width), 64
-    launch(
-        experts_kernel,
-        (ceil_div(outputs, tile_columns), num_experts),
-        x.device,
-        output=output,
-        x=x,
-        weight=linear.weight.read(),
-        bias=linear.bias and linear.bias.read(),
-        order=order,
-        starts=starts,
-        CHOICES_PER_INPUT=len(choices) * inputs // x.numel(),
-        IS_TRANSPOSED=linear.is_transposed,
-        OUTPUTS=outputs,
-        INPUTS=inputs,
-        TILE_ROWS=16 if len(choices) <= FEW_CHOICES * num_experts else 64,
-        TILE_COLUMNS=tile_columns,
-        TILE_DEPTH=32 if x.dtype == torch.float32 else 64,
-    )
-    return output
+                norms = (each for each in operations if isinstance(each, Norm) and each.x is operation.output)
+                if (pair := addends(operation)) and (norm := next(norms, None)):
+                    return Normalization(norm, device, pair)
+                return Combination(operation, device)
+            case Attention() if self._stores(operation) and not inner.keys().isdisjoint(operation.sources):
+                return StoreAndAttend(operation, inner, operation.backend or self.backend, device)
+            case Ranking() if operation.kind != "softmax":
+                rankings = (each for each in operations if isinstance(each, Ranking) and each.kind != "softmax")
+                return TopK([r for r in rankings if (r.x, r.output.width) == (operation.x, operation.output.width)])
+        return Single(operation, self.form(operation, device))

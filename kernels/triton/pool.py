@@ -4,7 +4,7 @@ No kernel takes the pool as an argument, because a CUDA graph would keep that po
 `LayerKV.addresses` as it runs.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,21 +27,44 @@ def addresses_of(kv: LayerKV) -> Tensor:
 
 def is_aligned(kv: LayerKV) -> bool:
     """Whether vector loads are safe. A pool that moves under a CUDA graph must stay as aligned as it was."""
-    return all(pool.data_ptr() % VECTOR_BYTES.value == 0 for pool in kv)
+    return (kv.keys.data_ptr() | kv.values.data_ptr()) % VECTOR_BYTES.value == 0
 
 
-def pool_arguments(kv: LayerKV, *states: Tensor) -> dict[str, Any]:
-    """The arguments by which a kernel finds a pool. It takes the dtype from `states`: queries, keys or values."""
-    dtype, device = kv.keys.dtype, kv.keys.device
-    for tensor in (kv.values, *states):
-        if tensor.dtype != dtype or tensor.device != device:
-            raise ValueError(f"a pool of {dtype} on {device} cannot be used with {tensor.dtype} on {tensor.device}")
-    return {
-        "addresses": addresses_of(kv),
-        "key_block_stride": kv.keys.stride(0),
-        "value_block_stride": kv.values.stride(0),
-        "ALIGNED": is_aligned(kv),
-    }
+class Layout(NamedTuple):
+    """How a layer's keys and values lie in the pool."""
+
+    dtype: torch.dtype
+    device: torch.device
+    kv_heads: int
+    block_size: int
+    key_dim: int
+    value_dim: int
+    key_block_stride: int
+    value_block_stride: int
+    is_aligned: bool
+
+    @classmethod
+    def of(cls, kv: LayerKV, *states: Tensor) -> "Layout":
+        """Kernels take the pool's dtype from `states`: queries, keys or values."""
+        keys, values = kv.keys, kv.values
+        dtype, device = keys.dtype, keys.device
+        for tensor in (values, *states):
+            if tensor.dtype != dtype or tensor.device != device:
+                raise ValueError(f"a pool of {dtype} on {device} cannot be used with {tensor.dtype} on {tensor.device}")
+        (_, kv_heads, block_size, key_dim), strides = keys.shape, (keys.stride(0), values.stride(0))
+        return cls(dtype, device, kv_heads, block_size, key_dim, values.shape[3], *strides, is_aligned(kv))
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        return {
+            "key_block_stride": self.key_block_stride,
+            "value_block_stride": self.value_block_stride,
+            "ALIGNED": self.is_aligned,
+            "KV_HEADS": self.kv_heads,
+            "BLOCK_SIZE": self.block_size,
+            "KEY_DIM": self.key_dim,
+            "VALUE_DIM": self.value_dim,
+        }
 
 
 @triton.jit
@@ -73,13 +96,13 @@ def write_kernel(
     key: tl.tensor,  # [T, KV_HEADS, KEY_DIM]
     value: tl.tensor,
     slots: tl.tensor,
-    key_block_stride: tl.tensor,
-    value_block_stride: tl.tensor,
     key_token_stride: tl.tensor,
     key_head_stride: tl.tensor,
     value_token_stride: tl.tensor,
     value_head_stride: tl.tensor,
     num_tokens: tl.tensor,
+    key_block_stride: tl.tensor,
+    value_block_stride: tl.tensor,
     ALIGNED: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -103,6 +126,41 @@ def write_kernel(
     mask = (slot >= 0)[:, None] & (dims < VALUE_DIM)
     new = tl.load(value + (tokens * value_token_stride + heads * value_head_stride)[:, None] + dims, mask)
     tl.store(slot_rows(values, value_block_stride, slot, heads, BLOCK_SIZE, VALUE_DIM) + dims, new, mask)
+
+
+@triton.jit(do_not_specialize=["length"], do_not_specialize_on_alignment=["addresses"])
+def gather_kernel(
+    addresses: tl.tensor,
+    key: tl.tensor,  # [rows, KV_HEADS, length, KEY_DIM]
+    value: tl.tensor,
+    slots: tl.tensor,  # [rows, length]: -1 gives zeros
+    length: tl.tensor,
+    key_block_stride: tl.tensor,
+    value_block_stride: tl.tensor,
+    ALIGNED: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,  # holds either dimension
+    TILE_KEYS: tl.constexpr,
+) -> None:
+    """Copy tokens out of the pool. The grid is (tiles of a row, KV heads, rows)."""
+    keys = load_pointer(addresses, key.dtype.element_ty, ALIGNED)
+    values = load_pointer(addresses + 1, value.dtype.element_ty, ALIGNED)
+    head, row = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    places, dims = tl.program_id(0) * TILE_KEYS + tl.arange(0, TILE_KEYS), tl.arange(0, WIDTH)[None, :]
+    slot = tl.load(slots + row * length + places, places < length, -1)
+    targets = ((row * KV_HEADS + head) * length + places)[:, None]
+    is_stored, is_real = (slot >= 0)[:, None], (places < length)[:, None]
+
+    stored = slot_rows(keys, key_block_stride, slot, head, BLOCK_SIZE, KEY_DIM) + dims
+    tile = tl.load(stored, is_stored & (dims < KEY_DIM), 0.0)
+    tl.store(key + targets * KEY_DIM + dims, tile, is_real & (dims < KEY_DIM))
+
+    stored = slot_rows(values, value_block_stride, slot, head, BLOCK_SIZE, VALUE_DIM) + dims
+    tile = tl.load(stored, is_stored & (dims < VALUE_DIM), 0.0)
+    tl.store(value + targets * VALUE_DIM + dims, tile, is_real & (dims < VALUE_DIM))
 
 
 @triton.jit(do_not_specialize_on_alignment=["addresses", "slots"])

@@ -1,6 +1,5 @@
-"""Launching kernels, and the few places where Triton's interpreter must be helped to act as a GPU does."""
+"""The GPU as kernels see it, and the few places where Triton's interpreter must be helped to act as a GPU does."""
 
-import threading
 from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
@@ -11,22 +10,18 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
-
-# The interpreter keeps its position in the grid in a global, and patches `triton.language` while it runs.
-_interpreter_lock = threading.Lock()
-
-
-def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:
-    """Run a kernel on `device`. Left alone, Triton takes the current device, wherever the tensors are."""
-    arguments.setdefault("enable_fp_fusion", True)  # Triton's own default depends on its version
-    with _interpreter_lock if INTERPRETED else torch.cuda.device(device):
-        kernel[grid](**arguments)
+ELEMENTS_PER_PROGRAM = 2048  # for kernels that only stream through memory
 
 
 class Gpu(NamedTuple):
     multiprocessors: int
     capability: tuple[int, int]
     shared_memory: int  # bytes that one program may use
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """That Triton uses. It leaves a T4's idle, and has no bfloat16 there."""
+        return self.capability >= (8, 0)
 
 
 @cache

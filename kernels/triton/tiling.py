@@ -114,7 +114,7 @@ def shared_bytes(tile: Tile, spec: LayerSpec, gpu: Gpu) -> int:
         buffers += 1  # one is still being multiplied
     queries, weights = tile.rows * key_width, tile.rows * tile.keys
     keys_and_values = buffers * tile.keys * (key_width + value_width)
-    in_the_loop = (queries + keys_and_values + weights) * spec.dtype.itemsize
+    in_the_loop = (queries + keys_and_values + weights) * (spec.dtype.itemsize if gpu.has_tensor_cores else 4)
     result = tile.rows * value_width * 4  # in float32, after the loop
     return max(in_the_loop, result) + SCRATCH_BYTES
 
@@ -133,7 +133,8 @@ def _shrinking(tile: Tile) -> Iterator[Tile]:
 def _preferred_tiles(spec: LayerSpec, gpu: Gpu) -> Tiles:
     """The largest tiles that stay in registers."""
     width = padded(max(spec.key_dim, spec.value_dim))
-    if spec.dtype.itemsize == 4:  # exact float32 products do not use tensor cores, and need far more registers
+    # Products with no tensor cores need far more registers. Exact float32 never uses them.
+    if spec.dtype.itemsize == 4 or not gpu.has_tensor_cores:
         tile = Tile(rows=16, keys=64 if width <= 64 else 16, warps=8, stages=3, resident=2)
         return Tiles(tile, tile)
     group = spec.num_heads // spec.num_kv_heads

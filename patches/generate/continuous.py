@@ -15,8 +15,8 @@ from hf_paged.engine.cuda.transfer import upload
 from hf_paged.engine.decoding.beams import BeamDecoder, BeamSearch, BeamSettings
 from hf_paged.engine.decoding.logprobs import Logprob
 from hf_paged.engine.decoding.sample import SampleDecoder
+from hf_paged.engine.ngram import NGramDrafter
 from hf_paged.engine.request import Decoder, Drafter, FinishReason, Request
-from hf_paged.engine.speculation import NGramDrafter
 from hf_paged.errors import PagedError, Refusal
 from hf_paged.patches import compat
 from hf_paged.patches.cache.access import cache_of_output

@@ -84,10 +84,10 @@ def assemble(
     for state in (state for mixer in mixers for state in mixer.states):
         layers += (Layer(state.spec, _backend_on(state.device, layers, spec, options), kind),)
     # Fusions are chosen by timing, so ranks might round differently.
-    uniform = len({(layer.backend, layer.spec.device) for layer in layers}) == 1 and not is_sharded(model)
+    uniform = len({(layer.backend.name == "cpu", layer.spec.device) for layer in layers}) == 1 and not is_sharded(model)
     is_resident = not is_spread and not any(parameter.is_meta for parameter in model.parameters())
     root, compiler = PackedForward(view, selects), None
-    if uniform and is_resident and (fusions := select_fusions(layers[0].backend, spec, size)):
+    if uniform and is_resident and (fusions := select_fusions(options.backend, layers[0].backend, spec, size)):
 
         def copy_root() -> PackedForward:
             return PackedForward(new_view(lambda _: True), selects)
@@ -159,8 +159,9 @@ def _layer(survey: Survey, index: int, options: Options) -> Layer:
     spec, window = survey.layers[index]
     scorings = [call.scoring for call in survey.calls if call.layer == index]
     softcap, sinks = any(s.softcap for s in scorings), any(s.sinks is not None for s in scorings)
-    backend = select_backend(options.backend, spec, options.tokens_per_block, window, softcap=softcap, sinks=sinks)
-    if any(scoring.dropout for scoring in scorings) and not backend.drops_out:
+    dropout = any(scoring.dropout for scoring in scorings)
+    backend = select_backend(options.backend, spec, options.tokens_per_block, window, softcap, sinks, dropout)
+    if dropout and not backend.drops_out:
         raise NotPageable(
             f"it is in train mode with attention dropout, which backend {backend.name!r} lacks", CALL_EVAL
         )

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from hf_paged.patches import compat
-from hf_paged.patches.model.mixers import Arguments, Mixer, MixerForward, State, joined, picked, tensors_in
+from hf_paged.patches.model.mixers import Arguments, Mixer, MixerForward, State, joined, padded_rows, picked, tensors_in
 from hf_paged.patches.model.packed import run_view, run_with
 from hf_paged.patches.model.survey import NotPageable, Survey
 from hf_paged.patches.model.view import module_calls, walk
@@ -62,7 +62,7 @@ def find_mixers(view: Any, input_ids: Tensor, tolerance: float) -> list[Mixer]:
         states.append(State(layer_idx, state_idx, is_convolution, tuple(tensor.shape[1:]), tensor.dtype, tensor.device))
 
     modules, attending = walk(view), {call.module for call in survey.calls}
-    mixers, first_layer, tried = [], len(survey.layers), dict[object, bool]()
+    mixers, first_layer, tried = [], len(survey.layers), dict[object, tuple[bool, bool]]()
     for module, ((args, kwargs), states) in found.items():
         if not attending.isdisjoint(walk(module)):
             raise NotPageable("it keeps recurrent state within its attention")
@@ -73,8 +73,11 @@ def find_mixers(view: Any, input_ids: Tensor, tolerance: float) -> list[Mixer]:
         kind = *(state[2:] for state in states), *((type(each), vars(each).get("forward")) for each in walk(module))
         trial = _Trial(MixerForward(mixer, module.forward), (args, kwargs), type(module).__name__, tolerance)
         if kind not in tried:
-            tried[kind] = run_with(survey, trial.run)
-        mixers.append(replace(mixer, resumes=tried[kind], counts_padding=run_with(survey, trial.counts_padding)))
+            tried[kind] = run_with(survey, trial.run), run_with(survey, trial.batches_prompts)
+        (resumes, batches), counts_padding = tried[kind], run_with(survey, trial.counts_padding)
+        # A bias that is still zero hides the trace that padding will leave once it has been trained.
+        batches = batches and not counts_padding and all(parameter.any() for parameter in module.parameters())
+        mixers.append(replace(mixer, resumes=resumes, counts_padding=counts_padding, batches_prompts=batches))
         first_layer += len(states)
     return mixers
 
@@ -102,6 +105,21 @@ class _Trial:
         arguments = picked(self.arguments, LENGTH, lambda x: x[0, :6].unflatten(0, (2, 3)))
         _, states = self.forward.run(arguments, None, tensors_in(arguments)[0].new_zeros((2, 3), dtype=torch.long))
         return any(state.any() for state in states)
+
+    def batches_prompts(self) -> bool:
+        """Whether a padded prompt and a full one, beside one that is NaN throughout, fare as they do alone."""
+        places = torch.tensor([[-1] * 7 + [0, 1], [*range(9)], [*range(9)]], device=self.forward.mixer.states[0].device)
+
+        def rows(x: Tensor) -> Tensor:
+            short, other, full = padded_rows(places, x)
+            return torch.stack([short, _poisoned(other), full])
+
+        output, states = self.forward.run(picked(self.arguments, LENGTH, rows), None, (places >= 0).long())
+        for row, length in ((0, 2), (2, 9)):
+            own = [x[row, None, -length:] for x in tensors_in(output)], [state[row, None] for state in states]
+            if not self._agrees(own, self._chunk(0, length, None)):
+                return False
+        return True
 
     def _check_extremes(self, young: list[Tensor]) -> None:
         """Loud inputs reach a limit that only chunks have, as on Zamba2's time step. Each head is judged by itself."""

@@ -1,13 +1,16 @@
 """Runs a *mixer*, a module with recurrent or convolution state, through its own forward over states in the pool.
 
-It gets a stand-in for Transformers' cache. Rows that decode go in together, as `[rows, 1]`, and each longer chunk by
-itself.
+It gets a stand-in for Transformers' cache. Rows that decode go in together, as `[rows, 1]`. So do new prompts,
+padded on the left as in stock, if the mixer takes that. Any other chunk goes by itself.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -21,6 +24,9 @@ from hf_paged.patches.model.packed import PagedHandler, current_handler
 from hf_paged.patches.model.survey import NotPageable
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+MAX_PADDED = {"cpu": 1}  # tokens of a batch of prompts, for each real one
+MAX_PADDED_ELSEWHERE = 4  # where a call costs the host more than its padding costs the device
 
 
 class State(NamedTuple):
@@ -60,6 +66,7 @@ class Mixer:
     first_layer: int  # the engine's layer for the first of them
     resumes: bool = True  # if not, it reads its state only for single tokens
     counts_padding: bool = False  # whether masked tokens leave a trace in its state, as they do through a bias
+    batches_prompts: bool = False  # of any lengths, with the results that they have alone
 
     def with_cache(self, arguments: Arguments, cache: DynamicCache | None, mask: Tensor | None = None) -> Arguments:
         args, kwargs = arguments[0], arguments[1] | dict.fromkeys(arguments[1].keys() & {"attention_mask"}, mask)
@@ -116,21 +123,26 @@ class MixerForward:
         pools, batch = [step.layer(layer)[0] for layer in layers], step.layer(layers[0])[1]
         backend = step.kv_cache.layers[layers[0]].backend
 
-        def run(pick: Callable[[Tensor], Tensor], slots: Tensor, is_fresh: bool = False) -> Any:
+        def run(
+            pick: Callable[[Tensor], Tensor], slots: Tensor, is_fresh: bool = False, mask: Tensor | None = None
+        ) -> Any:
             read = (state.from_pool(backend.read_states(kv, slots)) for state, kv in zip(states, pools, strict=True))
-            output, new = self.run(picked(arguments, length, pick), None if is_fresh else list(read))
+            output, new = self.run(picked(arguments, length, pick), None if is_fresh else list(read), mask)
             for state, kv, tensor in zip(states, pools, new, strict=True):
                 backend.write_states(kv, slots, state.for_pool(tensor))
             return output
 
-        if (key := ("mixer runs", self.mixer.resumes)) not in batch.plans:
-            batch.plans[key] = _plan(batch, self.mixer.resumes)
-        singles, chunks, order = batch.plans[key]
+        if (key := ("mixer runs", self.mixer.resumes, self.mixer.batches_prompts)) not in batch.plans:
+            batch.plans[key] = _plan(batch, self.mixer)
+        singles, prompts, chunks, order = batch.plans[key]
         outputs = []
         if singles is not None:
             tokens, slots = singles
             output = run(lambda x: x.transpose(0, 1) if tokens is None else x[0, tokens.to(x.device), None], slots)
             outputs.append(tree_map_only(Tensor, lambda x: x.transpose(0, 1), output))
+        for places, slots, mask in prompts:
+            output = run(functools.partial(padded_rows, places), slots, True, mask)
+            outputs.append(tree_map_only(Tensor, lambda x: x.flatten(0, 1)[None], output))
         for tokens, slots, is_fresh in chunks:
             outputs.append(run(lambda x: x[:, tokens], slots, is_fresh))  # noqa: B023
         output = joined(outputs)
@@ -139,29 +151,55 @@ class MixerForward:
 
 class _Runs(NamedTuple):
     singles: tuple[Tensor | None, Tensor] | None  # the packed tokens of the rows that decode, unless that is all; slots
+    prompts: list[tuple[Tensor, Tensor, Tensor]]  # the packed tokens of some, with -1 for padding; slots; their mask
     chunks: list[tuple[slice, Tensor, bool]]  # tokens, a slot, and whether the sequence starts with them
-    order: Tensor | None  # of the outputs of both, if that is not the packed one
+    order: Tensor | None  # where each packed token is among the outputs of all three, if they are not in that order
 
 
-def _plan(batch: Batch, resumes: bool) -> _Runs:
+def _plan(batch: Batch, mixer: Mixer) -> _Runs:
     device = batch.slots.device
     if batch.host is None and device.type != "cpu":  # a CUDA graph's, in which every row decodes
-        return _Runs((None, batch.slots), [], None)
+        return _Runs((None, batch.slots), [], [], None)
     starts, lengths = (batch.host or batch).query_starts.tolist(), (batch.host or batch).context_lens.tolist()
-    rows, chunks = [], []
-    for row, (start, end, length) in enumerate(zip(starts, starts[1:], lengths, strict=False)):
-        is_fresh = length == end - start
-        if end - start == 1 and not is_fresh:
-            rows.append(row)
-        else:
-            size = end - start if is_fresh or resumes else 1
-            chunks += [(slice(i, i + size), batch.slots[row : row + 1], is_fresh) for i in range(start, end, size)]
-    if not chunks:
-        return _Runs((None, batch.slots), [], None)
-    tokens = [starts[row] for row in rows]
-    singles = (upload(tokens, device), batch.slots[upload(rows, device)]) if rows else None
-    done = [*tokens, *(token for own, *_ in chunks for token in range(own.start, own.stop))]
-    return _Runs(singles, chunks, upload(sorted(range(len(done)), key=done.__getitem__), device))
+    spans = list(map(range, starts, starts[1:]))
+    fresh = {row: len(span) for row, span in enumerate(spans) if len(span) == lengths[row]}
+    decoding = [row for row, span in enumerate(spans) if len(span) == 1 and row not in fresh]
+    if len(decoding) == len(spans):
+        return _Runs((None, batch.slots), [], [], None)
+
+    done = [starts[row] for row in decoding]
+    singles = (upload(done, device), batch.slots[upload(decoding, device)]) if decoding else None
+    prompts, chunks, taken = [], [], set(decoding)
+    for rows in _alike(fresh if mixer.batches_prompts else {}, MAX_PADDED.get(device.type, MAX_PADDED_ELSEWHERE)):
+        padded = [[-1] * (fresh[rows[0]] - fresh[row]) + [*spans[row]] for row in rows]
+        places = upload(padded, device)
+        prompts.append((places, batch.slots[upload(rows, device)], (places >= 0).long()))
+        done += chain.from_iterable(padded)
+        taken.update(rows)
+    for row, span in enumerate(spans):
+        if row not in taken:
+            size = len(span) if row in fresh or mixer.resumes else 1
+            chunks += [(slice(i, i + size), batch.slots[row : row + 1], row in fresh) for i in span[::size]]
+            done += span
+    return _Runs(singles, prompts, chunks, upload(np.argsort(done)[-starts[-1] :], device))
+
+
+def _alike(lengths: dict[int, int], max_padded: int) -> list[list[int]]:
+    """Batches of several rows, each with its longest first. A single token takes another path through a mixer."""
+    batches: list[list[int]] = []
+    real = 0
+    for row in sorted((row for row in lengths if lengths[row] > 1), key=lengths.__getitem__, reverse=True):
+        if not batches or (len(batches[-1]) + 1) * lengths[batches[-1][0]] > max_padded * (real + lengths[row]):
+            batches.append([])
+            real = 0
+        batches[-1].append(row)
+        real += lengths[row]
+    return [rows for rows in batches if len(rows) > 1]
+
+
+def padded_rows(places: Tensor, packed: Tensor) -> Tensor:
+    """Pick `[rows, length]` tokens of `[1, tokens, ...]`. A place of -1 gives zeros."""
+    return torch.cat([packed[0], torch.zeros_like(packed[0, :1])])[places.to(packed.device)]
 
 
 def picked(arguments: Arguments, length: int, pick: Callable[[Tensor], Tensor]) -> Arguments:

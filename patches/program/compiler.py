@@ -185,7 +185,8 @@ class Compiler:
     ) -> Attention:
         call = self.calls[number]
         new, spec = (key, value) if call.writes else None, cast(LayerSpec, self.layers[call.layer].spec)
-        return Attention(output, query, new, call.layer, spec, replace(call.scoring, sinks=None), sinks)
+        backend = self.layers[call.layer].backend
+        return Attention(output, query, new, call.layer, spec, replace(call.scoring, sinks=None), sinks, backend)
 
 
 def may_get_program(module: nn.Module) -> bool:

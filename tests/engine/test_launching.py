@@ -5,7 +5,7 @@ import torch
 
 import hf_paged
 from hf_paged.engine import model_runner
-from hf_paged.engine.cuda import graphs
+from hf_paged.engine.cuda.buckets import round_up
 from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.engine.request import PendingTokens
 from tests import differential
@@ -18,14 +18,15 @@ ENDLESS = {"eos_token_id": 999, "max_new_tokens": 16}
 def overlapped(monkeypatch):
     settled, settle = [], PendingTokens.settle
     monkeypatch.setattr(model_runner, "OVERLAPPED_DEVICES", {"cpu"})
-    monkeypatch.setattr(PendingTokens, "settle", lambda self: settled.append(1) or settle(self))
+    monkeypatch.setattr(PendingTokens, "settle", lambda *arguments: settled.append(1) or settle(*arguments))
     return settled
 
 
-def test_buckets_are_few_and_large_enough():
-    shapes = {(rows, width): graphs.bucket(rows, width, 16) for rows in range(1, 257) for width in (1, 64, 65, 500)}
-    assert all(rows <= shape[0] < 2 * rows and width <= shape[1] for (rows, width), shape in shapes.items())
-    assert len(set(shapes.values())) == 20 * 3
+@pytest.mark.parametrize(("steps", "most"), [(4, 25), (2, 16)])
+def test_buckets_are_few_and_large_enough(steps, most):
+    buckets = {count: round_up(count, steps) for count in range(1, 1025)}
+    assert all(count <= size <= max(count + 15, count * (1 + 1 / steps)) for count, size in buckets.items())
+    assert len(set(buckets.values())) <= most
 
 
 def test_drawn_calls_with_planning_ahead(overlapped):

@@ -1,11 +1,19 @@
 """Sampling draws from stock's distribution."""
 
+import functools
 from collections import Counter
 
 import pytest
 import torch
 from scipy import stats
-from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from hf_paged.engine.decoding.sampler import INVALID, Sampler, draw
 from tests.support.models import VOCAB, assert_route, batch, check, pair, tiny
@@ -50,20 +58,50 @@ def test_lockstep_gives_stock_samples():
     check(*pair(route="lockstep"), "lockstep", **batch(9, 4), do_sample=True, num_return_sequences=2)
 
 
-@pytest.mark.parametrize("top_k", [None, 50])
-def test_the_picker_keeps_the_tokens_that_the_warpers_keep(top_k):
-    scores = (torch.randn(6, 5000, generator=torch.Generator().manual_seed(0)) * 3).bfloat16().float()  # with ties
-    expected = scores
-    for warper in (
-        TemperatureLogitsWarper(0.8),
-        TopKLogitsWarper(top_k or 5000),
-        TopPLogitsWarper(0.9),
-        MinPLogitsWarper(1e-3),
-    ):
-        expected = warper(None, expected)
-    weights = Sampler(0.8, top_k, 0.9, 1e-3).weights(scores)
-    actual = weights / weights.sum(-1, keepdim=True)
-    torch.testing.assert_close(actual.sort().values, expected.softmax(-1).sort().values)
+SCORES = {
+    "distinct": lambda normal: normal * 3,
+    "a few ties": lambda normal: (normal * 3).bfloat16(),
+    "many ties": lambda normal: normal.round(),
+    "a plateau": lambda normal: normal.clamp_max(0.5),
+    "few allowed": lambda normal: normal.masked_fill(normal < 2.5, -torch.inf),
+}
+
+
+@pytest.mark.parametrize("kind", SCORES)
+@pytest.mark.parametrize("top_k", [None, 1, 50])
+@pytest.mark.parametrize(("top_p", "min_p"), [(None, None), (0.9137, 1e-3), (0.3137, None), (None, 0.3), (0.0, None)])
+def test_a_draw_inverts_the_distribution_that_the_warpers_leave(kind, top_k, top_p, min_p, monkeypatch):
+    monkeypatch.setattr(torch, "sort", functools.partial(torch.sort, stable=True))  # stock leaves ties' order open
+    scores = SCORES[kind](torch.randn(1, 1500, generator=torch.Generator().manual_seed(0)))
+    warpers = [TemperatureLogitsWarper(0.8), TopKLogitsWarper(top_k or 1500)]
+    warpers += [TopPLogitsWarper(top_p)] if top_p is not None else []
+    warpers += [MinPLogitsWarper(min_p)] if min_p else []
+    chances = LogitsProcessorList(warpers)(None, scores.double()).softmax(-1)[0]
+    tokens = (chances > 1e-5).nonzero()[:, 0]
+    places = (chances.cumsum(0) - chances / 2)[tokens]
+    drawn = Sampler(0.8, top_k, top_p, min_p).draw(scores.expand(len(tokens), -1), places)
+    assert drawn.tolist() == tokens.tolist()
+
+
+@pytest.mark.parametrize("sampler", [Sampler(), Sampler(0.7, 5), Sampler(0.7, 5, 0.9, 0.1)], ids=str)
+def test_scores_with_no_distribution_give_no_token(sampler):
+    scores = torch.arange(300.0).repeat(4, 1)
+    scores[0, 7], scores[1, 7], scores[2], scores[3, 7] = torch.nan, torch.inf, -torch.inf, 999
+    assert sampler.draw(scores, torch.full((4,), 0.5).double()).tolist() == [INVALID, INVALID, INVALID, 7]
+
+
+def test_with_top_k_only_the_search_and_the_count_of_ties_read_all_scores():
+    scores, passes = torch.randn(4, 64 * 128), []
+
+    class Passes(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if not func.is_view and any(torch.is_tensor(x) and x.nbytes >= scores.nbytes for x in args):
+                passes.append(func.overloadpacket.__name__)
+            return func(*args, **(kwargs or {}))
+
+    with Passes():
+        Sampler(0.7, 50, 0.9, 0.01).sample(scores, [1 << 52] * 4)
+    assert passes == ["topk", "eq"]
 
 
 def test_a_token_of_no_weight_is_never_drawn():

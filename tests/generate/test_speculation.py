@@ -1,14 +1,16 @@
 """Drafts change the number of steps, and no token."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import hf_paged
 from hf_paged import TextGenerator
-from hf_paged.engine import speculation
-from hf_paged.engine.speculation import StepCost, _longest_match
+from hf_paged.engine import model_runner, speculation
+from hf_paged.engine.ngram import NGramDrafter, _longest_match
+from hf_paged.engine.speculation import Speculator, StepCost
 from hf_paged.patches.runtime import require_runtime
 from tests.support.models import (
     FAMILIES,
@@ -214,6 +216,21 @@ def test_measured_costs_or_the_number_of_rows_rule_out_drafts_in_a_full_batch(mo
         paged.generate(**padded(prompts(*[9] * rows)), suppress_tokens=[*range(96)], max_new_tokens=40)
         stats = hf_paged.stats(paged)
         assert stats.steps < 15 if has_drafts else not stats.drafted_tokens
+
+
+@pytest.mark.parametrize(("search", "host", "drafts"), [(1e-5, 0, True), (0.1, 0, False), (1e-5, 0.1, False)])
+def test_drafts_must_pay_for_the_search_and_for_the_lost_overlap(monkeypatch, search, host, drafts):
+    """A step takes 10 ms by a clock that only the search moves, and nearly every guess is right."""
+    searches, record, chances = [], Speculator.record_time, NGramDrafter.chances
+    monkeypatch.setattr(model_runner, "OVERLAPPED_DEVICES", {"cpu"})
+    monkeypatch.setattr(speculation, "time", SimpleNamespace(perf_counter=lambda: search * len(searches)))
+    monkeypatch.setattr(Speculator, "record_time", lambda self, chunks, *_: record(self, chunks, 0.01, host))
+    monkeypatch.setattr(NGramDrafter, "chances", lambda *arguments: searches.append(1) or chances(*arguments))
+    stock, paged = pair(speculate="auto")
+    check(stock, paged, **batch(9), suppress_tokens=[*range(96)], max_new_tokens=100)
+    stats = hf_paged.stats(paged)
+    assert stats.steps < 30 if drafts else stats.drafted_tokens <= speculation.MAX_DRAFTS  # before any measurement
+    assert search < 0.1 or len(searches) <= 4
 
 
 def test_the_measured_line_forgets_a_step_that_was_held_up():

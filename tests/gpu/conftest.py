@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from hf_paged.engine.cuda import graphs
 from hf_paged.engine.memory import budget
 from hf_paged.kernels import selection
 from tests.pretend import machine as pretend
@@ -27,6 +28,13 @@ def machine():
 
 
 @pytest.fixture
+def interpret(monkeypatch):
+    """From its call on, the pretend device runs the kernels themselves. Wide graphs would take it minutes."""
+    monkeypatch.setattr("hf_paged.kernels.triton.backend.MIN_GRAPH_CONTEXT", 256)
+    return lambda enabled=True: monkeypatch.setattr(pretend.machine, "interprets", enabled)
+
+
+@pytest.fixture
 def fresh_verdicts():
     """For a test that changes which backends work."""
 
@@ -34,7 +42,7 @@ def fresh_verdicts():
 
     def forget():
         selection.reported.clear()
-        for value in (*vars(selection).values(), describe_gpu):
+        for value in (*vars(selection).values(), describe_gpu, graphs._tell):
             getattr(value, "cache_clear", bool)()
 
     forget()

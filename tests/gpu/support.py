@@ -29,7 +29,8 @@ def check(stock, paged, route="continuous", backend="triton", **arguments):
 
 def graphs_of(model):
     held = model._hf_paged.runtime._engine.runner.graphs.graphs
-    return [graph for own in held.values() for graph in own.by_shape.values() if graph is not None]
+    families = [family for own in held.values() for family in own.families.values()]
+    return {bucket: graph for family in families for bucket, graph in family.by_bucket.items() if graph is not None}
 
 
 def samples(paged, **arguments):

@@ -33,20 +33,20 @@ def test_about_as_many_operators_as_stock_and_few_syncs(rows, machine):
     assert max(step.total() for step in steps) <= 2
 
 
-@pytest.mark.parametrize("cause", ["Triton", "7.5"])
-def test_one_line_says_why(cause, machine, monkeypatch, caplog, fresh_verdicts):
+@pytest.mark.parametrize("cause", ["Triton", "7.0"])
+def test_one_line_says_why_for_each_loss(cause, machine, monkeypatch, caplog, fresh_verdicts):
     if cause == "Triton":
         for name in [name for name in sys.modules if name.startswith("hf_paged.kernels.triton")]:
             monkeypatch.delitem(sys.modules, name)
         monkeypatch.setitem(sys.modules, "triton", None)
     else:
-        monkeypatch.setattr(machine, "capability", (7, 5))
+        monkeypatch.setattr(machine, "capability", (7, 0))
     with caplog.at_level(logging.WARNING, "hf_paged"):
         for model in (tiny(), tiny(head_dim=16)):
             check(*pair(model), "continuous", "reference", **on_gpu(9, 3), max_new_tokens=3)
-    (line,) = caplog.messages
-    assert cause in line
-    assert "\n" not in line
+    attention, graphs = caplog.messages
+    assert cause in attention and "without CUDA graphs" in graphs
+    assert "\n" not in attention + graphs
 
 
 def test_a_device_with_no_float64(machine, fresh_verdicts):

@@ -14,7 +14,6 @@ from hf_paged.engine.cuda import capture, graphs
 from hf_paged.engine.memory import kv_cache
 from hf_paged.patches.runtime import unwrap
 from tests.gpu.support import ENDLESS, SCORED, check, graphs_of, on_gpu, pair
-from tests.pretend import machine as pretend
 from tests.support import models
 from tests.support.models import tiny
 
@@ -32,15 +31,26 @@ def test_a_repeated_call_captures_nothing_though_the_pool_moves(mode, monkeypatc
     assert first
     assert mode is SCORED or stats.committed_bytes <= 4096 < stats.peak_blocks * 1024
     check(stock, paged, route, **arguments)
-    assert list(map(id, graphs_of(paged))) == list(map(id, first))
+    assert all(graphs_of(paged)[bucket] is graph for bucket, graph in first.items())
+    assert {bucket for bucket in graphs_of(paged) if bucket.is_decode} <= first.keys()
 
 
 def test_steps_are_replayed(machine):
     stock, paged = pair()
     check(stock, paged, **on_gpu(9, 3, 14), **ENDLESS)
     machine.counts.clear()
-    check(stock, paged, **on_gpu(4, 7, seed=1), **ENDLESS)
-    assert (machine.counts["captures"], machine.counts["replays"]) == (0, 15)
+    check(stock, paged, **on_gpu(4, 7, 12, seed=1), **ENDLESS)
+    assert (machine.counts["captures"], machine.counts["replays"]) == (0, 16)
+
+
+def test_only_the_buckets_that_steps_need_are_captured_and_rehearsed_once(machine, monkeypatch):
+    rehearsals, rehearse = [], capture._find_sync
+    monkeypatch.setattr(capture, "_find_sync", lambda forward: rehearsals.append(1) or rehearse(forward))
+    stock, paged = pair(tiny(max_position_embeddings=2048))
+    for lengths in ([3] * 40, [3] * 2, [1100, 3]):  # the longer row fits the tables that there are
+        check(stock, paged, **on_gpu(*lengths), **ENDLESS | {"max_new_tokens": 3})
+    assert [bucket.tokens for bucket in graphs_of(paged) if bucket.is_decode] == [48, 2]
+    assert (machine.counts["captures"], len(rehearsals)) == (4, 2)
 
 
 @pytest.mark.parametrize("uses_model", [False, True])
@@ -75,7 +85,7 @@ def test_graphs_outlast_training_and_switches_of_mode():
             check(stock.train(is_training), paged.train(is_training), **on_gpu(9), max_new_tokens=3)
         for parameter in (parameter for model in models for parameter in model.parameters()):
             parameter.data.mul_(0.9)
-        held.append(graphs_of(paged))
+        held.append(graphs_of(paged).values())
     assert list(map(id, held[0])) == list(map(id, held[1])) != []
 
 
@@ -85,15 +95,15 @@ def test_a_capture_that_runs_out_of_memory_is_tried_again_at_the_next_call(monke
 
     def short_of_memory(*arguments):
         attempts.append(1)
-        if len(attempts) <= 2:
+        if len(attempts) == 2:
             raise torch.OutOfMemoryError
         return real(*arguments)
 
     monkeypatch.setattr(graphs, "capture", short_of_memory)
-    for count in (1, 3):
-        check(stock, paged, **on_gpu(9, 3, 5), max_new_tokens=6)
+    for count in (1, 2):
+        check(stock, paged, **on_gpu(9, 3, 5, seed=count), **ENDLESS)
         assert len(graphs_of(paged)) == count
-    assert len(attempts) == 5
+    assert len(attempts) == 3
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
@@ -105,11 +115,11 @@ def test_experts_are_replayed_for_any_number_of_rows(implementation):
     assert models.count_fallbacks(paged) == 0
 
 
-def test_the_experts_kernel_itself_is_captured(monkeypatch):
+def test_the_experts_kernel_itself_is_captured(interpret):
     stock, paged = pair(
         tiny("qwen3_moe", num_hidden_layers=1, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=16)
     )
-    monkeypatch.setattr(pretend.machine, "interprets", True)
+    interpret()
     check(stock, paged, **on_gpu(3, 2), max_new_tokens=4, eos_token_id=999)
     assert graphs_of(paged)
     assert models.count_fallbacks(paged) == 0
@@ -127,12 +137,18 @@ def test_each_familys_program_is_replayed(family):
     assert models.count_fallbacks(paged) == 0
 
 
-def test_dropout_is_drawn_anew_at_each_step_and_so_not_captured():
-    _, paged = pair(tiny(attention_dropout=0.3).train())
-    rows = paged.generate(on_gpu(9)["input_ids"].repeat(6, 1), **ENDLESS).tolist()
+@pytest.mark.parametrize("interprets", [False, True])
+def test_each_replay_draws_its_own_dropout_from_the_users_seed(interprets, interpret):
+    _, paged = pair(tiny(attention_dropout=0.3, num_hidden_layers=1).train())
+    interpret(interprets)
+    prompts, results = on_gpu(5)["input_ids"].repeat(3, 1), []
+    for seed in (0, 1, 1, 2):
+        torch.manual_seed(seed)
+        results.append(torch.stack(models.with_logits(paged, input_ids=prompts, eos_token_id=999, max_new_tokens=2)[1]))
     models.assert_route(paged, "continuous", "triton")
-    assert len(set(map(tuple, rows))) > 1
-    assert not graphs_of(paged)
+    assert {bucket.is_decode for bucket in graphs_of(paged)} == {True, False}
+    assert torch.equal(results[1], results[2]) and not torch.equal(results[2], results[3])
+    assert not torch.equal(results[1][0, 0], results[1][0, 1])
 
 
 class Waiting(torch.nn.Module):
@@ -180,9 +196,11 @@ def test_a_forward_that_syncs_never_begins_a_capture(cause, monkeypatch, caplog)
     assert torch.cuda.get_sync_debug_mode() == 0
 
 
-def test_a_capture_that_fails_leaves_random_draws_working(machine, monkeypatch):
+@pytest.mark.parametrize("dropout", [0.0, 1e-9])
+def test_a_capture_that_fails_leaves_random_draws_working(dropout, machine, monkeypatch):
     monkeypatch.setattr(capture, "_find_sync", lambda forward: None)
-    stock, paged = pair(SYNCING["dynamic RoPE"]())
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    stock, paged = pair(tiny(rope_parameters=rope, attention_dropout=dropout).train())
     with pytest.warns(RuntimeWarning, match="capturing one failed") as warned:
         models.check(stock, paged, "continuous", "triton", **on_gpu(9, 3), **ENDLESS)
     assert len(warned) == 1
@@ -193,7 +211,7 @@ def test_a_capture_that_fails_leaves_random_draws_working(machine, monkeypatch):
 @pytest.mark.parametrize(("bad_graphs", "kept"), [(1, True), (99, False)])
 def test_a_replay_that_differs_is_not_used(bad_graphs, kept, monkeypatch, recwarn):
     real, count = capture.capture, iter(range(999))
-    monkeypatch.setattr(graphs, "capture", lambda *a: real(*a) if next(count) >= bad_graphs else bool)
+    monkeypatch.setattr(graphs, "capture", lambda *a: [bool, real(*a)][next(count) >= bad_graphs])
     stock, paged = pair()
     models.check(stock, paged, "continuous", "triton", **on_gpu(9, 3), **ENDLESS)
     assert bool(graphs_of(paged)) == kept

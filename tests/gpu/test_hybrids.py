@@ -1,11 +1,13 @@
 """Recurrent states and images on a GPU: under CUDA graphs, in a pool that moves, and while the host plans ahead."""
 
+from collections import Counter
+
 import pytest
 
 import hf_paged
+from hf_paged.patches.model.mixers import MixerForward
 from tests import sweep
 from tests.gpu.support import ENDLESS, SCORED, check, graphs_of, on_gpu, pair
-from tests.pretend import machine as pretend
 from tests.support.vision import image_batch
 
 
@@ -18,7 +20,18 @@ def test_states_under_graphs(name, monkeypatch):
     assert first
     check(stock, paged, **on_gpu(5), num_beams=3, max_new_tokens=4)
     check(stock, paged, "lockstep", **on_gpu(5, 2), max_new_tokens=3, **SCORED)
-    assert list(map(id, graphs_of(paged))) == list(map(id, first))
+    assert all(graphs_of(paged)[bucket] is graph for bucket, graph in first.items())
+
+
+@pytest.mark.parametrize(("name", "calls"), [("qwen3_5_text", 1), ("lfm2", 1), ("mamba2", 4)])
+def test_all_prompts_go_to_a_mixer_in_one_call_if_padding_leaves_no_trace(name, calls, monkeypatch):
+    stock, paged = pair(sweep.shrink(name)[0], prefix_cache=False)
+    check(stock, paged, **on_gpu(3), max_new_tokens=1)
+    seen, run = Counter(), MixerForward.run
+    monkeypatch.setattr(MixerForward, "run", lambda forward, *rest: seen.update([forward]) or run(forward, *rest))
+    check(stock, paged, **on_gpu(9, 2, 14, 5), max_new_tokens=1)
+    assert set(seen.values()) == {calls}
+    check(stock, paged, **on_gpu(9, 1, 2, 70, 5, 2, 3, 2, 2), **ENDLESS | {"max_new_tokens": 4})
 
 
 @pytest.mark.parametrize("preemption", ["swap", "recompute"])
@@ -28,8 +41,8 @@ def test_preemption(preemption):
     assert hf_paged.stats(paged).preemptions
 
 
-def test_states_on_the_kernels_themselves(monkeypatch, fresh_verdicts):
-    monkeypatch.setattr(pretend.machine, "interprets", True)
+def test_states_on_the_kernels_themselves(interpret, fresh_verdicts):
+    interpret()
     model = sweep.shrink("lfm2")[0]
     model.config.num_hidden_layers, model.config.layer_types = 2, model.config.layer_types[:2]
     stock, paged = pair(type(model)(model.config).eval())

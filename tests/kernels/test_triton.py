@@ -17,8 +17,9 @@ from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scori
 from hf_paged.kernels.reference import ReferenceBackend
 from hf_paged.kernels.triton import backend as backend_module
 from hf_paged.kernels.triton.backend import TritonBackend
-from hf_paged.kernels.triton.runtime import Gpu, launch
+from hf_paged.kernels.triton.runtime import Gpu
 from hf_paged.kernels.triton.tiling import Pass, choose_tiles, plan_passes, shared_bytes
+from tests.kernels.launches import intercept, launch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -65,11 +66,11 @@ def launches(monkeypatch: pytest.MonkeyPatch) -> list[tuple[Any, tuple[int, ...]
     """The kernel, the grid and the arguments of each launch."""
     made = []
 
-    def record(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:
+    def record(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
         made.append((kernel, grid, arguments))
-        launch(kernel, grid, device, **arguments)
+        launch(kernel, grid, **arguments)
 
-    monkeypatch.setattr(backend_module, "launch", record)
+    intercept(monkeypatch, record)
     return made
 
 
@@ -103,13 +104,13 @@ def test_tiles_follow_shared_memory(dtype: torch.dtype) -> None:
 def test_a_refused_tile_is_replaced_for_good(monkeypatch: pytest.MonkeyPatch) -> None:
     refused, most_rows = [], 32
 
-    def refuse(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:
+    def refuse(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
         if "MODE" in arguments and arguments["TILE_ROWS"] > most_rows:
             refused.append(arguments["TILE_ROWS"])
             raise OutOfResources(2, 1, "shared memory")
-        launch(kernel, grid, device, **arguments)
+        launch(kernel, grid, **arguments)
 
-    monkeypatch.setattr(backend_module, "launch", refuse)
+    intercept(monkeypatch, refuse)
     backend = TritonBackend()
     check_backend(backend, layer(), 16, MIXED, Scoring(0.25))
     assert refused
@@ -202,7 +203,7 @@ def test_each_row_of_a_mixed_step_belongs_to_one_pass(
     for again, expected in (([ragged], [not is_short for is_short in short]), (decode, short)):
         output.fill_(torch.nan)
         for kernel, grid, arguments in again:
-            launch(kernel, grid, DEVICE, **arguments)
+            launch(kernel, grid, **arguments)
         assert output.isfinite().flatten(1).any(1).tolist() == expected
 
 
@@ -268,7 +269,7 @@ def test_the_same_launches_follow_a_pool_that_has_moved(launches: list[Any]) -> 
     old.addresses.copy_(moved.addresses)
     launches[0][2]["addresses"].copy_(moved.addresses)  # a graph would replay the concatenation that made this
     for kernel, grid, arguments in launches:
-        launch(kernel, grid, DEVICE, **arguments)
+        launch(kernel, grid, **arguments)
 
     assert_close(output, step(ReferenceBackend(), expected))
     torch.testing.assert_close(list(moved), list(expected), atol=0, rtol=0, equal_nan=True)

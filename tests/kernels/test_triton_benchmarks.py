@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 from triton.runtime.errors import OutOfResources
 
 from benchmarks import kernel, tiles
-from hf_paged.kernels.triton import backend, runtime
+from tests.kernels.launches import intercept, launch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -23,9 +23,9 @@ def modes(monkeypatch: pytest.MonkeyPatch) -> set[str | None]:
 
     def record(*where: Any, **arguments: Any) -> None:
         seen.add(arguments.get("MODE"))
-        runtime.launch(*where, **arguments)
+        launch(*where, **arguments)
 
-    monkeypatch.setattr(backend, "launch", record)
+    intercept(monkeypatch, record)
     return seen
 
 

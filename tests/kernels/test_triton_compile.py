@@ -1,7 +1,7 @@
-"""Compile the Triton kernels for real GPUs, with no GPU, and inspect the machine code.
+"""Compile and launch the Triton kernels for real GPUs, with no GPU, and inspect the machine code.
 
 The interpreter is chosen at import, so the tests compile in a process without it. That process makes ordinary calls to
-the backend under a driver that only names a target: what it compiles is what a GPU would get.
+the backend over a driver that does nothing: what it compiles and launches is what a GPU would get.
 """
 
 import json
@@ -24,15 +24,14 @@ import torch
 
 triton = pytest.importorskip("triton")
 
-from triton.backends.compiler import GPUTarget  # noqa: E402
-
+from benchmarks.null_driver import SHARED_MEMORY, null_gpu  # noqa: E402
 from hf_paged.kernels.fused import FUNCTIONS  # noqa: E402
 from hf_paged.kernels.interface import Batch, LayerKV, LayerSpec, Scoring  # noqa: E402
-from hf_paged.kernels.triton import backend, fusions, runtime, tiling  # noqa: E402
+from hf_paged.kernels.triton import backend, fusions, launcher, passes, sdpa, tiling  # noqa: E402
 from tests.kernels import operations  # noqa: E402
 
 SLOW = os.environ.get("HF_PAGED_SLOW_TESTS") == "1"
-SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}  # bytes that one program may use
+WITH_TENSOR_CORES = [arch for arch in SHARED_MEMORY if arch >= 80]
 HEAD_SIZES = (64, 128, 256, 512)
 FEW_BYTES = 64  # of spills in a thread, tolerated outside the default cases
 
@@ -51,6 +50,7 @@ class Case(NamedTuple):
 
 
 LLAMA = Case(32, 8, 128, 128, torch.bfloat16)
+T4_QWEN = Case(12, 2, 128, 128, torch.float16)
 CASES = [
     LLAMA,
     Case(9, 3, 64, 64, torch.float16),
@@ -105,9 +105,7 @@ def run_step(case: Case, query_lens: list[int], context_len: int, shared_prefix_
 
 
 def run_every_kind_of_step(case: Case) -> None:
-    run_step(case, [1] * 1024, 512)
-    run_step(case, [1], 8192)
-    run_step(case, [1] * 64, 1024, shared_prefix_len=512)
+    run_decode_steps(case)
     run_step(case, [1] * 1024 + [512], 512)
     run_step(case, [32], 8192)
     kv, _ = make_step(case, [1], 1)
@@ -126,11 +124,25 @@ def run_decoder_blocks(case: Case) -> None:
 
 def run_other_operations(case: Case) -> None:
     forms = fusions.TritonFusions(backend.TritonBackend(), case.dtype)
-    for count, transposed in product((3, 300), (False, True)):
+    # With no tensor cores, many rows go to PyTorch.
+    counts = (3, 300) if backend.describe_gpu(torch.device("meta")).has_tensor_cores else (3,)
+    for count, transposed in product(counts, (False, True)):
         make = operations.Maker(case.dtype, count, "meta")
         outputs = operations.both_projections_of_experts(make, transposed, (2048, 768))
         outputs += [operations.every_function(make, function) for function in FUNCTIONS]
         make.compile(forms, *outputs, *operations.every_norm(make), *operations.every_combination(make))()
+
+
+def run_decode_steps(case: Case) -> None:
+    run_step(case, [1] * 1024, 512)
+    run_step(case, [1], 8192)
+    run_step(case, [1] * 64, 1024, shared_prefix_len=512)
+
+
+def run_sdpa(case: Case) -> None:
+    kv, batch = make_step(case, [1] * 3, 100)
+    kv = LayerKV(*(torch.zeros_like(pool, device="cpu") for pool in kv))
+    sdpa.SdpaBackend().attend(torch.zeros(3, case.heads, case.key_dim, dtype=case.dtype), kv, batch, Scoring(0.1))
 
 
 def run_states(case: Case) -> None:
@@ -181,30 +193,28 @@ def run_other_lengths(case: Case) -> None:
 
 def compile_for(arch: int, case: Case, *works: Callable[[Case], None]) -> list[dict[str, Any]]:
     """Describe each distinct kernel, with the work that first needed it."""
-    driver = mock.Mock()
-    driver.get_current_device.return_value = arch  # Triton keeps one cache, and one target, for each device
-    driver.get_current_target.return_value = GPUTarget("cuda", arch, 32)
-    triton.runtime.driver.set_active(driver)
-    gpu = runtime.Gpu(132, divmod(arch, 10), SHARED_MEMORY[arch])
-    kernels = {}
+    kernels, launch = {}, launcher.Launcher._launch_through_triton
 
-    def compile_only(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:
-        compiled = kernel.warmup(grid=grid, **{"enable_fp_fusion": True, **arguments})
-        if compiled in kernels:
-            return
-        kernels[compiled] = {"work": work.__name__, "mode": arguments.get("MODE"), **describe(compiled)}
+    def note(self: launcher.Launcher, grid: launcher.Grid, first: dict[str, Any]) -> Any:
+        compiled, arguments = launch(self, grid, first), first | self._constants
+        if compiled not in kernels:
+            kernels[compiled] = {"work": work.__name__, "mode": arguments.get("MODE"), **describe(compiled)}
         if "MODE" in arguments:
             tile = tiling.Tile(*(arguments[name] for name in ("TILE_ROWS", "TILE_KEYS", "num_warps", "num_stages")), 1)
-            spec = LayerSpec(*case[:4], arguments["query"].dtype, device)
-            kernels[compiled] |= {"tile": tile[:4], "bound": tiling.shared_bytes(tile, spec, gpu)}
+            spec = LayerSpec(*case[:4], arguments["query"].dtype, arguments["query"].device)
+            bound = tiling.shared_bytes(tile, spec, backend.TritonBackend().gpu(spec))
+            kernels[compiled] |= {"tile": tile[:4], "bound": bound}
+        return compiled
 
-    with (
-        mock.patch.object(backend, "launch", compile_only),
-        mock.patch.object(fusions, "launch", compile_only),
-        mock.patch.object(backend, "describe_gpu", lambda device: gpu),
-    ):
+    for kept in (backend._launcher, backend._writer, passes._attention, passes._merge, sdpa._gather):
+        kept.cache_clear()  # they hold the kernels of the last architecture
+    with null_gpu(arch) as gpu, mock.patch.object(launcher.Launcher, "_launch_through_triton", note):
         for work in works:
-            work(case)
+            counts = [gpu.launches]
+            for _ in range(2):  # the second time, from the kernels that were kept
+                work(case)
+                counts.append(gpu.launches)
+            assert counts[2] - counts[1] == counts[1] - counts[0] > 0
     return list(kernels.values())
 
 
@@ -265,19 +275,32 @@ def test_the_fusions(compiler: Compiler, arch: int) -> None:
     assert all(kernel["product"] for kernel in kernels if kernel["kernel"] == "experts_kernel")
 
 
+@pytest.mark.parametrize("case", [T4_QWEN, CASES[1]], ids=str)
+def test_float16_on_a_t4(compiler: Compiler, case: Case) -> None:
+    kernels = compiler(75, case, run_decode_steps, *([run_decoder_blocks, run_other_operations] * (case == T4_QWEN)))
+    assert_all_fit(kernels, 75)
+    assert {kernel["mode"] for kernel in kernels} == {None, "decode", "prefix"}
+    assert not any(kernel["spilled"] for kernel in kernels)
+
+
+def test_gathering_for_sdpa(compiler: Compiler) -> None:
+    (kernel,) = compiler(90, LLAMA, run_sdpa)
+    assert kernel["vectorized"] and not kernel["spilled"]
+
+
 def test_attention_with_dropout(compiler: Compiler) -> None:
     assert_all_fit(compiler(90, LLAMA, run_with_dropout), 90)
 
 
 @pytest.mark.parametrize("head_size", HEAD_SIZES)
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
+@pytest.mark.parametrize("arch", WITH_TENSOR_CORES)
 def test_the_largest_tiles_fit(compiler: Compiler, arch: int, head_size: int) -> None:
     case = LLAMA._replace(key_dim=head_size, value_dim=head_size)
     assert_all_fit(compiler(arch, case, run_largest_tiles), arch)
 
 
 @pytest.mark.skipif(not SLOW, reason="set HF_PAGED_SLOW_TESTS=1")
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
+@pytest.mark.parametrize("arch", WITH_TENSOR_CORES)
 @pytest.mark.parametrize("head_size", HEAD_SIZES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float16], ids=str)
 def test_every_form_fits(compiler: Compiler, arch: int, head_size: int, dtype: torch.dtype) -> None:

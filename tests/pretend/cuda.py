@@ -23,7 +23,15 @@ from tests.pretend.machine import (
     thread,
 )
 
-SHARED_MEMORY = {(7, 5): 64, (8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (12, 0): 99}  # KiB for one program
+SHARED_MEMORY = {
+    (7, 0): 96,
+    (7, 5): 64,
+    (8, 0): 163,
+    (8, 6): 99,
+    (8, 9): 99,
+    (9, 0): 227,
+    (12, 0): 99,
+}  # KiB for one program
 
 
 class DefaultGenerator:

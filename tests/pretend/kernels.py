@@ -1,16 +1,16 @@
 """Triton's kernels on the pretend devices: in its interpreter, or, far faster, as their PyTorch forms."""
 
-import dataclasses
 import functools
 
 import torch
 from triton.runtime.interpreter import GridExecutor
 
 from hf_paged.kernels.fused import Combine, Fusions, Norm, Weight
-from hf_paged.kernels.interface import Backend, Batch, LayerKV
+from hf_paged.kernels.interface import Backend, Batch, LayerKV, Scoring
 from hf_paged.kernels.reference import ReferenceBackend
 from hf_paged.kernels.triton.backend import TritonBackend
 from hf_paged.kernels.triton.fusions import TritonFusions
+from hf_paged.kernels.triton.passes import Plan
 from tests.pretend.machine import allocations, enqueue, machine, thread
 from tests.pretend.operators import addresses, host_memory, map_tensors, on_host, tensors_in
 
@@ -25,19 +25,17 @@ def install():
 
     GridExecutor.__call__ = launch
     _stand_in(TritonBackend, "write", _write)
-    _stand_in(TritonBackend, "attend", _attend)
+    _stand_in(Plan, "attend", _attend)
     _stand_in(TritonBackend, "copy_blocks", Backend.copy_blocks)
     _stand_in(TritonBackend, "move_states", _move_states)
-    real_form = TritonFusions.form
+    _stand_in(TritonFusions, "compile", Fusions.compile)
+    TritonFusions.form = _form
 
-    def form(fusions, operation, device):
-        real = real_form(fusions, operation, device)
-        is_kernel = isinstance(operation, Norm | Combine) or getattr(operation, "choices", None)
-        plain = Fusions.form(fusions, operation, torch.device("cpu"))
-        stand_in = functools.partial(_fused, operation, plain) if is_kernel else real
-        return lambda *args: (real if machine.interprets else stand_in)(*args)
 
-    TritonFusions.form = form
+def _form(fusions, operation, device):
+    if isinstance(operation, Norm | Combine) or getattr(operation, "choices", None):
+        return functools.partial(_fused, operation, Fusions.form(fusions, operation, torch.device("cpu")))
+    return Fusions.form(fusions, operation, device)
 
 
 def _stand_in(owner, name, form):
@@ -68,11 +66,11 @@ def _write(backend, kv, key, value, batch):
     _launch(kernel, [key, value, batch.slots, *_pointers(kv)], [])
 
 
-def _attend(backend, query, kv, batch, scoring):
+def _attend(plan, query, kv, batch, sinks):
     output = query.new_empty(*query.shape[:2], kv.values.shape[-1])
     pool, host_batch, result, queries = _find(kv), _on_host(batch), on_host(output), on_host(query)
-    sinks = [] if scoring.sinks is None else [scoring.sinks]
-    scoring = dataclasses.replace(scoring, sinks=on_host(*sinks)) if sinks else scoring
+    form, sinks = plan.form, [] if sinks is None else [sinks]
+    scoring = Scoring(form.scale, form.window, form.softcap, on_host(*sinks) if sinks else None, form.dropout or 0.0)
 
     def kernel():
         result.copy_(ReferenceBackend().attend(queries, pool(False), host_batch(), scoring))

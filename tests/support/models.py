@@ -51,6 +51,7 @@ def always_drafting():
     with (
         mock.patch.object(speculation.StepCost, "per_token", 1e-30),
         mock.patch.object(speculation, "MIN_GAIN", 0.0),
+        mock.patch.object(speculation, "SEARCH_SHARE", 1e9),
         mock.patch.object(speculation, "FULL_BATCH", 10**6),
         mock.patch.object(assistant.Assistant, "step_seconds", property(lambda _: 0, lambda *_: None), create=True),
     ):
@@ -128,10 +129,10 @@ def with_logits(model, **arguments):
     return tokens, [torch.stack([step[row] for row in sorted(step)]) for step in seen.values()]
 
 
-def submit(model, **arguments):
+def submit(model, backend="cpu", **arguments):
     """Hand a call to the engine, as another caller would, without running a step."""
     call = Client(model).submit(arguments)
-    assert_route(model, "continuous")
+    assert_route(model, "continuous", backend)
     return call
 
 

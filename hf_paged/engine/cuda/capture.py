@@ -4,7 +4,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -38,13 +38,13 @@ class _Capturer:
         self.pool = torch.cuda.graph_pool_handle()
         self._first: dict[Any, Any] = {}  # by pool
 
-    def __call__(self, forward: Forward) -> Forward:
+    def __call__(self, forward: Forward, draws: bool) -> Forward:
         graph = torch.cuda.CUDAGraph()
         try:
             # The outer stream context restores the current stream even if the capture's own exit raises.
             with (
                 torch.cuda.stream(torch.cuda.current_stream(self.device)),
-                _spare_random_state(self.device) as restore,
+                _spare_random_state(self.device, draws) as restore,
                 torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"),
             ):
                 restore()
@@ -60,12 +60,35 @@ class _Capturer:
 _capturer = functools.cache(_Capturer)
 
 
-def capture(forward: Forward, device: torch.device) -> Forward:
-    """Return what replays `forward`. A capture that fails can break the process, so it is rehearsed first."""
+def capture(forward: Forward, device: torch.device, is_rehearsed: bool = False, draws: bool = False) -> Forward:
+    """Return what replays `forward`. If that `draws` random numbers, each replay draws new ones.
+
+    It runs first outside the capture, as a capture that fails can break the process. That run is watched closely, and
+    so slowly, unless the same code `is_rehearsed` on other sizes.
+    """
+    find_sync = _find_reported_sync if is_rehearsed else _find_sync
     with _lock, torch.cuda.device(device):
-        if cause := _find_sync(forward) and _find_sync(forward):  # a first run may have more to set up
+        if cause := find_sync(forward) and find_sync(forward):  # a first run may have more to set up
             raise HostSyncError(cause)
-        return without_collection(lambda: _capturer(device)(forward))  # to destroy an old graph would break it
+        return without_collection(lambda: _capturer(device)(forward, draws))  # to destroy an old graph would break it
+
+
+@contextmanager
+def fresh_casts() -> Iterator[None]:
+    """Autocast keeps its casts of weights. A graph must make its own, or it would miss the next optimizer step."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    torch.clear_autocast_cache()  # an autocast that decorates the forward turns its cache on again
+    try:
+        yield
+    finally:
+        torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
+def keeping_random_state(device: torch.device, enabled: bool) -> AbstractContextManager[None]:
+    """Afterwards, the same numbers are drawn again."""
+    return torch.random.fork_rng([device]) if enabled else nullcontext()
 
 
 def empty_cache(also_pinned: bool = False) -> None:
@@ -78,24 +101,33 @@ def empty_cache(also_pinned: bool = False) -> None:
 
 
 @contextmanager
-def _spare_random_state(device: torch.device) -> Iterator[Callable[[], None]]:
-    """Let a capture begin on a copy of the default generator's state, which no forward of ours draws from.
+def _spare_random_state(device: torch.device, draws: bool) -> Iterator[Callable[[], None]]:
+    """Up to torch 2.12 a capture locks the default generator's state, and for good if it fails. Draws then raise.
 
-    Up to torch 2.12 a capture locks that state: other threads' draws raise while it lasts, and for good if it fails.
+    So a capture begins on a copy of the state, and the function puts the state back. A graph that `draws` must be
+    bound to the state itself, and the copy takes its place if the capture fails.
     """
     generators = torch.cuda.default_generators[device.index : device.index + 1]
     states = [generator.graphsafe_get_state() for generator in generators]
+    copies = [generator.clone_state() for generator in generators]
 
-    def restore() -> None:
-        for generator, state in zip(generators, states, strict=True):
+    def use(chosen: list[torch.Generator]) -> None:
+        for generator, state in zip(generators, chosen, strict=True):
             generator.graphsafe_set_state(state)
 
     try:
-        for generator in generators:
-            generator.graphsafe_set_state(generator.clone_state())
-        yield restore
-    finally:
-        restore()
+        use(states if draws else copies)
+        yield functools.partial(use, states)
+    except BaseException as error:
+        use(copies if draws and not is_out_of_memory(error) else states)
+        raise
+
+
+def _find_reported_sync(forward: Forward) -> str | None:
+    causes: list[str] = []
+    with _reporting_syncs(causes):
+        forward()
+    return causes[0] if causes else None
 
 
 def _find_sync(forward: Forward) -> str | None:
