@@ -68,6 +68,14 @@ class Weight:
                 return tensor.contiguous()
         raise MismatchError(f"the {self.name} has been replaced by another kind of tensor")
 
+    def read_in(self, step: "Step") -> Tensor:
+        """As `read`, but a parameter is checked only once for as long as no weight moves."""
+        if (tensor := step.scratch.get(self)) is None:
+            tensor, stored = self.read(), self.table[self.name]
+            if type(stored) is nn.Parameter and stored.is_contiguous():
+                step.scratch[self] = tensor
+        return tensor
+
 
 class Linear(NamedTuple):
     """With `choices`, the weight and the bias have a first axis of experts, and each choice gives a part of the row.
@@ -281,15 +289,23 @@ class Chain:
         made = {rows for part in parts for rows in part.outputs}
         self.inputs: Sequence[Rows] = list(dict.fromkeys(r for part in parts for r in part.inputs if r not in made))
         self.outputs = outputs
-        self.parts = list(zip(parts, last_uses([part.inputs for part in parts], outputs), strict=True))
+        places = {rows: place for place, rows in enumerate([*self.inputs, *made])}
+        self._unset: list[Any] = [None] * len(made)
+        self._results = [places[rows] for rows in outputs]
+        self.parts = [
+            (part, *([places[rows] for rows in each] for each in (part.inputs, part.outputs, finished)))
+            for part, finished in zip(parts, last_uses([part.inputs for part in parts], outputs), strict=True)
+        ]
 
     def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
-        values = dict(zip(self.inputs, tensors, strict=True))
-        for part, finished in self.parts:
-            values.update(zip(part.outputs, part([values[rows] for rows in part.inputs], count, step), strict=True))
-            for rows in finished:
-                del values[rows]
-        return [values[rows] for rows in self.outputs]
+        values = [*tensors, *self._unset]
+        read = values.__getitem__
+        for part, inputs, outputs, finished in self.parts:
+            for index, result in enumerate(part([*map(read, inputs)], count, step)):
+                values[outputs[index]] = result
+            for place in finished:
+                values[place] = None
+        return [*map(read, self._results)]
 
 
 def last_uses(inputs: Iterable[Iterable[Hashable]], kept: Iterable[Hashable]) -> list[list[Any]]:

@@ -43,6 +43,7 @@ class LayerKV:
     # int64 [2], on the pool's device: where `keys` and `values` start. This tensor stays where it is when the pool is
     # resized, so a CUDA graph whose kernels find the pool through it stays valid.
     addresses: Tensor | None = None
+    plans: dict[Any, Any] = field(default_factory=dict, init=False)  # what a backend works out once for this pool
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.keys, self.values))

@@ -76,6 +76,7 @@ def _combine(
     places: tl.tensor,
     sources: tl.tuple,
     columns: tl.tensor,
+    SOURCES: tl.constexpr,
     STRIDES: tl.constexpr,
     TABLES: tl.constexpr,
     FUNCTIONS: tl.constexpr,
@@ -96,7 +97,7 @@ def _combine(
         else:
             own = tl.load(columns + TABLES[INDEX] + places, is_real, -1)
             is_present = own >= 0
-        x = tl.load(sources[INDEX] + row * STRIDES[INDEX] + own, is_present, 0.0).to(tl.float32)
+        x = tl.load(sources[SOURCES[INDEX]] + row * STRIDES[INDEX] + own, is_present, 0.0).to(tl.float32)
         # Triton 3.6 hands an entry of a tuple on as a plain value.
         product *= tl.where(is_present, _activate(x, tl.constexpr(FUNCTIONS[INDEX])) + OFFSETS[INDEX], 0.0)
         if SCALES[INDEX] != 0:
@@ -108,8 +109,9 @@ def _combine(
 @triton.jit
 def combine_kernel(
     output: tl.tensor,
-    sources: tl.tuple,  # this, and `STRIDES` to `SCALES`, have an entry for each factor of each term
+    sources: tl.tuple,
     columns: tl.tensor,  # tables of columns, end to end, or None
+    SOURCES: tl.constexpr,  # this and the next five have an entry for each factor of each term
     STRIDES: tl.constexpr,
     TABLES: tl.constexpr,  # where its table starts, or -1 if its columns are in order
     FUNCTIONS: tl.constexpr,
@@ -125,7 +127,9 @@ def combine_kernel(
     END: tl.constexpr = BOUNDS[1]
     CONSTANT: tl.constexpr = CONSTANTS[0]
     WIDTH: tl.constexpr = WIDTHS[0]
-    x = _combine(row, places, sources, columns, STRIDES, TABLES, FUNCTIONS, OFFSETS, SCALES, 0, END, CONSTANT, WIDTH)
+    x = _combine(
+        row, places, sources, columns, SOURCES, STRIDES, TABLES, FUNCTIONS, OFFSETS, SCALES, 0, END, CONSTANT, WIDTH
+    )
     tl.store(output + row * WIDTH + places, rounded(x, output.dtype.element_ty), places < WIDTH)
 
 
@@ -136,6 +140,7 @@ def store_kernel(
     slots: tl.tensor,
     sources: tl.tuple,  # from here to `TILE`, as for `combine_kernel`
     columns: tl.tensor,
+    SOURCES: tl.constexpr,
     STRIDES: tl.constexpr,
     TABLES: tl.constexpr,
     FUNCTIONS: tl.constexpr,
@@ -168,6 +173,7 @@ def store_kernel(
                 places,
                 sources,
                 columns,
+                SOURCES,
                 STRIDES,
                 TABLES,
                 FUNCTIONS,

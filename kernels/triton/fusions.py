@@ -19,8 +19,8 @@ from hf_paged.kernels.fused import (
     Stretch,
 )
 from hf_paged.kernels.triton.backend import TritonBackend
+from hf_paged.kernels.triton.dense import Combination, Normalization, Product, StoreAndAttend, addends
 from hf_paged.kernels.triton.routing import Experts, Sorting, TopK
-from hf_paged.kernels.triton.rowwise import Combination, Normalization, StoreAndAttend, addends
 
 
 class TritonFusions(Fusions):
@@ -57,6 +57,8 @@ class TritonFusions(Fusions):
     ) -> Stretch:
         """It may also do a later operation that needs nothing else."""
         match operation:
+            case Linear() if Product.takes(operation):
+                return Product(operation)
             case Norm():
                 return Normalization(operation, device)
             case Combine():

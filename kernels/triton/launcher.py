@@ -8,7 +8,6 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from hf_paged.kernels.triton.runtime import INTERPRETED
 from triton.runtime import driver
@@ -36,10 +35,11 @@ class Launcher:
         elif self._index is not None and self._index != torch.cuda.current_device():
             with torch.cuda.device(self._index):  # Triton takes the current device, wherever the tensors are
                 self(grid, **first)
-        elif (compiled := self._compiled.get(key := _specialization(first.values()))) is None:
+        elif (compiled := self._compiled.get(key := _specialization(given := first.values()))) is None:
             self._compiled[key] = self._launch_through_triton(grid, first)
         else:
-            compiled[grid](*first.values(), *self._last, stream=driver.active.get_current_stream(self._index))
+            stream, hooks = driver.active.get_current_stream(self._index), (None, None, None)
+            compiled.run(*grid, stream, compiled.function, compiled.packed_metadata, *hooks, *given, *self._last)
 
     def _launch_through_triton(self, grid: Grid, first: dict[str, Any]) -> Any:
         assert list(first) == self._kernel.arg_names[: len(first)]
@@ -47,13 +47,14 @@ class Launcher:
 
 
 def _specialization(arguments: Any) -> Hashable:
-    """All that Triton may compile into a kernel. Arguments that agree in this can use the same one."""
+    """All that Triton may compile into a kernel, of integers, tensors, their tuples and None."""
     kinds: list[Any] = []
     for value in arguments:
-        if isinstance(value, Tensor):
-            kinds += value.dtype, value.data_ptr() % 16 == 0
-        elif type(value) is int:
-            kinds += value == 1, value % 16 == 0, value >> 31
+        kind = type(value)
+        if kind is int:
+            kinds.append(value == 1 or (value >> 31, value % 16 == 0))
+        elif value is None or kind is tuple:
+            kinds.append(value and _specialization(value))
         else:
-            kinds.append(_specialization(value) if type(value) is tuple else type(value))
+            kinds.append((value.dtype,) if value.data_ptr() % 16 else value.dtype)
     return tuple(kinds)

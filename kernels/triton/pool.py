@@ -46,13 +46,15 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, kv: LayerKV, *states: Tensor) -> "Layout":
         """Kernels take the pool's dtype from `states`: queries, keys or values."""
-        keys, values = kv.keys, kv.values
-        dtype, device = keys.dtype, keys.device
-        for tensor in (values, *states):
-            if tensor.dtype != dtype or tensor.device != device:
-                raise ValueError(f"a pool of {dtype} on {device} cannot be used with {tensor.dtype} on {tensor.device}")
-        (_, kv_heads, block_size, key_dim), strides = keys.shape, (keys.stride(0), values.stride(0))
-        return cls(dtype, device, kv_heads, block_size, key_dim, values.shape[3], *strides, is_aligned(kv))
+        if (layout := kv.plans.get(cls)) is None:
+            (keys, values), states = kv, (*states, kv.values)
+            sizes = keys.shape[1], keys.shape[2], keys.shape[3], values.shape[3]
+            layout = cls(keys.dtype, keys.device, *sizes, keys.stride(0), values.stride(0), is_aligned(kv))
+        for tensor in states:
+            if tensor.dtype is not layout.dtype or tensor.device != layout.device:
+                given = f"{tensor.dtype} on {tensor.device}"
+                raise ValueError(f"a pool of {layout.dtype} on {layout.device} cannot be used with {given}")
+        return kv.plans.setdefault(cls, layout)
 
     @property
     def constants(self) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """These tests need CUDA: a real GPU, or the pretend ones, on which `tests/test_pretend_gpu.py` runs them."""
 
+import importlib
+
 import pytest
 import torch
 
@@ -30,7 +32,7 @@ def machine():
 @pytest.fixture
 def interpret(monkeypatch):
     """From its call on, the pretend device runs the kernels themselves. Wide graphs would take it minutes."""
-    monkeypatch.setattr("hf_paged.kernels.triton.backend.MIN_GRAPH_CONTEXT", 256)
+    monkeypatch.setattr(importlib.import_module("hf_paged.kernels.triton.backend"), "MIN_GRAPH_CONTEXT", 256)
     return lambda enabled=True: monkeypatch.setattr(pretend.machine, "interprets", enabled)
 
 

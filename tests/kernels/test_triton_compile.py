@@ -24,10 +24,11 @@ import torch
 
 triton = pytest.importorskip("triton")
 
+from benchmarks import host  # noqa: E402
 from benchmarks.null_driver import SHARED_MEMORY, null_gpu  # noqa: E402
 from hf_paged.kernels.fused import FUNCTIONS  # noqa: E402
 from hf_paged.kernels.interface import Batch, LayerKV, LayerSpec, Scoring  # noqa: E402
-from hf_paged.kernels.triton import backend, fusions, launcher, passes, sdpa, tiling  # noqa: E402
+from hf_paged.kernels.triton import backend, fusions, launcher, passes, pool, sdpa, tiling  # noqa: E402
 from tests.kernels import operations  # noqa: E402
 
 SLOW = os.environ.get("HF_PAGED_SLOW_TESTS") == "1"
@@ -191,6 +192,12 @@ def run_other_lengths(case: Case) -> None:
                 run_step(case, [1] * (num_seqs - 1) + [longest_query], context_len, context_len // 32 * 16)
 
 
+def forget_launchers() -> None:
+    """They hold the kernels of the last architecture."""
+    for kept in (backend._launcher, backend._writer, passes._attention, passes._merge, sdpa._gather):
+        kept.cache_clear()
+
+
 def compile_for(arch: int, case: Case, *works: Callable[[Case], None]) -> list[dict[str, Any]]:
     """Describe each distinct kernel, with the work that first needed it."""
     kernels, launch = {}, launcher.Launcher._launch_through_triton
@@ -206,8 +213,7 @@ def compile_for(arch: int, case: Case, *works: Callable[[Case], None]) -> list[d
             kernels[compiled] |= {"tile": tile[:4], "bound": bound}
         return compiled
 
-    for kept in (backend._launcher, backend._writer, passes._attention, passes._merge, sdpa._gather):
-        kept.cache_clear()  # they hold the kernels of the last architecture
+    forget_launchers()
     with null_gpu(arch) as gpu, mock.patch.object(launcher.Launcher, "_launch_through_triton", note):
         for work in works:
             counts = [gpu.launches]
@@ -222,8 +228,17 @@ Compiler = Callable[..., list[dict[str, Any]]]
 
 
 @pytest.fixture(scope="module")
-def compiler() -> Iterator[Compiler]:
-    """`compile_for`, in a process that has no interpreter. With `pytest -s`, each kernel is printed."""
+def process() -> Iterator[ProcessPoolExecutor]:
+    """One that has no interpreter."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", TRITON_DISABLE_LINE_INFO="1"):
+            process.submit(os.getpid).result()  # starts the process
+        yield process
+
+
+@pytest.fixture
+def compiler(process: ProcessPoolExecutor) -> Compiler:
+    """With `pytest -s`, each kernel is printed."""
 
     def compile_and_print(arch: int, case: Case, *works: Callable[[Case], None]) -> list[dict[str, Any]]:
         kernels = process.submit(compile_for, arch, case, *works).result()
@@ -231,10 +246,7 @@ def compiler() -> Iterator[Compiler]:
             print(json.dumps({"arch": arch, "case": str(case), **kernel}))
         return kernels
 
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", TRITON_DISABLE_LINE_INFO="1"):
-            process.submit(os.getpid).result()  # starts the process
-        yield compile_and_print
+    return compile_and_print
 
 
 def assert_all_fit(kernels: list[dict[str, Any]], arch: int) -> None:
@@ -260,6 +272,45 @@ def test_the_machine_code(compiler: Compiler, arch: int, case: Case) -> None:
         assert Counter(kernel["mode"] for kernel in kernels) == {"decode": 2, "ragged": 2, "prefix": 1, None: 3}
         assert all(kernel["vectorized"] for kernel in kernels if kernel["kernel"] in ("write_kernel", "copy_kernel"))
         assert all(kernel["work"] != "run_other_lengths" for kernel in kernels), "new lengths caused a compilation"
+
+
+def test_on_each_triton_every_kernel_compiles_and_launches(compiler: Compiler) -> None:
+    works = run_every_kind_of_step, run_decoder_blocks, run_other_operations, run_states, run_sdpa, run_with_dropout
+    kernels = compiler(90, LLAMA, *works)
+    assert_all_fit(kernels, 90)
+    sources = "".join(path.read_text() for path in Path(backend.__file__).parent.glob("*.py"))
+    assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE))
+    assert_all_fit(compiler(75, T4_QWEN, run_decode_steps, run_decoder_blocks), 75)
+
+
+def count_launches() -> dict[str, dict[str, float]]:
+    with null_gpu() as gpu:
+        forget_launchers()
+        return host.eager(gpu, rounds=1)
+
+
+def test_on_each_triton_a_forward_of_32_layers_takes_few_launches(process: ProcessPoolExecutor) -> None:
+    assert 32 * 12 <= process.submit(count_launches).result()["hf_paged"]["launches"] <= 430
+
+
+def kernels_for_varied_arguments() -> list[bool]:
+    """For each launch, whether the launcher ran the very kernel that Triton would have."""
+    tensors = [torch.empty(64, dtype=dtype)[start:] for dtype in (torch.half, torch.float) for start in (0, 1)]
+    agrees, ran, run = [], [], triton.compiler.CompiledKernel.run
+    spy = property(lambda self: ran.append(self) or run.fget(self))
+    with null_gpu(), mock.patch.object(triton.compiler.CompiledKernel, "run", spy):
+        states = launcher.Launcher(
+            pool.states_kernel, torch.device("cpu"), ALIGNED=True, WRITES=False, SIZE=64, TILE=64
+        )
+        for tensor, stride in list(product(tensors, (3, 1, 16, 0, 1 << 32, 17))) * 2:
+            first = {"addresses": torch.zeros(2).long(), "slots": torch.zeros(1).int(), "states": tensor}
+            states((1, 1, 1), **first, block_stride=stride)
+            agrees.append(ran[-1] is states._launch_through_triton((1, 1, 1), first | {"block_stride": stride}))
+    return agrees
+
+
+def test_on_each_triton_a_kept_kernel_is_the_one_that_triton_would_choose(process: ProcessPoolExecutor) -> None:
+    assert set(process.submit(kernels_for_varied_arguments).result()) == {True}
 
 
 def test_moving_states(compiler: Compiler) -> None:

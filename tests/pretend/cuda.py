@@ -23,15 +23,8 @@ from tests.pretend.machine import (
     thread,
 )
 
-SHARED_MEMORY = {
-    (7, 0): 96,
-    (7, 5): 64,
-    (8, 0): 163,
-    (8, 6): 99,
-    (8, 9): 99,
-    (9, 0): 227,
-    (12, 0): 99,
-}  # KiB for one program
+# KiB for one program
+SHARED_MEMORY = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (12, 0): 99}
 
 
 class DefaultGenerator:

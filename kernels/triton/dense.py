@@ -1,4 +1,4 @@
-"""Launches the kernels between the matrix products. Layers that are alike have the same constants, and one binary."""
+"""The launches of a dense layer. Layers that are alike have the same constants, and so share their binaries."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from hf_paged.kernels.fused import Attention, Combine, Factor, Norm, Rows, Step, Term, attend_rows
+from hf_paged.kernels.fused import Attention, Combine, Factor, Linear, Norm, Rows, Step, Term, attend_rows
 from hf_paged.kernels.interface import Backend
 from hf_paged.kernels.triton.elementwise import combine_kernel, norm_kernel, store_kernel
 from hf_paged.kernels.triton.launcher import Launcher
@@ -22,6 +23,24 @@ def addends(combine: Combine) -> list[Rows] | None:
     factors = [term.factors[0] for term in combine.terms if len(term.factors) == term.scale == 1]
     plain = [f.source for f in factors if f.is_in_order and not (f.function or f.offset or f.source.is_shared)]
     return plain if len(plain) == len(combine.terms) == 2 else None
+
+
+class Product:
+    """PyTorch's, for a weight that is ready for it as it is."""
+
+    def __init__(self, linear: Linear) -> None:
+        self.inputs: Sequence[Rows] = [linear.x]
+        self.outputs: Sequence[Rows] = [linear.output]
+        self._weight, self._bias, self._dtype = linear.weight, linear.bias, linear.output.dtype
+
+    @staticmethod
+    def takes(linear: Linear) -> bool:
+        dtypes = {weight.dtype for weight in (linear.weight, linear.bias) if weight}
+        return dtypes == {linear.output.dtype} and not linear.is_transposed
+
+    def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
+        x = tensors[0] if tensors[0].dtype is self._dtype else tensors[0].to(self._dtype)
+        return [functional.linear(x, self._weight.read_in(step), self._bias and self._bias.read_in(step))]
 
 
 class Normalization:
@@ -55,22 +74,24 @@ class Normalization:
             x=x,
             addend=tensors[1] if adds else None,
             total=results[1] if adds else None,
-            weight=norm.weight and norm.weight.read(),
-            bias=norm.bias and norm.bias.read(),
+            weight=norm.weight and norm.weight.read_in(step),
+            bias=norm.bias and norm.bias.read_in(step),
             num_rows=num_rows,
         )
         return results
 
 
 def _recipe(combines: Sequence[Combine], device: torch.device) -> tuple[list[Rows], dict[str, Any]]:
-    """The source of each factor of these combines, and the constants by which a kernel computes them."""
+    """The sources of these combines, and the constants by which a kernel computes them."""
     terms = [[term for term in combine.terms if term.factors and term.scale] for combine in combines]
     factors = [factor for own in terms for term in own for factor in term.factors]
     tables = {factor.columns.tobytes(): factor.columns for factor in factors if not factor.is_in_order}
     starts = dict(zip(tables, accumulate(map(len, tables.values()), initial=0), strict=False))
     scales = ([0.0] * (len(term.factors) - 1) + [float(term.scale)] for own in terms for term in own)
-    return [factor.source for factor in factors], {
+    sources = list(dict.fromkeys(rows for combine in combines for rows in combine.sources))
+    return sources, {
         "columns": torch.from_numpy(np.concatenate(list(tables.values()))).to(device) if tables else None,
+        "SOURCES": tuple(sources.index(factor.source) for factor in factors),
         "STRIDES": tuple(0 if factor.source.is_shared else factor.source.width for factor in factors),
         "TABLES": tuple(-1 if factor.is_in_order else starts[factor.columns.tobytes()] for factor in factors),
         "FUNCTIONS": tuple(factor.function or "" for factor in factors),
@@ -86,15 +107,14 @@ def _recipe(combines: Sequence[Combine], device: torch.device) -> tuple[list[Row
 class Combination:
     def __init__(self, combine: Combine, device: torch.device) -> None:
         sources, constants = _recipe([combine], device)
-        self.inputs: Sequence[Rows] = combine.sources
+        self.inputs: Sequence[Rows] = sources
         self.outputs: Sequence[Rows] = [combine.output]
-        self._places = list(map(self.inputs.index, sources))
         self._num_tiles = ceil_div(combine.output.width, constants["TILE"])
         self._launcher = Launcher(combine_kernel, device, **constants)
 
     def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
         output = tensors[0].new_empty((count, self.outputs[0].width), dtype=self.outputs[0].dtype)
-        self._launcher((count, self._num_tiles, 1), output=output, sources=tuple([tensors[i] for i in self._places]))
+        self._launcher((count, self._num_tiles, 1), output=output, sources=tuple(tensors))
         return [output]
 
 
@@ -106,10 +126,9 @@ class StoreAndAttend:
     ) -> None:
         own = [combines.get(rows) or _copy(rows) for rows in attention.sources[:3]]
         sources, constants = _recipe(own, device)
-        self.inputs: Sequence[Rows] = [*dict.fromkeys(sources), *attention.sources[3:]]
+        self.inputs: Sequence[Rows] = [*sources, *attention.sources[3:]]
         self.outputs: Sequence[Rows] = [attention.output]
-        self._attention, self._backend = attention, backend
-        self._places = list(map(self.inputs.index, sources))
+        self._attention, self._backend, self._num_sources = attention, backend, len(sources)
         self._num_tiles = sum(ceil_div(width, constants["TILE"]) for width in constants["WIDTHS"])
         self._launcher = functools.cache(lambda pool: Launcher(store_kernel, device, **pool.constants, **constants))
 
@@ -122,7 +141,7 @@ class StoreAndAttend:
             query=query,
             addresses=addresses_of(kv),
             slots=batch.slots,
-            sources=tuple([tensors[i] for i in self._places]),
+            sources=tuple(tensors[: self._num_sources]),
         )
         return [attend_rows(attention, self._backend, query, tensors[-1], kv, batch)]
 
