@@ -134,10 +134,11 @@ def summary(saved: dict[str, Any]) -> str:
     for workload in dict.fromkeys(key for name in ("ours", *PEERS) for key in results_of(parts, name)):
         ours, *peers = (results_of(parts, name).get(workload, {}) for name in ("ours", *PEERS))
         rates.append([workload, rate_cell(ours), *(rate_cell(peer, ours) for peer in peers)])
-    small = [
-        [workload, rate_cell(both["ours"]), rate_cell(both.get("stock", {}), both["ours"])]
-        for workload, both in results_of(parts, "small").items()
-    ]
+
+    def pairs(part: str, peer: str) -> list[list[str]]:
+        results = results_of(parts, part).items()
+        return [[name, rate_cell(both["ours"]), rate_cell(both.get(peer, {}), both["ours"])] for name, both in results]
+
     targets = []
     for row in saved["targets"]:
         measured = "" if row["measured"] is None else f"{'over ' if row['at_least'] else ''}{row['measured']:.2f}"
@@ -147,7 +148,8 @@ def summary(saved: dict[str, Any]) -> str:
         (["tests", "count"], [list(item) for item in results_of(parts, "tests").get("counts", {}).items()]),
         (["attention", "ms", "against SDPA", "of copy bandwidth"], kernels),
         (["Llama-8B, tokens/s", "hf_paged", *PEERS], rates),
-        (["SmolLM2-135M, tokens/s", "hf_paged", "stock"], small),
+        (["SmolLM2-135M, tokens/s", "hf_paged", "stock"], pairs("small", "stock")),
+        (["Qwen-1.5B, tokens/s", "hf_paged", "stock, or eager mixed steps"], pairs("setups", "peer")),
         (["ratio", "measured", "target", "verdict"], targets),
     ]
     ending = saved["rehearsal"] or str(saved["machine"])

@@ -32,7 +32,8 @@ SHAPE = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_
 LLAMA_8B = dict(zip(SHAPE, (4096, 14336, 32, 32, 8), strict=True), vocab_size=128256)
 SMOLLM2_135M = dict(zip(SHAPE, (576, 1536, 30, 9, 3), strict=True), vocab_size=49152)
 TINY = dict(zip(SHAPE, (64, 96, 1, 4, 2), strict=True), vocab_size=512)
-TESTS = "tests/gpu", "tests/kernels/test_triton.py", "tests/kernels/test_triton_fusions.py"
+# The usual set-ups come first, as they say the most if time runs out.
+TESTS = "gpu/test_setups.py", "gpu", "kernels/test_triton.py", "kernels/test_triton_fusions.py"
 MAX_LENGTH = 1024  # of a prompt, and of an output
 STOCK_ROWS = 16, 32, 64, 128, 256
 TRIAL_TOKENS = 6
@@ -354,7 +355,9 @@ class Tally:
 def run_tests(task: Task) -> None:
     import pytest
 
-    arguments = ["-q", "--tb=short", "-p", "no:cacheprovider", *(str(Path(__file__).parents[1] / p) for p in TESTS)]
+    paths = (Path(__file__).parents[1] / "tests" / name for name in TESTS)
+    files = dict.fromkeys(file for path in paths for file in sorted(path.glob("test_*.py")) or [path])
+    arguments = ["-q", "--tb=short", "-p", "no:cacheprovider", *map(str, files)]
     if task.rehearsal:
         arguments += ["-k", "test_graphs or test_supported_layers"]
     elif importlib.util.find_spec("xdist"):  # most of the time goes to compiling kernels, on one core each
@@ -399,6 +402,10 @@ def run_tiles(task: Task) -> None:
     print(tiles.table(report), flush=True)
 
 
+def run_setups(task: Task) -> None:
+    importlib.import_module("benchmarks.gpu_setups").run_setups(task)
+
+
 def run_small(task: Task) -> None:
     """Ours and stock take turns. The ShareGPT-like workload is last, as stock needs longer for it than for the rest."""
     stock = random_model(task, SMOLLM2_135M)
@@ -426,10 +433,11 @@ class Part(NamedTuple):
 PARTS = {
     "tests": Part(run_tests, 70),
     "ours": Part(run_ours, 95),
+    "setups": Part(run_setups, 60),
     "kernel": Part(run_kernel, 25),
-    "stock": Part(run_stock, 110),
-    "generate_batch": Part(run_generate_batch, 80),
-    "compile": Part(run_compile, 110),
+    "stock": Part(run_stock, 100),
+    "generate_batch": Part(run_generate_batch, 70),
+    "compile": Part(run_compile, 100),
     "tiles": Part(run_tiles, 35),
     "small": Part(run_small, 35),
 }

@@ -113,7 +113,8 @@ def eager(gpu: NullGpu, rounds: int, layers: int = 32) -> dict[str, dict[str, fl
                 each.plans.clear()
             return run(key, batch)
 
-        forwards = {"stock": partial(stock, input_ids=torch.tensor([[5], [6]]), use_cache=True), "hf_paged": ours}
+        theirs: Callable[[], object] = partial(stock, input_ids=torch.tensor([[5], [6]]), use_cache=True)
+        forwards = {"stock": theirs, "hf_paged": ours}
         times = [[seconds(forward) for forward in forwards.values()] for _ in range(rounds + 1)][1:]
         for (name, forward), own in zip(forwards.items(), zip(*times, strict=True), strict=True):
             results[name] = {"launches": launches(gpu, forward), "ms": 1e3 * statistics.median(own)}

@@ -292,8 +292,12 @@ class Chain:
         places = {rows: place for place, rows in enumerate([*self.inputs, *made])}
         self._unset: list[Any] = [None] * len(made)
         self._results = [places[rows] for rows in outputs]
+
+        def placed(all_rows: Iterable[Rows]) -> list[int]:
+            return [places[rows] for rows in all_rows]
+
         self.parts = [
-            (part, *([places[rows] for rows in each] for each in (part.inputs, part.outputs, finished)))
+            (part, placed(part.inputs), placed(part.outputs), placed(finished))
             for part, finished in zip(parts, last_uses([part.inputs for part in parts], outputs), strict=True)
         ]
 

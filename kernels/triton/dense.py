@@ -40,7 +40,7 @@ class Product:
 
     def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
         x = tensors[0] if tensors[0].dtype is self._dtype else tensors[0].to(self._dtype)
-        return [functional.linear(x, self._weight.read_in(step), self._bias and self._bias.read_in(step))]
+        return [functional.linear(x, self._weight.read_in(step), self._bias.read_in(step) if self._bias else None)]
 
 
 class Normalization:
