@@ -13,12 +13,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 import hf_paged
 from benchmarks.workloads import Workload
-from hf_paged.engine.engine import Handle
-from hf_paged.patches.generate.batching import Client, in_order
-from hf_paged.text.rows import one_row
+from hf_paged.patches.generate import tasks
+from hf_paged.patches.generate.in_order import in_order
+from hf_paged.patches.generate.progress import Progress
+from hf_paged.patches.generate.submitter import Submitter
+from hf_paged.session import RowInput, Session, TokenIds
 
 
 @dataclass(frozen=True)
@@ -56,21 +61,17 @@ def generate(model: Any, workload: Workload, prompts: list[list[int]], **more: A
 
 
 def generate_each(model: Any, workload: Workload, output_lengths: list[int]) -> int:
-    """A call for each prompt, with its own length, in one continuous batch: as a pipeline and `TextGenerator` do it."""
+    """A call for each prompt, with its own length, in one continuous batch: as `TextGenerator` does it."""
 
-    settings, num_tokens, client = workload.settings | {"pad_token_id": 0}, 0, Client(model)
+    settings, num_tokens, submitter = workload.settings | {"pad_token_id": 0}, 0, Submitter(model)
+    template = submitter.template(settings | {"max_new_tokens": 1})
+    assert template is not None
     requests = zip(workload.prompts, output_lengths, strict=True)
-    calls = (
-        (len(prompt), partial(client.submit, one_row(prompt) | settings | {"max_new_tokens": length}))
-        for prompt, length in requests
-    )
-    for item in filter(None, in_order(client, calls)):
-        if isinstance(item, Handle):
-            item.step()
-        elif item.call is None:
+    calls = ((None, partial(submitter.submit_tokens, prompt, template, length, None)) for prompt, length in requests)
+    for item in tasks.run(in_order(submitter, calls, Progress(submitter.runtime, None, "prompt"))):
+        if item.call is None:
             raise item.error or hf_paged.UnsupportedError("this model does not take the continuous route")
-        else:
-            num_tokens += item.call.output()[:, item.key :].numel()
+        num_tokens += sum(len(sample.tokens) for sample in item.call.samples())
     return num_tokens
 
 
@@ -160,3 +161,12 @@ class OpenVino:
         request = json.dumps(asdict(workload) | {"threads": torch.get_num_threads()})
         output = subprocess.run(self.command, input=request, stdout=subprocess.PIPE, text=True, check=True).stdout
         return Run(**json.loads(output.splitlines()[-1]))
+
+
+def stream_tokens(model: Any, prompt: list[int], settings: dict[str, Any]) -> Iterator[int]:
+    """As `TextGenerator.stream` gets them, for a model that has no tokenizer."""
+    vocabulary = {str(token): token for token in range(model.config.vocab_size)}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(WordLevel(vocabulary, "0")))
+    batch = Session(model, tokenizer).batch(settings)
+    stream = batch.stream([batch.make(RowInput(None, TokenIds(prompt)))])
+    return (token for deltas in tasks.run(stream.paced()) for delta in deltas for token in delta.tokens)

@@ -24,7 +24,7 @@ from benchmarks import kernel, report
 from benchmarks.engines import Run, Unfinished, batching_manager, generate, generate_each, run_manager, timed
 from benchmarks.workloads import Workload
 from hf_paged.errors import is_out_of_memory
-from hf_paged.text.pickling import portable
+from hf_paged.session.pickling import portable
 
 Result = dict[str, Any]
 

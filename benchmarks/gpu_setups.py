@@ -12,7 +12,7 @@ from benchmarks.engines import generate, timed
 from benchmarks.gpu_parts import SHAPE, Result, Slot, Task, Traffic, all_traffic, guarded, measure_ours, random_model
 from hf_paged.engine.cuda import buckets
 from hf_paged.kernels.triton import backend, runtime
-from hf_paged.text.pickling import portable
+from hf_paged.session.pickling import portable
 
 QWEN_1_5B = dict(zip(SHAPE, (1536, 8960, 28, 12, 2), strict=True), vocab_size=151936)
 

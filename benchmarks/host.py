@@ -28,10 +28,10 @@ from benchmarks.null_driver import NullGpu, null_gpu
 from hf_paged.engine import model_runner
 from hf_paged.engine.cuda import graphs, transfer
 from hf_paged.engine.cuda.buckets import Buckets
-from hf_paged.engine.decoding import sample, sampler
+from hf_paged.engine.decoding import sample
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.forward_batch import BatchKey, StaticTables, pack
-from hf_paged.engine.request import RequestTable
+from hf_paged.engine.request_table import RequestTable
 from hf_paged.kernels.fused import Fusions
 from hf_paged.kernels.reference import ReferenceBackend
 from hf_paged.kernels.triton.backend import TritonBackend
@@ -136,7 +136,7 @@ class Clock(graphs.StepGraphs):
 
         tables = StaticTables(bucket)
         buffer = pack((), kv_cache.tables, batch_key.model, tables).upload(self._device)
-        return graphs.Graph(buffer, tables, torch.zeros(bucket.rows, 1), replay)
+        return graphs.CapturedGraph(buffer, tables, torch.zeros(bucket.rows, 1), replay)
 
 
 @contextlib.contextmanager
@@ -163,7 +163,7 @@ def on_a_clock(engine: Any, text: list[int]) -> Iterator[list[float]]:
         mock.patch("hf_paged.engine.request.Download", Download),
         mock.patch.object(RequestTable, "accept", take),
         mock.patch.object(sample, "random_bits", lambda seed, row, position: text[(997 * row + position) % len(text)]),
-        mock.patch.object(sampler.Sampler, "sample", lambda self, scores, bits, chooser=None: torch.tensor(bits)),
+        mock.patch.object(sample, "sample", lambda scores, draws, sampling_kernel: torch.tensor(draws.bits)),
         mock.patch.object(Engine, "_step", lambda self: times.append(seconds(partial(step, self)))),
     ):
         yield times

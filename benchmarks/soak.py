@@ -31,13 +31,10 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, LlavaConfig, LlavaForConditionalGeneration
 
 import hf_paged
+from benchmarks.engines import stream_tokens
 from hf_paged.engine.forward_batch import ForwardBatch
 from hf_paged.engine.memory.arena import MappedArena, TensorArena
 from hf_paged.patches.compat import CACHE
-from hf_paged.patches.generate.batching import Client
-from hf_paged.text import tasks
-from hf_paged.text.rows import Row
-from hf_paged.text.streaming import stream_tokens
 
 logger = logging.getLogger("soak")
 VOCAB, PAD, EOS = 97, 0, 2
@@ -208,7 +205,7 @@ def serve(model: Any, order: Order) -> Tensor | BaseException:
             return generate(streamer=Fuse(EXPECTED_ERRORS[order.kind]))
         if order.kind in ("stream", "closed stream"):
             settings = {name: value for name, value in arguments.items() if name not in ("input_ids", "attention_mask")}
-            stream = tasks.run(stream_tokens(Client(model), Row(order.prompts[0], settings)))
+            stream = stream_tokens(model, order.prompts[0], settings)
             tokens = islice(stream, None if order.kind == "stream" else 1)
             del stream  # so that it is closed by being dropped
             return torch.tensor([order.prompts[0] + list(tokens)])

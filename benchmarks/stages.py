@@ -10,21 +10,21 @@ from benchmarks.engines import run_paged
 from hf_paged.core.scheduler import Scheduler
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.forward_batch import BatchKey
-from hf_paged.kernels.cpu.fusions import Launcher
 from hf_paged.kernels.cpu.launch import Workspace
-from hf_paged.patches.model.fingerprint import Placement
+from hf_paged.kernels.cpu.launcher import TableLauncher
+from hf_paged.patches.model.fingerprint import AddressWatch
 from hf_paged.patches.runtime import Runtime
 
 STAGES = {
     "Native kernels": (Workspace, "run"),
-    "Python that launches the tables": (Launcher, "__call__"),
+    "Python that launches the tables": (TableLauncher, "__call__"),
     "The rest of the forward": (BatchKey, "run"),
     "Choosing tokens": (Engine, "_update"),
     "Scheduling, and growing the pool": (Scheduler, "schedule"),
     "The rest of a step": (Engine, "_step"),
     "The check for a changed model": (Runtime, "prepare_after_check"),
     "The check for patches of generate": (Runtime, "check_generate"),
-    "The check for moved weights, at each step": (Placement, "at_step"),
+    "The check for moved weights, at each step": (AddressWatch, "at_step"),
 }
 REST = "The rest of the call"
 

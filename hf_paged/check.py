@@ -43,7 +43,8 @@ def check(model: Any) -> Report:
     api.enable(model)
     tokens = model.generate(**call).sequences
     stats = api.stats(model)
-    scored = model.generate(**call, output_logits=True)
+    with require_runtime(model).unannounced():  # the logits lower the route of this call, not of the user's
+        scored = model.generate(**call, output_logits=True)
 
     with torch.no_grad():
         dtype = precision(model)

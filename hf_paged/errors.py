@@ -41,6 +41,10 @@ class BadRowError(RowError, ValueError):
     """The model cannot take this row."""
 
 
+class RowTooLongError(BadRowError):
+    """The row has more tokens than the model has positions."""
+
+
 class RowCapacityError(RowError, CapacityError):
     """This row alone does not fit."""
 

@@ -7,17 +7,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 
-from hf_paged.api import enable
-from hf_paged.engine.engine import Handle
-from hf_paged.errors import Refusal
-from hf_paged.patches.generate.batching import Client
-from hf_paged.patches.generate.extras import Extras
-from hf_paged.patches.runtime import installed, unwrap
-from hf_paged.text import tasks
-from hf_paged.text.completion import complete_rows
-from hf_paged.text.prompts import StopTexts
-from hf_paged.text.rows import Row
-from hf_paged.text.scoring import model_for_scoring, score_pairs
+from hf_paged.session import Row, RowInput, Session, StopTexts, TokenIds
 
 __all__ = ["PagedLM"]
 
@@ -32,40 +22,37 @@ class PagedLM(HFLM):
 
     def __init__(self, *args: Any, paged_options: dict[str, Any] | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if installed(unwrap(self.model)) is None:
-            enable(self.model, **paged_options or {})
+        self._session = Session(self.model, self.tokenizer, paged_options=paged_options)
+        self._session.load()
 
     def _loglikelihood_tokens(self, requests: list[Any], *args: Any, **kwargs: Any) -> list[tuple[float, bool]]:
-        client = Client(self.model)
+        batch = self._session.batch({})
         pairs = [(context[len(tokens) - self.max_length - 1 :], tokens) for _, context, tokens in requests]
         with self._autocast():
-            if isinstance(model_for_scoring(client, pairs), Refusal) or any(len(t) > self.max_length for _, t in pairs):
+            if not batch.can_score(pairs) or any(len(t) > self.max_length for _, t in pairs):
                 return list(super()._loglikelihood_tokens(requests, *args, **kwargs))
-            results = [(score.logprob, score.is_greedy) for score in tasks.result_of(score_pairs(client, pairs))]
+            results = [(score.logprob, score.is_greedy) for score in batch.score(pairs)]
         for (key, *_), result in zip(requests, results, strict=True):
             if key is not None:
                 self.cache_hook.add_partial("loglikelihood", key, result)
         return results
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        client, texts = Client(self.model), []
+        batch, texts = self._session.batch({"pad_token_id": self.tokenizer.pad_token_id, "use_cache": True}), []
         with self._autocast():
-            if isinstance(client.prepared(), Refusal):
+            if not batch.is_on_kernels:
                 return list(super().generate_until(requests, disable_tqdm))
-            rows = [self._row(number, *request.args) for number, request in enumerate(requests)]
-            for item in complete_rows(client, rows, len(rows)):
-                if isinstance(item, Handle):
-                    item.step()
-                elif isinstance(item, Row):
-                    texts.append(self._text(item))
-                    self.cache_hook.add_partial("generate_until", requests[item.number].args, texts[-1])
+            rows = [batch.make(self._input(number, *request.args)) for number, request in enumerate(requests)]
+            for row in batch.map(rows, len(rows)):
+                texts.append(self._text(row))
+                self.cache_hook.add_partial("generate_until", requests[row.number].args, texts[-1])
         return texts
 
     def _autocast(self) -> torch.autocast:
         dtype = self.mixed_precision_dtype
         return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
 
-    def _row(self, number: int, context: str, given: dict[str, Any]) -> Row:
+    def _input(self, number: int, context: str, given: dict[str, Any]) -> RowInput:
         arguments = dict(normalize_gen_kwargs(given, self.max_gen_toks))
         eos, limit = self.tok_decode(self.eot_token_id, skip_special_tokens=False), arguments.pop("max_gen_toks")
         if limit >= self.max_length:
@@ -76,18 +63,16 @@ class PagedLM(HFLM):
         )
         arguments |= {"max_new_tokens": arguments.pop("max_length", tokens.shape[1] + limit) - tokens.shape[1]}
         if not arguments.get("temperature") and not arguments.get("do_sample"):
-            arguments = {name: value for name, value in arguments.items() if name != "temperature"} | {
-                "do_sample": False
-            }
-        arguments |= {"pad_token_id": self.tokenizer.pad_token_id, "tokenizer": self.tokenizer, "use_cache": True}
-        return Row(tokens[0].tolist(), arguments, Extras(stop=stop), number=number)
+            arguments |= {"temperature": None, "do_sample": False}
+        return RowInput(number, TokenIds(tokens[0].tolist()), arguments, stop=stop)
 
     def _text(self, row: Row) -> str:
-        assert row.samples and row.extras and isinstance(row.extras.stop, StopTexts)
+        """As `HFLM` makes it."""
+        assert row.samples and row.stop
         tokens, end = row.samples[0].tokens, self.think_end_token
         if isinstance(end, int):
             start = max((place + 1 for place, token in enumerate(tokens) if token == end), default=0)
             text, end = self.tok_decode(tokens[start:]).lstrip(), None
         else:
             text = self.tok_decode(tokens)
-        return str(postprocess_generated_text(text, list(row.extras.stop.texts), end))
+        return str(postprocess_generated_text(text, list(row.stop.texts), end))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Literal, get_args
 
+from hf_paged.pickles import Versioned
+
 BLOCK_SIZES = tuple(2**power for power in range(9))
 Preemption = Literal["auto", "recompute", "swap"]
 BackendName = Literal["auto", "triton", "cpu", "flex", "virtual", "reference"]
@@ -18,7 +20,7 @@ UNITS = {"": 1, "b": 1} | {
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(Versioned):
     block_size: int | None = None
     num_blocks: int | None = None
     max_kv_memory: int | str | None = None

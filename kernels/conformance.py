@@ -28,7 +28,7 @@ from hf_paged.kernels.fused import (
     Weight,
     plain_linear,
 )
-from hf_paged.kernels.interface import Backend, Batch, Draws, LayerKV, LayerSpec, Scoring
+from hf_paged.kernels.interface import Backend, Batch, Draws, LayerKV, LayerSpec, Scoring, Warpers
 from hf_paged.kernels.reference import ReferenceBackend, dense_attention
 
 TOLERANCE = {torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -141,13 +141,13 @@ def check_copy(backend: Backend, spec: LayerSpec, block_size: int) -> None:
                 raise AssertionError("a copied block differs from its source, or another block has changed")
 
 
-def check_chooser(backend: Backend, spec: LayerSpec) -> None:
-    """Raise `AssertionError` unless its chooser, if it has one, finds a row's best token and inverts its softmax."""
-    if choose := backend.chooser(spec.dtype):
+def check_sampling_kernel(backend: Backend, spec: LayerSpec) -> None:
+    """Raise `AssertionError` unless its sampling kernel, if any, finds a row's best token and inverts its softmax."""
+    if choose := backend.sampling_kernel(spec.dtype):
         scores = _normal(torch.Generator().manual_seed(0), 3, 601).to(spec.dtype)
         tokens, probabilities = [0, 300, 600], (scores.double() / 2).softmax(1)
         middles = (probabilities.cumsum(1) - probabilities / 2)[:, tokens].diagonal().tolist()
-        scores, draws = scores.to(spec.device), Draws([int(x * 2**53) for x in middles], temperature=2.0)
+        scores, draws = scores.to(spec.device), Draws([int(x * 2**53) for x in middles], [Warpers(2.0)] * 3)
         best, drawn = choose(scores), choose(scores, draws)
         if best is None or drawn is None or (best.tolist(), drawn.tolist()) != (scores.argmax(1).tolist(), tokens):
             raise AssertionError("it has chosen other tokens than torch does")
@@ -254,8 +254,8 @@ def _run_block(
     output = add(Combine, 2 * inner, (Term(1.0, (whole(gate, "silu"), whole(up))),))
 
     inputs = {x: normal(count, size), choices: torch.arange(2 * count, device=spec.device).view(count, 2) % 3}
-    stretch = fusions.compile(operations, [output], spec.device)
-    return stretch([inputs[rows] for rows in stretch.inputs], count, Step(lambda _: (kv, batch), {}))[0]
+    segment = fusions.compile(operations, [output], spec.device)
+    return segment([inputs[rows] for rows in segment.inputs], count, Step(lambda _: (kv, batch), {}))[0]
 
 
 def _normal(generator: torch.Generator, *shape: int) -> Tensor:

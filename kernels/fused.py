@@ -225,7 +225,7 @@ class Step(NamedTuple):
     scratch: dict[Any, Any]  # lasts until a weight moves or the engine idles, so addresses may be kept in it
 
 
-class Stretch(Protocol):
+class FusedSegment(Protocol):
     """Consecutive operations, ready to run on `count` tokens. No input is changed, and any floating dtype will do."""
 
     inputs: Sequence[Rows]
@@ -249,7 +249,7 @@ class Fusions:
         """Whether it has a fast form of a `Convolution`, or else a `DeltaRule`, with this float32 state."""
         return False
 
-    def compile(self, operations: Sequence[Operation], outputs: Sequence[Rows], device: torch.device) -> Stretch:
+    def compile(self, operations: Sequence[Operation], outputs: Sequence[Rows], device: torch.device) -> FusedSegment:
         return Chain([Single(operation, self.form(operation, device)) for operation in operations], outputs)
 
     def form(self, operation: Operation, device: torch.device) -> Form:
@@ -271,7 +271,7 @@ class Fusions:
 
 
 class Single:
-    """A stretch of one operation."""
+    """A segment of one operation."""
 
     def __init__(self, operation: Operation, form: Form) -> None:
         self.inputs: Sequence[Rows] = operation.sources
@@ -283,9 +283,9 @@ class Single:
 
 
 class Chain:
-    """A stretch that runs shorter ones in turn."""
+    """A segment that runs shorter ones in turn."""
 
-    def __init__(self, parts: Sequence[Stretch], outputs: Sequence[Rows]) -> None:
+    def __init__(self, parts: Sequence[FusedSegment], outputs: Sequence[Rows]) -> None:
         made = {rows for part in parts for rows in part.outputs}
         self.inputs: Sequence[Rows] = list(dict.fromkeys(r for part in parts for r in part.inputs if r not in made))
         self.outputs = outputs

@@ -89,17 +89,23 @@ def draw_seed() -> int:
     return int(torch.randint(2**32, 2**62, (), device="cpu"))
 
 
+class Warpers(NamedTuple):
+    """The settings of Transformers' warpers of these names, which act in this order. The defaults change nothing."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0  # of tokens with equal scores, the lower ids are dropped first
+    min_p: float = 0.0
+
+
 class Draws(NamedTuple):
-    """A draw from each row of scores, after Transformers' warpers of these names, in this order."""
+    """A draw from each row of scores."""
 
     bits: Sequence[int]  # 53 for each row: where its draw lies in the distribution function
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float | None = None  # of tokens with equal scores, the lower ids are dropped first
-    min_p: float | None = None
+    warpers: Sequence[Warpers]
 
 
-class Chooser(Protocol):
+class SamplingKernel(Protocol):
     def __call__(self, scores: Tensor, draws: Draws | None = None) -> Tensor | None:
         """Return each row's `argmax`, or its draw, which is -1 if it has no distribution.
 
@@ -173,7 +179,7 @@ class Backend(ABC):
     def write_states(self, kv: LayerKV, slots: Tensor, states: Tensor) -> None:
         kv.states.index_copy_(0, slots.long(), states.to(kv.states.dtype))
 
-    def chooser(self, dtype: torch.dtype) -> Chooser | None:
+    def sampling_kernel(self, dtype: torch.dtype) -> SamplingKernel | None:
         """Return its kernel for choosing the tokens of a model of this dtype, if it has one."""
         return None
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 
 from hf_paged.errors import UnsupportedError, is_out_of_memory
-from hf_paged.kernels.conformance import check_backend, check_chooser, check_copy, check_dropout, check_fusions
+from hf_paged.kernels.conformance import check_backend, check_copy, check_dropout, check_fusions, check_sampling_kernel
 from hf_paged.kernels.fused import Fusions
 from hf_paged.kernels.interface import Backend, LayerSpec, Scoring
 
@@ -154,7 +154,7 @@ def _self_check(name: str, spec: LayerSpec, block_size: int, scoring: Scoring) -
         if scoring.dropout and not shared:
             check_dropout(planner, spec, block_size, lengths[0][0], scoring)
     check_copy(backend, spec, block_size)
-    check_chooser(backend, spec)
+    check_sampling_kernel(backend, spec)
 
 
 def _missing_software(error: Exception) -> str | None:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from hf_paged.engine.turns import go_serial_if_forked
+from hf_paged.fork import go_serial_if_forked
 from hf_paged.patches.cache.access import forward_in_place, implied_mask, is_cache_of, start_gathering
 from hf_paged.patches.cache.paged_cache import PagedCache
 from hf_paged.patches.compat import CACHE_NAMES
+from hf_paged.patches.model.attention import current_view
 from hf_paged.patches.model.foreign import PREVIOUS
-from hf_paged.patches.model.packed import current_view
 from hf_paged.patches.model.view import uncompiled
 from hf_paged.patches.route import choose_forward_route
 

@@ -4,20 +4,32 @@ import inspect
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from hf_paged.options import Options
 from hf_paged.patches import pipeline
 from hf_paged.patches.forward import make_forward
-from hf_paged.patches.generate.entry import Entry
+from hf_paged.patches.generate.entry import generate
 from hf_paged.patches.model.foreign import PREVIOUS, is_paged_forward
 from hf_paged.patches.route import prepare_model
 from hf_paged.patches.runtime import Installed, Runtime, installed
 
 
-class PagedGenerate(Entry):
+class PagedGenerate(Installed):
     """`model.generate`, paged and continuously batched. It takes the arguments of Transformers' own."""
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        current = installed(self.model)  # not this object, if somebody kept it past `disable` or another `enable`
+        if current is None:
+            return self.__wrapped__(*args, **kwargs)
+        return generate(current.runtime, self.__wrapped__, self.previous is not None, args, kwargs)
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.previous or MethodType(type(self.model).generate, self.model)
 
     def start(self) -> Runtime:
         _patch_forward(self.model)  # pickling keeps this object, but not a bound method

@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sized
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -18,11 +18,12 @@ from transformers.pipelines.base import Pipeline
 from transformers.pipelines.image_text_to_text import ImageTextToTextPipeline
 from transformers.pipelines.text_generation import TextGenerationPipeline
 
-from hf_paged.engine.engine import Handle
 from hf_paged.patches.compat import has_pipeline_forward
-from hf_paged.patches.generate.batching import Client, in_order
+from hf_paged.patches.generate import tasks
 from hf_paged.patches.generate.continuous import ContinuousCall
+from hf_paged.patches.generate.in_order import in_order
 from hf_paged.patches.generate.progress import Progress
+from hf_paged.patches.generate.submitter import Submitter
 from hf_paged.patches.runtime import Installed, Runtime, installed, unwrap
 
 PIPELINES = TextGenerationPipeline, ImageTextToTextPipeline
@@ -76,29 +77,26 @@ class _Forwards:
         return len(self.batches)
 
     def __iter__(self) -> Iterator[Any]:
-        dataset, client = self.batches.dataset, Client(self.pipe.model)
+        dataset, submitter = self.batches.dataset, Submitter(self.pipe.model)
         total = len(self) if isinstance(getattr(dataset, "loader", dataset), Sized) else None
-        calls = ((batch, functools.partial(self._submit, client, batch)) for batch in self.batches)
+        calls = ((batch, functools.partial(self._submit, submitter, batch)) for batch in self.batches)
         has_images = isinstance(self.pipe, ImageTextToTextPipeline)
         unit = "batch" if self.batches.batch_size > 1 else "prompt"
         with (
-            Progress(client.runtime, total, unit) as progress,
-            closing(in_order(client, calls, total is None or has_images)) as items,
+            Progress(submitter.runtime, total, unit) as progress,
+            closing(tasks.run(in_order(submitter, calls, progress, total is None or has_images))) as items,
         ):
-            for item in filter(None, items):
-                if isinstance(item, Handle):
-                    item.step()
-                    client.show(progress)
-                elif item.error is not None:
+            for item in items:
+                if item.error is not None:
                     raise item.error
                 elif item.call is None:
                     forward = functools.partial(self.forward, item.key, **self.parameters)
-                    yield client.run_unbatched(forward, 1, progress)
+                    yield submitter.run_unbatched(forward, 1, progress)
                 else:
-                    yield self._forward_with(item.key, _returning(item.call.output()))
+                    yield self._forward_with(item.key, _returning(cast(ContinuousCall, item.call).output()))
 
-    def _submit(self, client: Client, batch: Any) -> ContinuousCall | None:
-        call = client.submit(self._arguments(batch))
+    def _submit(self, submitter: Submitter, batch: Any) -> ContinuousCall | None:
+        call = submitter.submit(self._arguments(batch))
         for name in [name for name in batch if call and name.startswith("pixel_")]:
             del batch[name]  # which would wait with the batch for its turn
         return call

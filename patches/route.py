@@ -1,22 +1,17 @@
-"""The one place that chooses a route: the fastest on which a `generate` call, or a forward over a cache, is exact."""
+"""Chooses a route: the fastest on which a `generate` call, or a forward over a cache, is exact."""
 
 import inspect
 import logging
-from dataclasses import dataclass
-from functools import cached_property
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import (
-    Cache,
     DynamicCache,
     GenerationConfig,
     GenerationMixin,
-    LogitsProcessorList,
     PreTrainedModel,
-    StoppingCriteriaList,
 )
 
 from hf_paged.errors import BadRowError, Refusal, UnsupportedError
@@ -24,10 +19,12 @@ from hf_paged.patches import compat
 from hf_paged.patches.cache.access import CacheFacts, facts_of, is_cache_of
 from hf_paged.patches.cache.paged_cache import PagedCache
 from hf_paged.patches.compat import LOOPS
+from hf_paged.patches.generate.call import GenerateCall
 from hf_paged.patches.generate.media import TOKEN_TYPES, Embedder, Prompts
 from hf_paged.patches.generate.processors import why_not_row_by_row
-from hf_paged.patches.model.foreign import is_foreign, is_foreign_class, is_paged_forward
-from hf_paged.patches.model.packed import PackedModel, padded_positions, token_mask
+from hf_paged.patches.model.foreign import is_foreign, is_paged_forward
+from hf_paged.patches.model.packed import PackedModel
+from hf_paged.patches.model.padding import padded_positions, token_mask
 from hf_paged.patches.model.survey import NO_REMEDY
 from hf_paged.patches.model.view import uncompiled
 from hf_paged.patches.runtime import PreparedModel, RouteTaken, Runtime
@@ -72,53 +69,6 @@ PACKABLE = {
     "cache_position",
     "tokenizer",  # which Transformers' loop hands on to a model that ignores it
 }
-
-
-@dataclass(frozen=True)
-class GenerateCall:
-    """A call as Transformers hands it to a decoding loop. Rows are already repeated for beams and samples."""
-
-    input_ids: Tensor
-    processors: LogitsProcessorList
-    criteria: StoppingCriteriaList
-    config: GenerationConfig
-    loop: str
-    loop_arguments: dict[str, Any]
-    model_arguments: dict[str, Any]  # without the cache
-    cache: Cache | None
-    owns_cache: bool  # False if the user gave it
-    images: dict[str, Any]  # the arguments for a vision tower, if they were kept from Transformers. They are as given
-
-    @cached_property
-    def host_ids(self) -> Tensor:
-        return self.input_ids.cpu()
-
-    @cached_property
-    def mask(self) -> Tensor:
-        return token_mask(self.model_arguments.get("attention_mask"), *self.prompt_shape)
-
-    @property
-    def embeddings(self) -> Tensor | None:
-        return self.model_arguments.get("inputs_embeds")
-
-    @property
-    def prompt_shape(self) -> tuple[int, ...]:
-        """With `inputs_embeds`, `input_ids` may have no columns."""
-        return self.input_ids.shape if self.embeddings is None else self.embeddings.shape[:2]
-
-    @property
-    def has_foreign_streamer(self) -> bool:
-        streamer = self.loop_arguments.get("streamer")
-        return streamer is not None and (is_foreign_class(type(streamer)) or is_foreign(streamer.put))
-
-    @property
-    def assistant_model(self) -> Any:
-        """Prompt lookup goes before it, as in stock."""
-        return None if self.config.prompt_lookup_num_tokens else self.loop_arguments.get("assistant_model")
-
-    @property
-    def repeats(self) -> int:
-        return int(max(self.config.num_beams, self.config.num_return_sequences))
 
 
 class Route(NamedTuple):
@@ -176,7 +126,7 @@ def announce(runtime: Runtime, route: Route) -> None:
         raise UnsupportedError(f"this call needs route 'stock', as {reason}. Or pass strict=False")
     taken = RouteTaken(name, reason, prepared.packed.backend) if prepared else RouteTaken(name, reason)
     runtime.last_call.taken = taken._replace(fused=prepared.fused) if prepared else taken
-    if reason and taken not in runtime.announced:
+    if reason and runtime.announces and taken not in runtime.announced:
         runtime.announced.add(taken)
         level = logging.INFO if name == options.route else logging.WARNING
         logger.log(level, "hf_paged: taking route %r, as %s", name, reason)

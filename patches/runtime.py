@@ -5,6 +5,8 @@ import hashlib
 import os
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,8 +23,8 @@ from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.engine.memory.budget import Account, configured_budget
 from hf_paged.engine.memory.gathered import GatheredPool
 from hf_paged.engine.model_runner import ModelRunner
-from hf_paged.engine.turns import call_after_fork, go_serial_if_forked
 from hf_paged.errors import PagedError, Refusal, UnsupportedError
+from hf_paged.fork import call_after_fork, go_serial_if_forked
 from hf_paged.options import Options
 from hf_paged.patches import compat
 from hf_paged.patches.model import foreign
@@ -32,6 +34,7 @@ from hf_paged.patches.model.packed import PackedModel
 from hf_paged.patches.model.probe import Batching, try_batching
 from hf_paged.patches.model.watch import Verdicts
 from hf_paged.patches.sharding import world_of
+from hf_paged.pickles import Versioned
 from hf_paged.statistics import Stats
 
 GENERATION_METHODS = {name for name in vars(GenerationMixin) if not name.startswith("__")}
@@ -66,6 +69,14 @@ class RouteTaken(NamedTuple):
     fused: float = 0.0
 
 
+class Load(NamedTuple):
+    running: int  # sequences
+    waiting: int
+    blocks_in_use: int
+    pool_bytes: int
+    counters: Counters
+
+
 class _LastCall(threading.local):
     taken = RouteTaken()
 
@@ -95,10 +106,20 @@ class Runtime:
         self._renew_lock()
         call_after_fork(self._renew_lock)
         self.last_call = _LastCall()  # of each thread
+        self.announces = True
         self.announced: set[RouteTaken] = set()
 
     def _renew_lock(self) -> None:
         self._lock = threading.RLock()
+
+    @contextmanager
+    def unannounced(self) -> Iterator[None]:
+        """Calls within this log no route."""
+        self.announces = False
+        try:
+            yield
+        finally:
+            self.announces = True
 
     def check_generate(self) -> Refusal | None:
         """Refuse if Transformers' own way of generating is patched, watched, or not what we know."""
@@ -213,9 +234,9 @@ class Runtime:
 
     def _forget_prefixes_if_changed(self, engine: Engine, packed: PackedModel, weights: Fingerprint) -> None:
         """Start a new epoch of prefixes if the model has changed, even if only for a while."""
-        packed.placement.note_buffers(weights.buffer_addresses)
+        packed.address_watch.note_buffers(weights.buffer_addresses)
         packed.note_moved_weights()
-        state = packed, weights, packed.placement.num_moves
+        state = packed, weights, packed.address_watch.num_moves
         if any(self.world.gather(self._state != state)):
             self._epoch += 1
             engine.forget_prefixes()
@@ -231,9 +252,14 @@ class Runtime:
         counts = dataclasses.asdict(self.counters)
         return Stats(**last, **counts, blocks_in_use=in_use, committed_bytes=self.account.committed())
 
-    def blocks_in_use(self) -> int:
-        """Count blocks without waiting for a step to end, which is good enough for display."""
-        return self.gathered.blocks_in_use() + (self._engine.scheduler.tables.num_in_use if self._engine else 0)
+    def glance(self) -> Load:
+        """Count without waiting for a step to end, which is good enough for display."""
+        running, waiting, blocks = 0, 0, self.gathered.blocks_in_use()
+        if self._engine is not None:
+            scheduler = self._engine.scheduler
+            running = sum(len(group.rows) for group in list(scheduler.running))
+            waiting, blocks = sum(map(len, list(scheduler.waiting.values()))), blocks + scheduler.tables.num_in_use
+        return Load(running, waiting, blocks, self.account.committed(), self.counters)
 
     def release(self) -> None:
         with self._lock:
@@ -260,7 +286,7 @@ class Runtime:
         return self._engine
 
 
-class Installed:
+class Installed(Versioned):
     """What an enabled model carries. It is copied and pickled as its options alone; the runtime starts afresh."""
 
     def __init__(self, model: PreTrainedModel, options: Options, previous: Any) -> None:

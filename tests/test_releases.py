@@ -13,7 +13,7 @@ import hf_paged
 from tests.support.models import assert_route, batch, byte_tokenizer, check, text_model
 
 ROOT = Path(__file__).parents[1]
-RELEASES = ["d4f10bc"]
+RELEASES = ["d4f10bc", "574df24"]
 DUMP = """
 import os, pickle, torch, hf_paged
 assert hf_paged.__file__.startswith(os.getcwd())

@@ -15,8 +15,7 @@ from benchmarks.paper.workloads import Query
 from hf_paged.core.types import StepPlan
 from hf_paged.engine.engine import Handle
 from hf_paged.errors import Refusal
-from hf_paged.patches.generate.batching import Client
-from hf_paged.text.rows import one_row
+from hf_paged.patches.generate.submitter import Submitter, one_row
 
 
 def load(name: str) -> Any:
@@ -30,8 +29,8 @@ class RealServer:
 
     def __init__(self, model: Any, deadline: float = float("inf"), num_beams: int = 1, **options: Any) -> None:
         hf_paged.enable(model, prefix_cache=False, progress=False, speculate=False, **options)
-        self.client, self.deadline = Client(model), deadline
-        prepared = self.client.runtime.prepare()
+        self.submitter, self.deadline = Submitter(model), deadline
+        prepared = self.submitter.runtime.prepare()
         if isinstance(prepared, Refusal):
             raise hf_paged.UnsupportedError(prepared.reason)
         self.settings = {"do_sample": False, "num_beams": num_beams}
@@ -50,8 +49,8 @@ class RealServer:
 
     def add(self, query: Query) -> tuple[Sequence[int], float]:
         began = time.perf_counter()
-        self.client.recheck_model()
-        call = self.client.submit(one_row(query.prompt) | self.settings | {"max_new_tokens": query.output_length})
+        self.submitter.recheck_model()
+        call = self.submitter.submit(one_row(query.prompt) | self.settings | {"max_new_tokens": query.output_length})
         if call is None:
             raise hf_paged.UnsupportedError("this model does not take the continuous route")
         self.handles.append(call.handle)

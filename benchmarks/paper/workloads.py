@@ -52,9 +52,9 @@ def poisson(queries: list[Query]) -> list[Query]:
 
 
 def at_rate(queries: list[Query], rate: float) -> list[Query]:
-    """Stretch the arrival times to a mean of `rate` queries a second."""
-    stretch = len(queries) / rate / queries[-1].time
-    return [replace(query, time=query.time * stretch) for query in queries]
+    """FusedSegment the arrival times to a mean of `rate` queries a second."""
+    segment = len(queries) / rate / queries[-1].time
+    return [replace(query, time=query.time * segment) for query in queries]
 
 
 def closed_loop(queries: list[Query], users: int) -> list[Query]:

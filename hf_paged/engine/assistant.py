@@ -13,7 +13,7 @@ from hf_paged.core.types import Sequence, SequenceGroup
 from hf_paged.engine.decoding.sample import Choice, SampleDecoder, choose_tokens
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.forward_batch import BatchKey
-from hf_paged.engine.request import Append, Decision, Decoder, InParts, LogitsSlice, Opening, Park, Request, Update
+from hf_paged.engine.request import Append, Decision, Decoder, DraftSlot, InParts, LogitsSlice, Park, Request, Update
 from hf_paged.engine.speculation import Acceptance, Guess
 
 logger = logging.getLogger("hf_paged")
@@ -32,35 +32,35 @@ class Assistant:
         self._own: dict[SequenceGroup, SequenceGroup] = {}  # by the group that it follows
         self._guesses: dict[SequenceGroup, Guess] = {}
 
-    def chances(self, openings: list[Opening]) -> list[list[float]]:
-        for request, chunk, _ in openings:
+    def chances(self, slots: list[DraftSlot]) -> list[list[float]]:
+        for request, chunk, _ in slots:
             if guess := self._guesses.pop(chunk.group, None):
                 guess.judge(request.decoder.outputs[chunk.group.rows[0]])
         self._idle_steps += 1
         if not self._idle_steps % IDLE_STEPS:
             self._acceptance.record(1.0)
             self.step_seconds *= 0.8
-        return [[self._acceptance.chance] * opening.room for opening in openings]
+        return [[self._acceptance.chance] * slot.room for slot in slots]
 
-    def draft(self, openings: list[Opening]) -> list[list[int]]:
-        if not openings:
+    def draft(self, slots: list[DraftSlot]) -> list[list[int]]:
+        if not slots:
             return []
-        has_prefill, started_at = any(each.chunk.group not in self._own for each in openings), time.perf_counter()
-        decoder = _DraftDecoder(self.engine.edit(lambda: {self._catch_up(each): each for each in openings}))
+        has_prefill, started_at = any(each.chunk.group not in self._own for each in slots), time.perf_counter()
+        decoder = _DraftDecoder(self.engine.edit(lambda: {self._catch_up(each): each for each in slots}))
         handle = self.engine.submit(Request([], decoder, self.batch_key))
         try:
             handle.result()
         except Exception as error:
             logger.warning("hf_paged: going on without the assistant_model, which has failed: %s", error)
-            for opening in openings:
-                opening.request.drafter = None
+            for slot in slots:
+                slot.request.drafter = None
             self.keep_only(())
-            return [[] for _ in openings]
+            return [[] for _ in slots]
         if not has_prefill:
-            seconds = (time.perf_counter() - started_at) / max(opening.room for opening in openings)
+            seconds = (time.perf_counter() - started_at) / max(slot.room for slot in slots)
             self.step_seconds = min(seconds, 1.2 * self.step_seconds or seconds)
         self._idle_steps = 0
-        for group, (request, chunk, _) in decoder.openings.items():
+        for group, (request, chunk, _) in decoder.slots.items():
             start = len(request.decoder.outputs[chunk.group.rows[0]])
             self._guesses[chunk.group] = Guess(start, decoder.drafts[group], repeat(self._acceptance))
         return list(decoder.drafts.values())
@@ -73,9 +73,9 @@ class Assistant:
             self.engine.trim_if_idle()
         return bool(self._own)
 
-    def _catch_up(self, opening: Opening) -> SequenceGroup:
+    def _catch_up(self, slot: DraftSlot) -> SequenceGroup:
         """Give a row's own sequence the row's tokens, in place of the drafts that were not accepted."""
-        followed, tokens = opening.chunk.group, opening.chunk.sequence.tokens
+        followed, tokens = slot.chunk.group, slot.chunk.sequence.tokens
         if followed not in self._own:
             self._own[followed] = SequenceGroup([Sequence([], self.salt or os.urandom(32), len(tokens))])
         group = self._own[followed]
@@ -91,10 +91,10 @@ class Assistant:
 class _DraftDecoder(Decoder):
     """Chooses as each row's own decoder will: with its processors, its grammar and its very draws."""
 
-    def __init__(self, openings: dict[SequenceGroup, Opening]) -> None:
+    def __init__(self, slots: dict[SequenceGroup, DraftSlot]) -> None:
         super().__init__(0)
-        self.openings, self.drafts = openings, {group: list[int]() for group in openings}
-        self.unfinished = dict.fromkeys(openings)
+        self.slots, self.drafts = slots, {group: list[int]() for group in slots}
+        self.unfinished = dict.fromkeys(slots)
 
     def start(self, request: Request, max_rows: int) -> list[SequenceGroup]:
         for group in self.unfinished:
@@ -105,7 +105,7 @@ class _DraftDecoder(Decoder):
     def decide(cls, items: list[LogitsSlice], logits: Tensor, in_parts: InParts) -> Decision:
         decoder, choices = cast(_DraftDecoder, items[0].request.decoder), []
         for _, (group, *_), logit_rows in items:
-            request, chunk, _ = decoder.openings[group]
+            request, chunk, _ = decoder.slots[group]
             served = cast(SampleDecoder, request.decoder)
             choices.append(Choice(served, group, chunk.group.rows[0], logit_rows[0], tuple(decoder.drafts[group])))
         kinds, chosen = choose_tokens(choices, logits, in_parts)
@@ -119,7 +119,7 @@ class _DraftDecoder(Decoder):
     def _add(self, group: SequenceGroup, token: int) -> Update:
         if token >= 0:
             self.drafts[group].append(token)
-            if len(self.drafts[group]) < self.openings[group].room:
+            if len(self.drafts[group]) < self.slots[group].room:
                 return Append(group, token)
         del self.unfinished[group]
         return Park(group)

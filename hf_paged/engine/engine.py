@@ -1,5 +1,6 @@
 """One long-lived engine for each model. A client submits a request and gets a handle; whoever waits runs the steps."""
 
+import functools
 import math
 import time
 from array import array
@@ -12,14 +13,17 @@ from torch import Tensor
 
 from hf_paged.core.scheduler import Scheduler
 from hf_paged.core.types import Counters, SequenceGroup, StepPlan
+from hf_paged.engine.context import run_on_pools
 from hf_paged.engine.forward_batch import BatchKey, Model
 from hf_paged.engine.model_runner import ModelRunner
 from hf_paged.engine.reclaim import Reclaimer
 from hf_paged.engine.recovery import Recovery
-from hf_paged.engine.request import Decision, Decoder, FinishReason, LogitsSlice, Request, RequestTable
+from hf_paged.engine.request import Decision, Decoder, FinishReason, LogitsSlice, Request
+from hf_paged.engine.request_table import RequestTable
 from hf_paged.engine.speculation import Speculator
-from hf_paged.engine.turns import Turns, exclusive, go_serial_if_forked, run_on_pools
-from hf_paged.errors import BadRowError, is_out_of_memory
+from hf_paged.engine.turns import Turns, exclusive
+from hf_paged.errors import BadRowError, RowTooLongError, is_out_of_memory
+from hf_paged.fork import go_serial_if_forked
 
 R = TypeVar("R")
 
@@ -37,7 +41,7 @@ class Engine:
         self.reclaimer = Reclaimer(runner, self.requests, self.recovery, self.edit)
         self.speculator = Speculator(self.requests, runner.devices[0].type, runner.overlaps)
         self._turns = Turns()
-        self._is_torn = False
+        self._needs_restart = False
         self._started_at = 0.0  # of the step's forward
         self._planning_seconds = 0.0
 
@@ -68,7 +72,7 @@ class Engine:
         longest, limit = max(lengths, default=0), model.max_positions
         if limit is not None and longest > limit:
             detail = f"has {longest} tokens, but this model has learned {limit} positions: shorten it"
-            raise BadRowError(lengths.index(longest), detail)
+            raise RowTooLongError(lengths.index(longest), detail)
         if kv_budget := self.runner.spec.kv_budget:  # only a first prompt is held whole
             lengths = [min(length, kv_budget) if past else length for past, length in zip(pasts, lengths, strict=True)]
             longest = max(lengths, default=0)
@@ -80,7 +84,7 @@ class Engine:
 
     def advance(self, is_served: Callable[[], bool]) -> None:
         """Run one step for everybody, or wait while other threads do, until the caller `is_served`."""
-        self._turns.drive(lambda: self._take_turn(self._step), is_served)
+        self._turns.drive(functools.partial(self._take_turn, self._step), is_served)
 
     def edit(self, work: Callable[[], R], wait: bool = True) -> R:
         """Run `work` between two steps. Without `wait`, it is skipped if the engine is taken, also by this thread."""
@@ -124,14 +128,14 @@ class Engine:
     # Within a turn
 
     def _take_turn(self, work: Callable[[], None]) -> None:
-        """Run `work` under the lock, after a restart if the last turn was cut short and has left the engine torn."""
+        """Run `work` under the lock, after a restart if the last turn was cut short."""
 
         def marked() -> None:
-            if self._is_torn:
+            if self._needs_restart:
                 self.recovery.restart()
-            self._is_torn = True
+            self._needs_restart = True
             work()
-            self._is_torn = False
+            self._needs_restart = False
 
         go_serial_if_forked()
         run_on_pools(self.runner.devices, marked)

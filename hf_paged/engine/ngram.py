@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from itertools import cycle, islice
 
 from hf_paged.core.types import SequenceGroup
-from hf_paged.engine.request import Opening, Request
+from hf_paged.engine.request import DraftSlot, Request
 from hf_paged.engine.speculation import Acceptance, Guess
 
 MATCH_LENGTHS = (1, 2, 3, 5, 8, 16)
@@ -24,12 +24,12 @@ class NGramDrafter:
         self._guesses: dict[int, Guess] = {}  # by row
         self._texts: dict[int, str] = {}  # by row: its prompt, and its output when it was last read
 
-    def chances(self, openings: list[Opening]) -> list[list[float]]:
-        guesses = [self._guess(request, chunk.group.rows[0], room) for request, chunk, room in openings]
+    def chances(self, slots: list[DraftSlot]) -> list[list[float]]:
+        guesses = [self._guess(request, chunk.group.rows[0], room) for request, chunk, room in slots]
         return [[kind.chance for kind in guess.kinds] for guess in guesses]
 
-    def draft(self, openings: list[Opening]) -> list[list[int]]:
-        return [self._guesses[chunk.group.rows[0]].tokens[:room] for _, chunk, room in openings]
+    def draft(self, slots: list[DraftSlot]) -> list[list[int]]:
+        return [self._guesses[chunk.group.rows[0]].tokens[:room] for _, chunk, room in slots]
 
     def keep_only(self, groups: Container[SequenceGroup]) -> bool:
         return False

@@ -7,7 +7,7 @@ from hf_paged.core.types import SequenceGroup
 from hf_paged.engine.memory import budget
 from hf_paged.engine.model_runner import ModelRunner
 from hf_paged.engine.recovery import Recovery
-from hf_paged.engine.request import RequestTable
+from hf_paged.engine.request_table import RequestTable
 
 PAUSE_SECONDS = 1.0  # with no step for this long, nobody is waiting for an engine's work
 RETRY_SECONDS = 0.02

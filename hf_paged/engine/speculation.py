@@ -14,7 +14,8 @@ from typing import NamedTuple, cast
 
 from hf_paged.core.types import Chunk, SequenceGroup, StepPlan
 from hf_paged.engine.decoding.sample import SampleDecoder
-from hf_paged.engine.request import Drafter, Opening, RequestTable
+from hf_paged.engine.request import Drafter, DraftSlot
+from hf_paged.engine.request_table import RequestTable
 
 MAX_DRAFTS = 10  # for a row in a step, unless the call names a number
 MIN_GAIN = 1.04
@@ -28,7 +29,7 @@ MEMORY = 32  # the steps, or guesses, that an estimate rests on
 SEARCH_SHARE = 0.02  # of the time, at most, goes into searches that lead to no draft
 MAX_REST = 64  # steps without a search, after one that was held up
 
-Offer = tuple[float, float, Drafter, Opening]  # of one draft: its chance of being accepted, and its seconds
+Offer = tuple[float, float, Drafter, DraftSlot]  # of one draft: its chance of being accepted, and its seconds
 
 
 class StepCost:
@@ -95,9 +96,9 @@ class Speculator:
         for drafter, wanted in chosen.items():
             self.needs_tokens = True
             self._holders.add(drafter)
-            known = [opening for opening in wanted if opening.chunk.sequence.tokens[opening.chunk.start] >= 0]
-            for opening, drafts in zip(known, drafter.draft(known), strict=True):
-                longer[opening.chunk.group] = self.scheduler.add_drafts(opening.chunk, drafts)
+            known = [slot for slot in wanted if slot.chunk.sequence.tokens[slot.chunk.start] >= 0]
+            for slot, drafts in zip(known, drafter.draft(known), strict=True):
+                longer[slot.chunk.group] = self.scheduler.add_drafts(slot.chunk, drafts)
         return replace(plan, chunks=tuple(longer.get(chunk.group, chunk) for chunk in chunks))
 
     def record_time(self, chunks: tuple[Chunk, ...], seconds: float, host_seconds: float) -> None:
@@ -113,28 +114,30 @@ class Speculator:
     def _offers(self, chunks: tuple[Chunk, ...], cost: StepCost) -> list[Offer]:
         """The best value first."""
         offers = []
-        for drafter, openings in self._openings(chunks).items():
-            each = cost.per_token + drafter.step_seconds / len(openings)
-            for opening, chances in zip(openings, drafter.chances(openings), strict=True):
-                offers += [(chance, each, drafter, opening) for chance in accumulate(chances[: opening.room], mul)]
+        for drafter, slots in self._draft_slots(chunks).items():
+            each = cost.per_token + drafter.step_seconds / len(slots)
+            for slot, chances in zip(slots, drafter.chances(slots), strict=True):
+                offers += [(chance, each, drafter, slot) for chance in accumulate(chances[: slot.room], mul)]
         return sorted(offers, key=lambda offer: -offer[0] / offer[1])
 
-    def _choose(self, offers: list[Offer], rows: int, cost: StepCost, overhead: float) -> dict[Drafter, list[Opening]]:
+    def _choose(
+        self, offers: list[Offer], rows: int, cost: StepCost, overhead: float
+    ) -> dict[Drafter, list[DraftSlot]]:
         """Take drafts while each raises the step's expected tokens for each second. They must pay the overhead too."""
         tokens, seconds = float(rows), cost.seconds(rows) + overhead
-        plain_rate, counts = rows / cost.seconds(rows), defaultdict[tuple[Drafter, Opening], int](int)
-        for chance, each, drafter, opening in offers[: self.scheduler.room_for_drafts(rows)]:
+        plain_rate, counts = rows / cost.seconds(rows), defaultdict[tuple[Drafter, DraftSlot], int](int)
+        for chance, each, drafter, slot in offers[: self.scheduler.room_for_drafts(rows)]:
             if chance / each <= tokens / seconds:
                 break
             tokens, seconds = tokens + chance, seconds + each
-            counts[drafter, opening] += 1
+            counts[drafter, slot] += 1
         chosen = defaultdict(list)
-        for (drafter, opening), count in counts.items() if tokens / seconds >= MIN_GAIN * plain_rate else ():
-            chosen[drafter].append(opening._replace(room=count))
+        for (drafter, slot), count in counts.items() if tokens / seconds >= MIN_GAIN * plain_rate else ():
+            chosen[drafter].append(slot._replace(room=count))
         return chosen
 
-    def _openings(self, chunks: tuple[Chunk, ...]) -> dict[Drafter, list[Opening]]:
-        openings = defaultdict(list)
+    def _draft_slots(self, chunks: tuple[Chunk, ...]) -> dict[Drafter, list[DraftSlot]]:
+        slots = defaultdict(list)
         for chunk in chunks:
             request = self.requests.request_of[chunk.group]
             if request.drafter is not None and len(chunk.group.rows) == 1:
@@ -143,8 +146,8 @@ class Speculator:
                 )
                 limit = min(limit, request.batch_key.model.max_positions or limit)
                 if (room := min(request.max_drafts or MAX_DRAFTS, limit - chunk.end)) > 0:
-                    openings[request.drafter].append(Opening(request, chunk, room))
-        return openings
+                    slots[request.drafter].append(DraftSlot(request, chunk, room))
+        return slots
 
 
 class Acceptance:

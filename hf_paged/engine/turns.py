@@ -5,27 +5,18 @@ Ctrl-C can strike on entry to any Python function, a context manager's exit incl
 """
 
 import functools
-import os
 import threading
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from types import MethodType
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-import torch
-
-from hf_paged.engine.cuda.transfer import run_on_engine_streams
 from hf_paged.errors import PagedError
+from hf_paged.fork import call_after_fork
 
 P = ParamSpec("P")
 R = TypeVar("R")
-T = TypeVar("T")
 
 POLL_SECONDS = 0.1
-
-_parent = os.getpid()
-_after_fork: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 
 
 def exclusive(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R]:
@@ -62,7 +53,7 @@ class Turns:
         """Run one step, unless another thread's steps get the work `done` first."""
         if self.is_mine:
             raise PagedError("generate was called from within a step of the same model: call it afterwards")
-        self._take(lambda: done() or step(), is_edit=False, give_up=done)
+        self._take(step, is_edit=False, give_up=done)
 
     def _may_go(self, is_edit: bool) -> bool:
         """A step gives way to the edits that are waiting."""
@@ -80,7 +71,8 @@ class Turns:
                 except Empty:
                     pass
             self._holder = me
-            work()
+            if is_edit or not give_up():
+                work()
         finally:
             try:
                 if self._holder == me:
@@ -92,42 +84,3 @@ class Turns:
                 self._waiters.pop(alarm, None)
                 for other in list(self._waiters):
                     other.put(None)
-
-
-def run_on_pools(devices: Iterable[torch.device], work: Callable[[], T]) -> T:
-    """Run work that touches KV pools. They outlive a caller's inference mode, so they must be made outside it."""
-    if gpus := [device for device in devices if device.type == "cuda"]:
-        work = functools.partial(run_on_engine_streams, gpus, work)
-    if torch.is_inference_mode_enabled() or torch.is_grad_enabled():
-        return _without_autograd(work)
-    return work()
-
-
-@torch.inference_mode(False)
-@torch.no_grad()
-def _without_autograd(work: Callable[[], T]) -> T:
-    return work()
-
-
-# A forked child, such as a `datasets.map` worker, must not wait for threads that only its parent has.
-
-
-def go_serial_if_forked() -> None:
-    """OpenMP waits forever for its parent's team, so a child that is about to use us gets one thread."""
-    if os.getpid() != _parent:
-        torch.set_num_threads(1)
-
-
-def call_after_fork(method: Callable[[], None]) -> None:
-    """Call an object's method in each forked child, to replace locks that other threads held. It is held weakly."""
-    bound = cast(MethodType, method)
-    _after_fork[bound.__self__] = bound.__func__
-
-
-def _in_child() -> None:
-    for owner, function in list(_after_fork.items()):
-        function(owner)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_child)

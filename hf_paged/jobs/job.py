@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -12,16 +13,12 @@ from typing import Any
 import filelock
 from transformers.utils import cached_file
 
-from hf_paged.engine.engine import Handle
 from hf_paged.errors import BadRowError
 from hf_paged.jobs.output import Output
 from hf_paged.jobs.reading import Input, JobError, Record
-from hf_paged.text import TextGenerator
-from hf_paged.text.completion import complete_rows
-from hf_paged.text.loading import context_length
-from hf_paged.text.prompts import MAX_PROMPT, text_size
-from hf_paged.text.rows import Row, RowMaker
-from hf_paged.text.settings import of_row
+from hf_paged.session import Row, RowBatch, RowInput, Session
+from hf_paged.session.prompts import MAX_PROMPT, text_size
+from hf_paged.session.settings import of_row
 
 MODEL_FILES = (
     "*.safetensors",
@@ -45,14 +42,14 @@ class Job:
     options: dict[str, Any]  # all else that changes the output
     on_error: str  # which may differ between two runs
 
-    def run(self, load: Callable[[], TextGenerator], overwrite: bool, tell: Callable[[str], None]) -> None:
+    def run(self, load: Callable[[], Session], overwrite: bool, tell: Callable[[str], None]) -> None:
         """`load` is called only if there are rows left."""
         total = self._check_input()
         with self.source.path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         job = {"input": digest, "model": list(map(_identify, self.models)), "settings": self.settings | self.options}
         try:
-            with filelock.FileLock(f"{self.output.path}.lock", blocking=False):
+            with _locked(Path(f"{self.output.path}.lock")):
                 if not overwrite:
                     self.output.resume(job, self.source.records())
                 if done := self.output.counts["rows"]:
@@ -82,40 +79,34 @@ class Job:
                 raise JobError(f"{source.path} has no column {self.options[option]!r}, only {list(names)!r:.300}")
         return total
 
-    def _complete(
-        self, generator: TextGenerator, done: int, total: int
-    ) -> Iterator[tuple[Record, list[dict[str, Any]]]]:
+    def _complete(self, session: Session, done: int, total: int) -> Iterator[tuple[Record, list[dict[str, Any]]]]:
         """Bad settings raise here and now, before anything is written."""
-        maker, records = generator._row_maker(self.settings | {"on_error": self.on_error}), deque[Record]()
-        maker.client.mixes_adapters |= len(self.models) > 1 and self.options["settings_column"] is not None
+        mixes = len(self.models) > 1 and self.options["settings_column"] is not None
+        batch, records = (
+            session.batch(self.settings | {"on_error": self.on_error}, mixes_adapters=mixes),
+            deque[Record](),
+        )
 
         def rows() -> Iterator[Row]:
             for number, record in islice(enumerate(self.source.records()), done, None):
                 records.append(record)
-                yield self._row(maker, number, record)
+                yield self._row(batch, number, record, session.context_length)
 
-        def results() -> Iterator[tuple[Record, list[dict[str, Any]]]]:
-            window = maker.client.runtime.options.running_limit
-            for item in complete_rows(maker.client, rows(), total - done, window):
-                if isinstance(item, Handle):
-                    item.step()
-                elif isinstance(item, Row):
-                    yield records.popleft(), list(map(vars, item.completions(maker.grammars.tokenizer)))
+        finished = batch.map(rows(), total - done, is_long=True)
+        return ((records.popleft(), list(map(vars, row.completions()))) for row in finished)
 
-        return results()
-
-    def _row(self, maker: RowMaker, number: int, record: Record) -> Row:
+    def _row(self, batch: RowBatch, number: int, record: Record, limit: int | None) -> Row:
         fields, column = record.fields, self.source.prompt_column(record.fields)
         prompt, settings = fields.get(column or ""), fields.get(self.options["settings_column"])
         if record.error or column is None:
-            return maker.failed(number, f"cannot be read: {record.error or 'it has no prompt'}")
+            return batch.failed(number, f"cannot be read: {record.error or 'it has no prompt'}")
         if (size := text_size(prompt)) > MAX_PROMPT:
-            return maker.failed(number, f"has a prompt of {size:,} characters, and the limit is {MAX_PROMPT:,}")
+            return batch.failed(number, f"has a prompt of {size:,} characters, and the limit is {MAX_PROMPT:,}")
         if isinstance(prompt, str) and column.strip().casefold() == "messages" and self.source.format in ("csv", "tsv"):
             try:
                 prompt = json.loads(prompt)
             except ValueError as error:
-                return maker.failed(number, f"has messages that are not JSON: {error}")
+                return batch.failed(number, f"has messages that are not JSON: {error}")
         if isinstance(prompt, str) and (self.options["chat"] or self.options["system"]):
             prompt = [{"role": "user", "content": prompt}]
         if self.options["system"] and isinstance(prompt, list):
@@ -123,12 +114,21 @@ class Job:
         try:
             settings = with_sampling(of_row(settings, is_from_column=self.source.format == "parquet"))
         except (ValueError, TypeError) as error:
-            return maker.failed(number, f"has a bad setting: {error}")
-        row = maker.make(number, prompt, settings, fields.get(self.options["image_column"]) or None)
-        limit = context_length(maker.client.runtime.model)
+            return batch.failed(number, f"has a bad setting: {error}")
+        row = batch.make(RowInput(number, prompt, settings, fields.get(self.options["image_column"]) or None))
         if not row.is_done and row.num_prompt_tokens > (limit or row.num_prompt_tokens):
             row.fail(BadRowError(number, f"has {row.num_prompt_tokens:,} tokens, and the model's context is {limit:,}"))
         return row
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with filelock.FileLock(path, blocking=False):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # on Windows, the lock removes its own file
+                path.unlink()
 
 
 def with_sampling(settings: dict[str, Any]) -> dict[str, Any]:

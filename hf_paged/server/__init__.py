@@ -5,10 +5,11 @@ import importlib.util
 import os
 from typing import Any
 
-from hf_paged.text import TextGenerator
-
 MAX_QUEUE = 1024  # sequences that run or wait
 KEY_VARIABLE = "HF_PAGED_API_KEY"
+PACKAGES = {name: name for name in ("fastapi", "uvicorn", "prometheus_client", "llguidance", "jsonschema")} | {
+    "PIL": "pillow"
+}
 
 
 def create_app(model: Any, tokenizer: Any = None, *, name: str | None = None, api_key: str | None = None) -> Any:
@@ -22,19 +23,20 @@ def create_app(model: Any, tokenizer: Any = None, *, name: str | None = None, ap
     """
     check_installed()
     from hf_paged.server.app import build_app
+    from hf_paged.session import Session
 
     # A tokenizer keeps the padding and truncation of its last call, so its owner's threads must not share it with ours.
-    return build_app(TextGenerator(model, copy.deepcopy(tokenizer)), name, find_key(api_key), MAX_QUEUE)
+    source = os.fspath(model) if isinstance(model, os.PathLike) else model
+    return build_app(Session(source, copy.deepcopy(tokenizer)), name, find_key(api_key), MAX_QUEUE)
 
 
 def find_key(given: str | None) -> str | None:
     key = os.environ.get(KEY_VARIABLE) if given is None else given
     if key is not None and (not key or key != key.strip()):
-        raise ValueError(f"the API key is empty, or has spaces around it: mend it, or unset {KEY_VARIABLE} for none")
+        raise ValueError(f"the API key is empty, or has spaces around it: correct it, or unset {KEY_VARIABLE} for none")
     return key
 
 
 def check_installed() -> None:
-    for name in ("fastapi", "uvicorn", "prometheus_client", "llguidance"):
-        if importlib.util.find_spec(name) is None:
-            raise ImportError(f"the server needs {name}: pip install 'hf-paged[serve]'")
+    if missing := [package for module, package in PACKAGES.items() if importlib.util.find_spec(module) is None]:
+        raise ImportError(f"the server needs more packages: pip install {' '.join(missing)}")

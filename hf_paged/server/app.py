@@ -21,8 +21,7 @@ from hf_paged.server.metrics import Metrics
 from hf_paged.server.protocol import MAX_BODY, ApiError, Body, ChatBody, TextBody, read_body
 from hf_paged.server.replies import ChatReply, Reply, TextReply
 from hf_paged.server.service import Service
-from hf_paged.server.work import Delta, Runner
-from hf_paged.text import TextGenerator
+from hf_paged.session import Delta, Session
 
 logger = logging.getLogger("hf_paged")
 
@@ -35,15 +34,15 @@ class Server:
     """What the requests of one app share. Only its event loop changes it."""
 
     def __init__(self, service: Service, max_queue: int) -> None:
-        self.service, self.max_queue, self.runner = service, max_queue, Runner()
+        self.service, self.max_queue = service, max_queue
         self.num_accepted = 0  # sequences
-        self.metrics = Metrics(service.model, lambda: self.num_accepted)
+        self.metrics = Metrics(service.session, lambda: self.num_accepted)
 
 
 def build_app(
-    generator: TextGenerator, name: str | None, key: str | None, max_queue: int, base_adapter: str | None = None
+    session: Session, name: str | None, key: str | None, max_queue: int, base_adapter: str | None = None
 ) -> FastAPI:
-    server, created = Server(service := Service(generator, name, base_adapter), max_queue), int(time.time())
+    server, created = Server(service := Service(session, name, base_adapter), max_queue), int(time.time())
 
     async def check_key(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -79,28 +78,28 @@ def build_app(
 
     @guarded.post("/v1/completions")
     async def completions() -> Response:
-        return Exchange(server, TextBody, TextReply)
+        return CompletionResponse(server, TextBody, TextReply)
 
     @guarded.post("/v1/chat/completions")
     async def chat_completions() -> Response:
-        return Exchange(server, ChatBody, ChatReply)
+        return CompletionResponse(server, ChatBody, ChatReply)
 
     app.include_router(guarded)
     return app
 
 
-class Exchange(Response):
+class CompletionResponse(Response):
     """One request for completions. A stream starts with its first token, so that an early error has its status."""
 
     def __init__(self, server: Server, body_kind: type[Body], reply_kind: type[Reply]) -> None:
         super().__init__()
         self.server, self.body_kind, self.reply_kind = server, body_kind, reply_kind
-        self.arrived_at, self.num_seats, self.is_streaming = time.monotonic(), 0, False
+        self.arrived_at, self.num_reserved, self.is_streaming = time.monotonic(), 0, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status, patience = 499, PATIENCE_SECONDS
         try:
-            self._take_seats(1)
+            self._reserve(1)
             data = await _read(Request(scope, receive))
             ending = await _unless_disconnected(self._answer(data, send), receive)
             status = 200
@@ -110,7 +109,7 @@ class Exchange(Response):
             refusal, patience = _as_api_error(error), 1.0
             status, ending = refusal.status, _event(refusal.body) if self.is_streaming else _error_response(refusal)
         finally:
-            self._take_seats(0)
+            self._reserve(0)
             self.server.metrics.requests.labels(status).inc()
         with suppress(OSError):
             async with asyncio.timeout(patience):
@@ -119,26 +118,26 @@ class Exchange(Response):
                 else:
                     await send({"type": "http.response.body", "body": ending})
 
-    def _take_seats(self, count: int) -> None:
+    def _reserve(self, count: int) -> None:
         server = self.server
         if count > server.max_queue:
             raise ApiError(f"this asks for {count:,} completions, and the limit is {server.max_queue:,}: split it", "n")
-        if count > self.num_seats and server.num_accepted + count - self.num_seats > server.max_queue:
+        if count > self.num_reserved and server.num_accepted + count - self.num_reserved > server.max_queue:
             message = f"the queue of {server.max_queue:,} sequences is full: try again shortly"
             raise ApiError(message, status=429, code="rate_limit_exceeded")
-        server.num_accepted += count - self.num_seats
-        self.num_seats = count
+        server.num_accepted += count - self.num_reserved
+        self.num_reserved = count
 
     async def _answer(self, data: bytes, send: Send) -> Response | bytes:
         """Return the response, or the end of the stream."""
         service = self.server.service
         body = await asyncio.to_thread(read_body, self.body_kind, data)
-        self._take_seats(len(prompts := service.prompts_of(body)) * body.n)
+        self._reserve(len(prompts := service.prompts_of(body)) * body.n)
         reply = await asyncio.to_thread(
-            lambda: self.reply_kind(service, body, service.work_for(body, prompts, self.arrived_at))
+            lambda: self.reply_kind(service, body, service.stream_for(body, prompts, self.arrived_at))
         )
         deltas: list[Delta] = []
-        async with aclosing(self.server.runner.run(reply.work)) as updates:
+        async with aclosing(aiter(reply.stream)) as updates:
             async for update in updates:
                 if body.stream:
                     await self._stream(reply, update, send)
@@ -166,11 +165,11 @@ class Exchange(Response):
             raise ClientDisconnect from None
 
     def _measure(self, reply: Reply) -> None:
-        if (taken := reply.work.taken).route:
+        if (taken := reply.stream.taken).route:
             self.server.metrics.routes.labels(taken.route, taken.backend or "").inc()
-        if (first := reply.work.first_token_at) is not None:
+        if (first := reply.stream.first_token_at) is not None:
             self.server.metrics.first_token.observe(first - self.arrived_at)
-            longest = max(len(sample.tokens) for row in reply.work.rows for sample in row.samples or ())
+            longest = max(len(sample.tokens) for row in reply.stream.rows for sample in row.samples or ())
             if longest > 1:
                 self.server.metrics.per_token.observe((time.monotonic() - first) / (longest - 1))
 
@@ -205,7 +204,7 @@ async def _unless_disconnected(answer: Awaitable[Response | bytes], receive: Rec
 
 
 async def _rendering(reply: Reply, deltas: list[Delta], render: Callable[[], bytes]) -> bytes:
-    is_small = reply.work.scores_prompts is None and sum(len(delta.tokens) for delta in deltas) <= MAX_INLINE
+    is_small = reply.stream.scores_prompts is None and sum(len(delta.tokens) for delta in deltas) <= MAX_INLINE
     return render() if is_small else await asyncio.to_thread(render)
 
 

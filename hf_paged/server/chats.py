@@ -10,7 +10,7 @@ from typing import Any
 import regex
 
 from hf_paged.server.protocol import ApiError, ChatBody, Content, Function, Message, Tool, read_json
-from hf_paged.text.prompts import Chat
+from hf_paged.session.prompts import Chat
 
 MAX_IMAGES = 16
 MAX_PIXELS = 1 << 25  # of all the images of a request

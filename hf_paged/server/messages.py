@@ -5,6 +5,8 @@ import re
 import uuid
 from typing import Any
 
+from hf_paged.session.grammars import REASONING_END
+
 REASONING = ("reasoning_content", "thinking", "reasoning")  # as response templates name it
 FORCED_CALL = re.compile(r'\{"name": "([^"]*)", "arguments": (.*)', re.DOTALL)
 
@@ -35,6 +37,23 @@ class ForcedCallReader(Reader):
         if not reason or not (match := FORCED_CALL.match(self._text)):
             return {}
         return {"tool_calls": [self._call(match[1], match[2].removesuffix("}") if reason == "stop" else match[2])]}
+
+
+class ReasoningReader(Reader):
+    """For a text that starts within `<think>`, and goes on under a grammar."""
+
+    def __init__(self, answer: Reader) -> None:
+        self._answer, self._held, self._is_reasoning = answer, "", True
+
+    def feed(self, text: str, reason: str | None) -> dict[str, Any]:
+        reasoning = ""
+        if self._is_reasoning:
+            reasoning, end, text = (self._held + text).partition(REASONING_END)
+            count = len(reasoning) if end or reason else max(0, len(reasoning) - len(REASONING_END))
+            reasoning, self._held, self._is_reasoning = reasoning[:count], reasoning[count:], not end
+        delta = {} if self._is_reasoning else self._answer.feed(text, reason)
+        self.num_calls = self._answer.num_calls
+        return ({"reasoning_content": reasoning} if reasoning else {}) | delta
 
 
 class ParsingReader(Reader):

@@ -1,13 +1,12 @@
 """What `/metrics` shows. Reading it never waits for a step."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hf_paged.patches.runtime import require_runtime
+from hf_paged.session import Session
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
 COUNTERS = {
@@ -21,8 +20,8 @@ COUNTERS = {
 class Metrics(Collector):
     """The figures of the engine cover all users of the model in this process."""
 
-    def __init__(self, model: Any, count_accepted: Callable[[], int]) -> None:
-        self._model, self._count_accepted = model, count_accepted
+    def __init__(self, session: Session, count_accepted: Callable[[], int]) -> None:
+        self._session, self._count_accepted = session, count_accepted
         self.registry = CollectorRegistry()
         self.registry.register(self)
         self.requests = Counter(
@@ -38,17 +37,14 @@ class Metrics(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
-        runtime = require_runtime(self._model)
-        engine, accepted = runtime._engine, self._count_accepted()
-        running = sum(len(group.rows) for group in list(engine.scheduler.running)) if engine else 0
-        waiting = sum(map(len, list(engine.scheduler.waiting.values()))) if engine else 0
+        (running, waiting, blocks, pool_bytes, counters), accepted = self._session.glance(), self._count_accepted()
         for name, text, value in (
             ("sequences_accepted", "Those of open requests, which count towards the limit of the queue", accepted),
             ("sequences_running", "In the engine's batch", running),
             ("sequences_waiting", "In the engine's queue", waiting),
-            ("blocks_in_use", "Blocks that live sequences hold", runtime.blocks_in_use()),
-            ("pool_bytes", "The size of the KV pool", runtime.account.committed()),
+            ("blocks_in_use", "Blocks that live sequences hold", blocks),
+            ("pool_bytes", "The size of the KV pool", pool_bytes),
         ):
             yield GaugeMetricFamily(f"hf_paged_{name}", text, value)
         for name, text in COUNTERS.items():
-            yield CounterMetricFamily(f"hf_paged_{name}", text, getattr(runtime.counters, name))
+            yield CounterMetricFamily(f"hf_paged_{name}", text, getattr(counters, name))

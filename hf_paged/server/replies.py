@@ -10,13 +10,11 @@ from typing import Any, cast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from hf_paged.server.chats import forced_functions
-from hf_paged.server.choice import Choice, Entry, Piece, with_entries
-from hf_paged.server.messages import ForcedCallReader, ParsingReader, Reader
+from hf_paged.server.messages import ForcedCallReader, ParsingReader, Reader, ReasoningReader
 from hf_paged.server.protocol import Body, ChatBody, TextBody
 from hf_paged.server.service import Service
-from hf_paged.server.work import Delta, Work
-from hf_paged.text.prompts import PieceDecoder, decode
-from hf_paged.text.rows import Row
+from hf_paged.session import Delta, Row, Stream
+from hf_paged.session.text import Piece, PieceDecoder, TextCursor, TokenEntry, decode, with_entries
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 BYTES = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
@@ -26,13 +24,13 @@ class Reply:
     id_prefix: str
     objects: tuple[str, str]  # of the whole, and of a chunk
 
-    def __init__(self, service: Service, body: Body, work: Work) -> None:
-        self.service, self.body, self.work, self.tokenizer = service, body, work, service.tokenizer
+    def __init__(self, service: Service, body: Body, stream: Stream) -> None:
+        self.service, self.body, self.stream, self.tokenizer = service, body, stream, service.tokenizer
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "object": self.objects[body.stream]}
         self._head |= {"model": body.model or service.name}
         self._created = int(time.time())
         self._hidden: re.Pattern[str] | None = None
-        self._choices: dict[int, Choice] = {}
+        self._choices: dict[int, TextCursor] = {}
         self._token_bytes = functools.cache(functools.partial(_token_bytes, self.tokenizer))
 
     def add(self, deltas: list[Delta]) -> list[dict[str, Any]]:
@@ -40,13 +38,12 @@ class Reply:
         choices = []
         for delta in deltas:
             first = delta.row.number * self.body.n + delta.sample
-            for index in range(first, first + self.body.n // delta.row.num_samples):
+            for index in range(first, first + self.body.n // delta.row.params.num_samples):
                 if is_first := index not in self._choices:
-                    self._choices[index] = Choice(self._pieces(delta.row), self.body.stop, self.work.eos, self._hidden)
+                    self._choices[index] = delta.row.cursor(keeps_special=self._hidden is not None)
+                    self._choices[index].hidden = self._hidden
                 if not self._choices[index].has_ended:
-                    piece = self._choices[index].push(delta)
-                    if piece.is_cut and delta.row.extras and delta.row.extras.grammar:
-                        piece = piece._replace(reason="length")  # it is not what the grammar promises
+                    piece = self._choices[index].push(delta.tokens, delta.logprobs, delta.reason)
                     if choice := self._render(index, delta.row, piece, is_first):
                         choices.append({"index": index, **choice})
         return choices
@@ -56,18 +53,15 @@ class Reply:
         return result | {"usage": self.usage() if has_usage else None}
 
     def usage(self) -> dict[str, Any]:
-        prompt = sum(row.num_prompt_tokens for row in self.work.rows)
+        prompt = sum(row.num_prompt_tokens for row in self.stream.rows)
         completion = sum(choice.num_tokens for choice in self._choices.values())
         usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-        return usage | {"prompt_tokens_details": {"cached_tokens": self.work.num_cached}}
+        return usage | {"prompt_tokens_details": {"cached_tokens": self.stream.num_cached}}
 
     def _token(self, token: int) -> str:
         data = self._token_bytes(token)
         is_whole = data.decode(errors="ignore").encode() == data
         return data.decode() if is_whole else "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-    def _pieces(self, row: Row) -> PieceDecoder:
-        raise NotImplementedError
 
     def _render(self, index: int, row: Row, piece: Piece, is_first: bool) -> dict[str, Any] | None:
         raise NotImplementedError
@@ -77,14 +71,9 @@ class TextReply(Reply):
     id_prefix, objects = "cmpl", ("text_completion", "text_completion")
     body: TextBody
 
-    def __init__(self, service: Service, body: Body, work: Work) -> None:
-        super().__init__(service, body, work)
+    def __init__(self, service: Service, body: Body, stream: Stream) -> None:
+        super().__init__(service, body, stream)
         self._echo = functools.cache(self._read_prompt)
-
-    def _pieces(self, row: Row) -> PieceDecoder:
-        """The text continues the prompt's, so it keeps a space that some tokenizers drop at the start."""
-        before = [] if self.service.base.config.is_encoder_decoder else cast(list[int], row.prompt)
-        return PieceDecoder(self.tokenizer, before)
 
     def _render(self, index: int, row: Row, piece: Piece, is_first: bool) -> dict[str, Any] | None:
         prompt, echoed = self._echo(row)
@@ -96,19 +85,19 @@ class TextReply(Reply):
         logprobs = None if self.body.logprobs is None else self._logprobs(entries)
         return {"text": text, "logprobs": logprobs, "finish_reason": piece.reason}
 
-    def _read_prompt(self, row: Row) -> tuple[str, list[Entry]]:
+    def _read_prompt(self, row: Row) -> tuple[str, list[TokenEntry]]:
         if not self.body.echo and self.body.logprobs is None:
             return "", []
         given, tokens = self.service.prompts_of(self.body)[row.number], cast(list[int], row.prompt)
         text = given if isinstance(given, str) else decode(self.tokenizer, tokens, keeps_special=True)
-        if self.work.scores_prompts is None:
+        if self.stream.scores_prompts is None:
             return text, []
         pieces = PieceDecoder(self.tokenizer, keeps_special=True)
-        whole, entries = with_entries(pieces, tokens, [None, *self.work.prompt_logprobs.get(row, ())])
+        whole, entries = with_entries(pieces, tokens, [None, *self.stream.prompt_logprobs.get(row, ())])
         added = whole.find(text) if text in whole else max(0, len(whole) - len(text))  # by the tokenizer, at the start
         return text, [entry._replace(offset=min(max(0, entry.offset - added), len(text))) for entry in entries]
 
-    def _logprobs(self, entries: list[Entry]) -> dict[str, Any]:
+    def _logprobs(self, entries: list[TokenEntry]) -> dict[str, Any]:
         """The chosen token is always among the best. Of two that read alike, the likelier stands."""
         best = [
             logprob and {self._token(t): _finite(v) for t, v in [(token, logprob.value), *reversed(logprob.best)]}
@@ -126,21 +115,19 @@ class ChatReply(Reply):
     id_prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
     body: ChatBody
 
-    def __init__(self, service: Service, body: Body, work: Work) -> None:
-        super().__init__(service, body, work)
-        (row,) = work.rows
-        self._parses = service.response_template is not None and not (row.extras and row.extras.grammar)
-        tokens = work.inputs[row]["input_ids"][0].tolist() if self._parses else []
+    def __init__(self, service: Service, body: Body, stream: Stream) -> None:
+        super().__init__(service, body, stream)
+        (row,) = stream.rows
+        self._parses = service.response_template is not None and row.grammar is None
+        tokens = row.prompt_tokens() if self._parses else []
         self._prefix = decode(self.tokenizer, tokens, keeps_special=True)
         self._hidden = service.special_pattern if self._parses else None
         self._readers: dict[int, Reader] = {}
 
-    def _pieces(self, row: Row) -> PieceDecoder:
-        return PieceDecoder(self.tokenizer, keeps_special=self._parses)
-
-    def _reader(self) -> Reader:
+    def _reader(self, row: Row) -> Reader:
         if not self._parses:
-            return ForcedCallReader() if forced_functions(self.body) else Reader()
+            reader = ForcedCallReader() if forced_functions(self.body) else Reader()
+            return ReasoningReader(reader) if row.grammar and row.grammar.starts_with_reasoning else reader
         tools = [tool.model_dump() for tool in self.body.tools]
         parser = self.tokenizer.get_response_parser(self.service.response_template, prefix=self._prefix, tools=tools)
         max_calls = math.inf if self.body.parallel_tool_calls else 1
@@ -149,12 +136,12 @@ class ChatReply(Reply):
 
     def _render(self, index: int, row: Row, piece: Piece, is_first: bool) -> dict[str, Any] | None:
         if is_first:
-            self._readers[index] = self._reader()
+            self._readers[index] = self._reader(row)
         reader = self._readers[index]
         delta = reader.feed(piece.text, piece.reason)
         if is_first:
             delta = {"role": "assistant", "content": None if reader.num_calls else ""} | delta
-        entries = [entry for entry in piece.entries if entry.token not in self.work.eos]
+        entries = [entry for entry in piece.entries if entry.token not in row.params.eos]
         if not (delta or entries or piece.reason):
             return None
         for call in () if self.body.stream else delta.get("tool_calls", ()):
@@ -165,7 +152,7 @@ class ChatReply(Reply):
             "finish_reason": "tool_calls" if piece.reason == "stop" and reader.num_calls else piece.reason,
         }
 
-    def _logprob(self, entry: Entry) -> dict[str, Any]:
+    def _logprob(self, entry: TokenEntry) -> dict[str, Any]:
         def shown(token: int, value: float) -> dict[str, Any]:
             return {"token": self._token(token), "logprob": _finite(value), "bytes": list(self._token_bytes(token))}
 

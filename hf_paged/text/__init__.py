@@ -1,6 +1,6 @@
-"""The text API: strings and chats in, completions out. It is a client of the engine's requests."""
+"""The text API: strings and chats in, completions out."""
 
+from hf_paged.session import Completion, Score
 from hf_paged.text.generator import TextGenerator
-from hf_paged.text.results import Completion, Score
 
 __all__ = ["Completion", "Score", "TextGenerator"]

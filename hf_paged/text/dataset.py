@@ -2,14 +2,15 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from hf_paged.text.results import Column
-from hf_paged.text.rows import Row
+from hf_paged.session.results import Column
+from hf_paged.session.rows import Row
 
 MAX_DEPTH = 12  # of a user's functions between `map` and the generator
 
@@ -29,6 +30,12 @@ def places_in_map(count: int) -> list[int] | None:
     return None
 
 
+def of_this_worker(places: Iterable[int]) -> list[int]:
+    """Each worker of a `DataLoader` counts its rows from 0, so a shared seed would give them the same samples."""
+    worker = torch.utils.data.get_worker_info()
+    return [place + (worker.id << 96 if worker else 0) for place in places]
+
+
 class Layout(NamedTuple):
     has_details: bool
     is_nested: bool
@@ -37,8 +44,8 @@ class Layout(NamedTuple):
 def layout_of(rows: list[Row], settings: list[Any], earlier: Layout | None) -> Layout:
     """All of a column's rows have one type. Arrow gives each row's settings the same keys, so those decide it."""
     names = {name for own in settings if isinstance(own, Mapping) for name in own}
-    has_details = bool(names & {"details", "logprobs"}) or any(row.settings.has_details for row in rows)
-    is_nested = "num_return_sequences" in names or any(row.num_samples > 1 for row in rows)
+    has_details = bool(names & {"details", "logprobs"}) or any(row.params.settings.has_details for row in rows)
+    is_nested = "num_return_sequences" in names or any(row.params.num_samples > 1 for row in rows)
     if earlier and (has_details > earlier.has_details or is_nested > earlier.is_nested):
         raise ValueError(
             "a row asks for details or several samples, but earlier batches have made a column without them: give the "
@@ -47,11 +54,11 @@ def layout_of(rows: list[Row], settings: list[Any], earlier: Layout | None) -> L
     return earlier or Layout(has_details, is_nested)
 
 
-def as_column(rows: list[Row], layout: Layout, tokenizer: Any) -> list[Any]:
+def as_column(rows: list[Row], layout: Layout) -> list[Any]:
     column = Column()
     column.has_details, column.is_nested = layout
     for row in rows:
-        values = [dataclasses.asdict(each) if column.has_details else each.text for each in row.completions(tokenizer)]
+        values = [dataclasses.asdict(each) if column.has_details else each.text for each in row.completions()]
         column.append(values if column.is_nested else values[0])
     return column if column.has_details or any(row.error for row in rows) else list(column)
 

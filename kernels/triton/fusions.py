@@ -1,4 +1,4 @@
-"""Chooses the launches for a stretch of operations. Neighbours share one, and plain products stay with PyTorch."""
+"""Chooses the launches for a segment of operations. Neighbours share one, and plain products stay with PyTorch."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from hf_paged.kernels.fused import (
     Attention,
     Chain,
     Combine,
+    FusedSegment,
     Fusions,
     Linear,
     Norm,
@@ -16,7 +17,6 @@ from hf_paged.kernels.fused import (
     Ranking,
     Rows,
     Single,
-    Stretch,
 )
 from hf_paged.kernels.triton.backend import TritonBackend
 from hf_paged.kernels.triton.dense import Combination, Normalization, Product, StoreAndAttend, addends
@@ -24,9 +24,9 @@ from hf_paged.kernels.triton.routing import Experts, Sorting, TopK
 
 
 class TritonFusions(Fusions):
-    def compile(self, operations: Sequence[Operation], outputs: Sequence[Rows], device: torch.device) -> Stretch:
+    def compile(self, operations: Sequence[Operation], outputs: Sequence[Rows], device: torch.device) -> FusedSegment:
         inner = self._inner_combines(operations, outputs)
-        parts: list[Stretch] = []
+        parts: list[FusedSegment] = []
         made, sortings = set(inner), {}
         for operation in operations:
             if operation.output in made:
@@ -54,7 +54,7 @@ class TritonFusions(Fusions):
 
     def _part(
         self, operation: Operation, operations: Sequence[Operation], inner: dict[Rows, Combine], device: torch.device
-    ) -> Stretch:
+    ) -> FusedSegment:
         """It may also do a later operation that needs nothing else."""
         match operation:
             case Linear() if Product.takes(operation):

@@ -14,7 +14,7 @@ from hf_paged.patches.cache.layer import PagedLayer
 from hf_paged.patches.cache.paged_cache import STALE, PagedCache
 from hf_paged.patches.cache.state_layer import StateLayer
 from hf_paged.patches.compat import CACHE
-from hf_paged.patches.model.packed import token_mask, unpad
+from hf_paged.patches.model.padding import token_mask, unpad
 from hf_paged.patches.runtime import PreparedModel, Runtime
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from hf_paged.errors import PagedError, Refusal, UnsupportedError
 from hf_paged.patches.cache.layer import PagedLayer, cropped_length, row_numbers
 from hf_paged.patches.cache.state_layer import StateLayer
 from hf_paged.patches.compat import STATE_LAYERS, cache_argument
-from hf_paged.patches.model.packed import padded_positions, unpad
+from hf_paged.patches.model.padding import padded_positions, unpad
 from hf_paged.patches.model.view import without_hooks
 from hf_paged.patches.runtime import PreparedModel, Runtime, require_runtime
 

@@ -3,7 +3,7 @@
 import time
 from collections import abc
 from collections.abc import Hashable
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,78 +12,57 @@ from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecod
 from transformers.generation.streamers import BaseStreamer
 
 from hf_paged.engine.cuda.transfer import upload
-from hf_paged.engine.decoding.beams import BeamDecoder, BeamSearch, BeamSettings
-from hf_paged.engine.decoding.logprobs import Logprob
-from hf_paged.engine.decoding.sample import SampleDecoder
-from hf_paged.engine.ngram import NGramDrafter
-from hf_paged.engine.request import Decoder, Drafter, FinishReason, Request
+from hf_paged.engine.decoding.beams import BeamDecoder, BeamSearch
+from hf_paged.engine.decoding.sample import SamplingParams
 from hf_paged.errors import PagedError, Refusal
 from hf_paged.patches import compat
 from hf_paged.patches.cache.access import cache_of_output
 from hf_paged.patches.cache.paged_cache import PagedCache
 from hf_paged.patches.compat import CACHE
 from hf_paged.patches.generate import progress
-from hf_paged.patches.generate.extras import Extras
-from hf_paged.patches.generate.processors import sampling_params, warn_as_stock
-from hf_paged.patches.model.packed import unpad
-from hf_paged.patches.route import GenerateCall, Route
-from hf_paged.patches.runtime import Runtime
+from hf_paged.patches.generate.call import GenerateCall
+from hf_paged.patches.generate.media import Prompts
+from hf_paged.patches.generate.processors import sampling_params
+from hf_paged.patches.generate.row_options import RowOptions, seeded
+from hf_paged.patches.generate.submission import Submission
+from hf_paged.patches.model.padding import unpad
+from hf_paged.patches.route import Route
+from hf_paged.patches.runtime import PreparedModel, Runtime
 
 
-class Sample(NamedTuple):
-    """One sequence of a call's output, with no prompt and no padding."""
+def submit_call(
+    runtime: Runtime,
+    route: Route,
+    call: GenerateCall,
+    owner: Hashable = None,
+    options: RowOptions | None = None,
+    adapters: abc.Sequence[str | None] = (),
+) -> "ContinuousCall":
+    assert route.prepared is not None
+    params = sampling_params(
+        call.host_ids, call.processors, call.criteria, call.config, route.prepared.packed.sampling_kernel
+    )
+    submission = ContinuousCall(runtime, route.prepared, call, seeded(params, options, runtime.world))
+    prompts = route.prompts or Prompts(unpad(call.host_ids[:: call.repeats], call.mask[:: call.repeats]), {})
+    submission.submit(prompts, owner, adapters)
+    return submission
 
-    tokens: list[int]
-    reason: FinishReason
-    logprobs: list[Logprob] | None = None
 
+class ContinuousCall(Submission):
+    """One whose call holds its own inputs, so that it can give stock's output."""
 
-class ContinuousCall:
-    """Submits a `generate` call to the engine as it is constructed. Dropping it aborts the request."""
-
-    def __init__(
-        self,
-        runtime: Runtime,
-        route: Route,
-        call: GenerateCall,
-        owner: Hashable = None,
-        extras: Extras | None = None,
-        adapters: abc.Sequence[str | None] = (),  # of each prompt, if the route's model mixes them
-    ) -> None:
-        assert route.prepared is not None
-        prepared = route.prepared
-        self.runtime, self.prepared, self.call = runtime, prepared, call
-        self.taken = runtime.last_call.taken
-        config, repeats = call.config, call.repeats
+    def __init__(self, runtime: Runtime, prepared: PreparedModel, call: GenerateCall, params: SamplingParams) -> None:
+        super().__init__(runtime, prepared, call, params)
         # Read now, as each value that is still on a GPU costs a sync.
-        pad, eos = compat.pad_token(config), compat.eos_tokens(config)
-        self._pad = None if pad is None else int(pad)
-        self._eos = [] if eos is None else eos.tolist()
-        seed = extras.seed if extras else None
-        if seed is None:
-            seed = runtime.world.draw_seed() if config.do_sample else 0
-        params = sampling_params(call.host_ids, call.processors, call.criteria, config, seed, prepared.packed.chooser)
-        params = extras.applied_to(params) if extras else params
-        self._decoder: Decoder
-        if config.num_beams > 1:
-            self._decoder = BeamDecoder(params, self._beam_settings())
-        else:
-            self._decoder = SampleDecoder(params, repeats, may_run_ahead=not call.has_foreign_streamer)
-        tokens, media = route.prompts or (unpad(call.host_ids[::repeats], call.mask[::repeats]), {})
-        request = Request(tokens, self._decoder, prepared.batch_key, prepared.salt, owner or object(), media=media)
-        request.adapters = dict(enumerate(map(prepared.packed.adapter_choices.index, adapters)))
-        if isinstance(self._decoder, SampleDecoder) and prepared.takes_drafts and not call.has_foreign_streamer:
-            request.drafter, request.max_drafts = self._drafter(), config.prompt_lookup_num_tokens
-        self.media_bytes = sum(each.embeddings.vectors.nbytes for each in media.values())
-        call.images.clear()  # they are far larger than their embeddings
-        self.handle = prepared.engine.submit(request)
+        pad = compat.pad_token(call.config)
+        self._pad, self._eos = None if pad is None else int(pad), call.eos
 
     def run(self) -> Any:
         """Run steps until the call is done, and return its output."""
         streamer = self.call.loop_arguments.get("streamer")
         try:
             if streamer is None:
-                self._wait()
+                self._wait_with_progress()
             else:
                 self._stream(streamer)
         finally:
@@ -95,43 +74,23 @@ class ContinuousCall:
 
     def output(self) -> Any:
         """Return what stock's `generate` would, or raise the request's error."""
-        outputs, call = self.handle.result(), self.call
-        self.runtime.last_call.taken = self.taken
-        if isinstance(self._decoder, BeamDecoder):
-            return self._beam_output(self._decoder.searches)
-        warn_as_stock(call.criteria, call.input_ids.shape[1] + max(map(len, outputs)))
-        sequences = _join(call.input_ids, outputs, self._pad or 0)
+        self.wait()
+        if isinstance(self.decoder, BeamDecoder):
+            return self._beam_output(self.decoder.searches)
+        call, sequences = self.call, _join(self.call.input_ids, self.decoder.outputs, self._pad or 0)
         if not call.config.return_dict_in_generate:
             return sequences
         return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE: self._cache(sequences)})
 
-    def samples(self) -> list[Sample]:
-        """Return the sequences of `output`."""
-        self.output()
-        decoder = self._decoder
-        if isinstance(decoder, BeamDecoder):
-            best = [(s, h.tokens) for s in decoder.searches for h in s.best[: self.call.config.num_return_sequences]]
-            return [Sample(list(tokens), search.params.finish_reason(tokens)) for search, tokens in best]
-        logprobs = cast(SampleDecoder, decoder).logprobs
-        return [
-            Sample(o.tolist(), decoder.ends[row].reason, logprobs.get(row)) for row, o in enumerate(decoder.outputs)
-        ]
-
-    def _drafter(self) -> Drafter | None:
-        if self.call.assistant_model is not None:
-            assistant = self.runtime.assistant(self.call.assistant_model)
-            return None if isinstance(assistant, Refusal) else assistant
-        return NGramDrafter() if self.runtime.options.speculate or self.call.config.prompt_lookup_num_tokens else None
-
-    def _wait(self) -> None:
+    def _wait_with_progress(self) -> None:
         handle, started_at = self.handle, time.monotonic()
         is_watched = self.runtime.options.progress is True or progress.observer.get() is not None
         if not is_watched and handle.wait(progress.DELAY_SECONDS):
             return
-        with progress.Progress(self.runtime, len(self._decoder.outputs), "row", started_at) as bar:
+        with progress.Progress(self.runtime, len(self.decoder.outputs), "row", started_at) as bar:
             while not handle.done:
                 handle.step()
-                bar.update(len(self._decoder.ends), lambda: handle.request.num_generated)
+                bar.update(len(self.decoder.ends), lambda: handle.request.num_generated)
 
     def _stream(self, streamer: BaseStreamer) -> None:
         is_foreign = self.call.has_foreign_streamer
@@ -154,15 +113,8 @@ class ContinuousCall:
             self.prepared = now
             self.handle.switch_model(now.batch_key)
 
-    def _beam_settings(self) -> BeamSettings:
-        config = self.call.config
-        num_candidates = max(2, 1 + len(self._eos)) * config.num_beams
-        ranked = bool(config.do_sample) and compat.ranks_sampled_beams()
-        return BeamSettings(config.num_beams, num_candidates, config.length_penalty, config.early_stopping, ranked)
-
     def _beam_output(self, searches: list[BeamSearch]) -> Any:
         config, input_ids = self.call.config, self.call.input_ids
-        warn_as_stock(self.call.criteria, input_ids.shape[1] + max(len(each.beams[0].tokens) for each in searches))
         fill = (self._pad or self._eos[0]) if self._eos else -1
         best = [(each.row, hypothesis) for each in searches for hypothesis in each.best[: config.num_return_sequences]]
         prompts = input_ids[upload([row for row, _ in best], input_ids.device)]

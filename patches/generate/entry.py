@@ -4,7 +4,6 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from types import MethodType
 from typing import Any
 
 import torch
@@ -15,39 +14,24 @@ from hf_paged.errors import Refusal
 from hf_paged.patches import compat
 from hf_paged.patches.cache.paged_cache import PagedCache
 from hf_paged.patches.compat import CACHE, LOOPS, shallow_copy
-from hf_paged.patches.generate.continuous import ContinuousCall
+from hf_paged.patches.generate.call import GenerateCall
+from hf_paged.patches.generate.continuous import submit_call
 from hf_paged.patches.generate.stock_loop import run_stock_generate, run_stock_loop
 from hf_paged.patches.model.adapters import adapter_names, lifting_row_hooks
 from hf_paged.patches.model.images import image_arguments
 from hf_paged.patches.route import (
     LOOP_ARGUMENTS,
     PARAMETERS,
-    GenerateCall,
     Route,
     announce,
     choose_route,
     prepare_model,
     refuse_early,
 )
-from hf_paged.patches.runtime import Installed, Runtime, installed
+from hf_paged.patches.runtime import Runtime
 from hf_paged.patches.sharding import run_together
 
 DRAFTING = ("assistant_model", "assistant_tokenizer", "assistant_early_exit", "prompt_lookup_num_tokens")
-
-
-class Entry(Installed):
-    """What stands in place of `model.generate`."""
-
-    @torch.compiler.disable
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        current = installed(self.model)  # not this object, if somebody kept it past `disable` or another `enable`
-        if current is None:
-            return self.__wrapped__(*args, **kwargs)
-        return generate(current.runtime, self.__wrapped__, self.previous is not None, args, kwargs)
-
-    @property
-    def __wrapped__(self) -> Any:
-        return self.previous or MethodType(type(self.model).generate, self.model)
 
 
 def generate(
@@ -77,11 +61,11 @@ def _run_call(runtime: Runtime, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         with lifting_row_hooks(runtime.model) as names:
             if names and (route := _route_with_adapters(runtime, call, names)):
                 announce(runtime, route)
-                return ContinuousCall(runtime, route, call, adapters=names[:: call.repeats]).run()
+                return submit_call(runtime, route, call, adapters=names[:: call.repeats]).run()
     route = choose_route(runtime, call, model)
     announce(runtime, route)
     if route.name == "continuous":
-        return ContinuousCall(runtime, route, call).run()
+        return submit_call(runtime, route, call).run()
     if call.images:  # Transformers' loop wants them as it prepares them. The streamer has had the prompt
         again = dict(zip(PARAMETERS, args, strict=False)) | kwargs | {"streamer": None}
         call = replace(prepare_call(runtime, (), again, keeps_images=False), loop_arguments=call.loop_arguments)

@@ -12,7 +12,7 @@ from hf_paged.errors import Refusal
 from hf_paged.patches.model.assembly import input_device, ordinary_tokens
 from hf_paged.patches.model.embeddings import check_embeddings
 from hf_paged.patches.model.images import ImageEncoder, Unfit
-from hf_paged.patches.model.packed import padded_positions
+from hf_paged.patches.model.padding import padded_positions
 from hf_paged.patches.model.survey import NotPageable
 from hf_paged.patches.runtime import PreparedModel
 

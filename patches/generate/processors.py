@@ -27,8 +27,7 @@ from hf_paged.engine.decoding.penalties import (
     SequenceBias,
 )
 from hf_paged.engine.decoding.sample import SamplingParams
-from hf_paged.engine.decoding.sampler import Sampler
-from hf_paged.kernels.interface import Chooser
+from hf_paged.kernels.interface import SamplingKernel, Warpers
 from hf_paged.patches import compat
 from hf_paged.patches.model.foreign import foreign_method, is_foreign, is_foreign_class, name_of
 
@@ -80,6 +79,15 @@ FIELDS = {  # what we read from them, beyond what the comparison with the origin
     "EosTokenCriteria": ("eos_token_id",),
     "StopStringCriteria": ("stop_strings", "embedding_vec", "maximum_token_len"),
 } | {name: (setting,) for name, setting in SAMPLER_SETTINGS.items()}
+FOR_ANY_PROMPT = WARPERS | {
+    "RepetitionPenaltyLogitsProcessor",
+    "NoRepeatNGramLogitsProcessor",
+    "SequenceBiasLogitsProcessor",
+    "NoBadWordsLogitsProcessor",
+    "SuppressTokensLogitsProcessor",
+    "MinNewTokensLengthLogitsProcessor",
+    "ExponentialDecayLengthPenalty",
+}
 USE_BUILT_IN = "Where an argument of generate does the same, that keeps continuous batching"
 
 # For each penalty, arguments with which it acts on the rows below at some of their lengths.
@@ -169,10 +177,17 @@ def why_not_row_by_row(
 
 
 def warn_as_stock(criteria: list[hf.StoppingCriteria], length: int) -> None:
-    """Stock's length criterion warns once a row has passed the model's positions, which `length` may have."""
+    """Stock's length criterion warns once a row that goes on has passed the model's positions, as `length` may have."""
     for criterion in criteria:
-        if type(criterion).__name__ == "MaxLengthCriteria":
-            criterion(torch.empty(0, max(0, min(length, criterion.max_length - 1)), device="cpu"), None)
+        limit = getattr(criterion, "max_position_embeddings", None)
+        if type(criterion).__name__ == "MaxLengthCriteria" and limit is not None and length >= limit:
+            type(criterion)(length + 1, limit)(torch.empty(0, length, device="cpu"), None)
+
+
+def serves_any_prompt(processors: list[hf.LogitsProcessor], config: GenerationConfig) -> bool:
+    """Whether processors that Transformers has built from a config alone give the same parameters for any prompt."""
+    allowed = FOR_ANY_PROMPT | ({"MinLengthLogitsProcessor"} if config.min_new_tokens is not None else set())
+    return config.max_new_tokens is not None and allowed.issuperset(map(built_in_name, processors))
 
 
 def sampling_params(
@@ -180,8 +195,7 @@ def sampling_params(
     processors: list[hf.LogitsProcessor],
     criteria: list[hf.StoppingCriteria],
     config: GenerationConfig,
-    seed: int,
-    chooser: Chooser | None = None,
+    sampling_kernel: SamplingKernel | None = None,
 ) -> SamplingParams:
     processors, settings, (count, width) = list(processors), {}, input_ids.shape
     if config.do_sample and config.num_beams == 1:
@@ -202,9 +216,8 @@ def sampling_params(
         prompts=input_ids.numpy().astype(np.int32),
         num_unpenalised=unpenalised.tolist(),
         eos=frozenset(token for each in of_kind(criteria, "EosTokenCriteria") for token in _ids(each.eos_token_id)),
-        sampler=Sampler(**settings) if config.do_sample else None,
-        seed=seed,
-        chooser=chooser,
+        warpers=Warpers(**settings) if config.do_sample else None,
+        sampling_kernel=sampling_kernel,
         processors=tuple(PENALTIES.get(type(each).__name__, _warper)(each, width) for each in processors),
         # Transformers keeps one table for each tokenizer and set of strings.
         stopping_criteria=tuple(

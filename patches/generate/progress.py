@@ -15,7 +15,7 @@ from hf_paged.patches.runtime import Runtime
 DELAY_SECONDS = 5.0
 INTERVAL_SECONDS = 0.25
 
-# Set by a client that makes `generate` calls of its own. At each of their steps it is given a function that counts
+# Set by a caller that makes `generate` calls of its own. At each of their steps it is given a function that counts
 # their tokens. They show no bar of their own.
 Observer = Callable[[Callable[[], int]], None]
 observer: ContextVar[Observer | None] = ContextVar("hf_paged_observer", default=None)
@@ -61,7 +61,8 @@ class Progress:
         if self._bar is None:
             self._bar = tqdm(total=self._total, unit=self._unit, desc="Generating", leave=False, smoothing=0)
             self._bar.start_t -= now - self._start
-        pool = f"pool {self._runtime.blocks_in_use()} blocks in {format_bytes(self._runtime.account.committed())}"
+        load = self._runtime.glance()
+        pool = f"pool {load.blocks_in_use} blocks in {format_bytes(load.pool_bytes)}"
         self._bar.n = finished
         self._bar.set_postfix_str(f"{count_tokens() / max(now - self._start, 1e-6):.0f} tokens/s, {pool}")
 

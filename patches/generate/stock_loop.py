@@ -5,14 +5,15 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers import Cache, PreTrainedModel, StoppingCriteriaList
+from transformers import Cache, StoppingCriteriaList
 
 from hf_paged.patches.cache.access import run_in_generate
 from hf_paged.patches.cache.paged_cache import PagedCache
 from hf_paged.patches.compat import CACHE, LOOPS, shallow_copy
+from hf_paged.patches.generate.call import GenerateCall, generation_setting
 from hf_paged.patches.generate.progress import Progress, cancel_check, observer
 from hf_paged.patches.model.view import uncompiled
-from hf_paged.patches.route import GenerateCall, Route
+from hf_paged.patches.route import Route
 from hf_paged.patches.runtime import Runtime
 from hf_paged.patches.sharding import SharedCriteria, shared_randomness
 
@@ -132,10 +133,3 @@ def _count_from_output(runtime: Runtime, arguments: dict[str, Any], sequences: A
     eos = generation_setting(model, arguments, "eos_token_id", [])
     ends = torch.isin(new, torch.as_tensor(eos, dtype=torch.long, device="cpu")).long()
     runtime.counters.generated_tokens += int((ends.cumsum(1) == ends).sum())
-
-
-def generation_setting(model: PreTrainedModel, arguments: dict[str, Any], name: str, default: Any = None) -> Any:
-    """Look a setting up as `generate` does: in its arguments, in their config, and in the model's."""
-    configs = arguments.get("generation_config"), model.generation_config
-    values = [arguments.get(name), *(getattr(config, name, None) for config in configs)]
-    return next((value for value in values if value is not None), default)

@@ -18,11 +18,12 @@ from hf_paged.kernels.selection import select_backend, select_fusions
 from hf_paged.options import Options
 from hf_paged.patches import compat
 from hf_paged.patches.model import adapters, limits, mixer_probe
+from hf_paged.patches.model.attention import ATTENTION_NAME, HAS_MIXERS, run_view
 from hf_paged.patches.model.audit import Audit
 from hf_paged.patches.model.embeddings import MediaForward, media_modules
-from hf_paged.patches.model.fingerprint import Placement
+from hf_paged.patches.model.fingerprint import AddressWatch
 from hf_paged.patches.model.mixers import Mixer, MixerForward
-from hf_paged.patches.model.packed import ATTENTION_NAME, HAS_MIXERS, PackedForward, PackedModel, run_view
+from hf_paged.patches.model.packed import PackedForward, PackedModel
 from hf_paged.patches.model.survey import NotPageable, Survey
 from hf_paged.patches.model.view import gpus, is_training, make_view, walk
 from hf_paged.patches.program.compiler import Compiler, may_get_program
@@ -113,7 +114,7 @@ def assemble(
         any(mixer.counts_padding for mixer in mixers),
         type(output),
         compiler,
-        Placement(walk(model)),
+        AddressWatch(walk(model)),
         compat.configs_that_switch_experts(model, view),
         adapters.choices(model) if mixes_adapters else (),
     )

@@ -82,7 +82,7 @@ def probed_autocast(inventory: Inventory) -> AutocastState:
     return tuple((kind, dtype) for kind, dtype in state if kind in {weight.device.type for weight in weights})
 
 
-class Placement:
+class AddressWatch:
     """Follows the addresses of a model's parameters, and the number of its hooks, from step to step.
 
     So a change that another thread makes during a call is noticed, even if it is undone before the next.

@@ -3,27 +3,21 @@
 import functools
 import math
 from collections.abc import Callable
-from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
 
 from hf_paged.core.blocks import Recurrent, SlidingWindow
 from hf_paged.engine.forward_batch import AutocastState, ForwardBatch, autocast_state
 from hf_paged.engine.memory.layer_group import Layer
 from hf_paged.errors import PagedError
 from hf_paged.kernels.fused import Step
-from hf_paged.kernels.interface import Chooser, LayerSpec, Scoring, StateSpec
+from hf_paged.kernels.interface import LayerSpec, SamplingKernel, Scoring, StateSpec
 from hf_paged.patches.compat import switch_experts
-from hf_paged.patches.model.fingerprint import Placement
+from hf_paged.patches.model.attention import attention_dtype, current_handler, run_view, run_with
+from hf_paged.patches.model.fingerprint import AddressWatch
 
-T = TypeVar("T")
-
-ATTENTION_NAME = "hf_paged"
-HAS_MIXERS = "_hf_paged_has_mixers"  # an attribute of a view
 FEW_TOKENS = 8  # for which it pays to copy the weights of each token's experts
 CHANGED = "the model now calls its attention differently than when it was probed: leave it as it is during a call"
 
@@ -77,7 +71,7 @@ class PackedModel:
     counts_padding: bool  # in a recurrent state, so that stock gives a padded row another answer than it has alone
     output_type: type
     compiler: Fuser | None
-    placement: Placement
+    address_watch: AddressWatch
     expert_configs: list[Any]  # of the view, where its experts have a better form for a few tokens
     adapter_choices: tuple[str | None, ...] = ()  # if it mixes adapters: what a `Sequence.adapter` counts
     media_refusals: dict[str, str | None] = field(default_factory=dict)  # by kind of input, once that has been tried
@@ -88,9 +82,9 @@ class PackedModel:
         return "+".join(dict.fromkeys(layer.backend.name for layer in self.layers))
 
     @property
-    def chooser(self) -> Chooser | None:
+    def sampling_kernel(self) -> SamplingKernel | None:
         spec, backend, _ = self.layers[0]
-        return backend.chooser(spec.dtype) if isinstance(spec, LayerSpec) else None
+        return backend.sampling_kernel(spec.dtype) if isinstance(spec, LayerSpec) else None
 
     @property
     def widest_window(self) -> int:
@@ -121,11 +115,11 @@ class PackedModel:
             self.compiler.turn_off()
 
     def addresses(self) -> list[int]:
-        return self.placement.read()
+        return self.address_watch.read()
 
     def note_moved_weights(self) -> None:
         """Call this after a user's code has run between two steps: it may have replaced weights or added hooks."""
-        self.placement.read()
+        self.address_watch.read()
 
     def working_bytes(self, num_tokens: int, num_rows: int) -> int:
         """Guess, generously, what a step holds at once: four of its widest activations, and four copies of scores.
@@ -139,7 +133,7 @@ class PackedModel:
         return 4 * (num_tokens * widest * self.layers[0].spec.dtype.itemsize + num_rows * per_row)
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
-        handler = PagedHandler(self.calls, batch, self.placement.at_step())
+        handler = PagedHandler(self.calls, batch, self.address_watch.at_step())
         if self.expert_configs:
             switch_experts(self.expert_configs, batch.input_ids.shape[1] <= FEW_TOKENS)
         wanted, count = batch.logit_indices, len(batch.host_logit_indices)
@@ -184,118 +178,3 @@ class PagedHandler:
             scoring = replace(scoring, sinks=arguments["s_aux"].detach())
         new = (by_token(key), by_token(value)) if call.writes else None
         return self.batch.attend(call.layer, by_token(query), new, scoring).to(attention_dtype(value))
-
-
-# From a padded batch to rows
-
-
-def token_mask(attention_mask: Tensor | None, rows: int, width: int) -> Tensor:
-    if attention_mask is None:
-        return torch.ones(rows, width, dtype=torch.bool, device="cpu")
-    return attention_mask.cpu() != 0
-
-
-def padded_positions(mask: Tensor) -> Tensor:
-    return (mask.cumsum(1) - 1).masked_fill(~mask, 0)
-
-
-def unpad(input_ids: Tensor, mask: Tensor) -> list[list[int]]:
-    ids, keep = input_ids.cpu().numpy(), mask.numpy()
-    return [row[columns].tolist() for row, columns in zip(ids, keep, strict=True)]
-
-
-# The attention and mask functions that a view runs
-
-
-class MaskUsedError(AttributeError):
-    """A model has treated a `MaskRule` as a tensor."""
-
-
-@dataclass(frozen=True)
-class MaskRule:
-    """Travels through the model in place of a mask. A model that computes with it fails, and so is found out."""
-
-    allows: Callable[..., Tensor]  # of batch, head, query and key indices
-    local_size: int | None  # of a window or a chunk
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise MaskUsedError(name)
-
-    @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise MaskUsedError
-
-    def _compute(self, *_: Any) -> NoReturn:
-        raise MaskUsedError
-
-    __getitem__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __invert__ = __lt__ = __gt__ = _compute
-
-
-class AttentionHandler(Protocol):
-    """Does the attention of one forward of a view."""
-
-    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
-        """Take `[1, heads, T, dim]`, and return `[T, heads, dim]`."""
-
-
-# Not an argument of the forward, because some models drop those on the way to their attention.
-current_handler: ContextVar[AttentionHandler] = ContextVar("hf_paged_handler")
-current_view: ContextVar[nn.Module | None] = ContextVar("hf_paged_view", default=None)
-
-
-def paged_attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: MaskRule | None = None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    **arguments: Any,
-) -> tuple[Tensor, None]:
-    arguments.update(attention_mask=attention_mask, dropout=dropout, scaling=scaling)
-    return current_handler.get().attend(module, query, key, value, arguments)[None], None
-
-
-def with_media(hidden: Tensor, depth: int) -> Tensor:
-    """Put the step's images into the embeddings, at depth 0, or add their deeper features to a layer's output."""
-    for places, vectors in getattr(current_handler.get(), "embedded", ())[depth : depth + 1]:
-        combine = hidden.index_add if depth else hidden.index_copy
-        return combine(1, places.to(hidden.device), vectors[None].to(hidden))
-    return hidden
-
-
-def mask_rule(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> MaskRule:
-    return MaskRule(mask_function, local_size)
-
-
-def run_view(
-    view: nn.Module, handler: AttentionHandler, input_ids: Tensor, position_ids: Tensor | None, /, **arguments: Any
-) -> Any:
-    """Run one forward. `logits_to_keep` should be indices: given a count, some models slice queries and masks."""
-    # With no mask, Transformers would search the positions for sequence boundaries, at the cost of a host sync.
-    # For mixers it would search a mask of two dimensions for padding, at the same cost.
-    mask = torch.ones_like(input_ids[None] if HAS_MIXERS in vars(view) else input_ids)
-    inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask, "return_dict": True}
-    return run_with(handler, lambda: view(**inputs | arguments), view)
-
-
-def run_with(handler: AttentionHandler, forward: Callable[[], T], view: nn.Module | None = None) -> T:
-    """Run in a context of its own, so that not even an interrupt leaves the handler set for the user's forwards."""
-
-    def handled() -> T:
-        current_handler.set(handler)
-        current_view.set(view)
-        return forward()
-
-    return copy_context().run(handled)
-
-
-def attention_dtype(value: Tensor) -> torch.dtype:
-    """The dtype in which torch's own attention would return its result."""
-    kind = value.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
-
-
-AttentionInterface.register(ATTENTION_NAME, paged_attention)
-AttentionMaskInterface.register(ATTENTION_NAME, mask_rule)

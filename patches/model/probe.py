@@ -26,6 +26,7 @@ from hf_paged.patches import compat
 from hf_paged.patches.compat import shallow_copy
 from hf_paged.patches.model import adapters
 from hf_paged.patches.model.assembly import assemble, input_device, ordinary_tokens, stock_layers
+from hf_paged.patches.model.attention import MaskUsedError
 from hf_paged.patches.model.audit import Audit
 from hf_paged.patches.model.dropout import NoDropout, without_dropout
 from hf_paged.patches.model.fingerprint import probed_autocast
@@ -39,7 +40,7 @@ from hf_paged.patches.model.mixing import (
     run_each_token_alone,
 )
 from hf_paged.patches.model.operators import Operators
-from hf_paged.patches.model.packed import MaskUsedError, PackedModel
+from hf_paged.patches.model.packed import PackedModel
 from hf_paged.patches.model.quantized import check_per_token, rounds_activations
 from hf_paged.patches.model.survey import NO_REMEDY, NotPageable
 from hf_paged.patches.model.view import leaving_no_trace, make_view, without_hooks

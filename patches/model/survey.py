@@ -9,7 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from hf_paged.kernels.interface import LayerSpec, Scoring
 from hf_paged.kernels.reference import dense_attention
-from hf_paged.patches.model.packed import AttentionCall, MaskRule, attention_dtype
+from hf_paged.patches.model.attention import MaskRule, attention_dtype
+from hf_paged.patches.model.packed import AttentionCall
 
 NO_REMEDY = "No setting changes that, and only speed is lost"
 FAR = 1 << 17  # a window that is not declared is looked for up to this size

@@ -1,4 +1,4 @@
-"""Assembles a graph's instructions into a program: consecutive fused operations become one stretch."""
+"""Assembles a graph's instructions into a program: consecutive fused operations become one segment."""
 
 from collections.abc import Hashable, Iterator
 
@@ -24,14 +24,14 @@ def needed(instructions: list[Instruction], graph: Graph) -> list[Instruction]:
 
 
 def assemble(instructions: list[Instruction], graph: Graph, fusions: Fusions, device: torch.device) -> Program:
-    groups = list(_with_stretches(instructions))
+    groups = list(_with_segments(instructions))
     later: set[Hashable] = set()  # what the groups after this one read
     actions: list[Action] = []
     for group in reversed(groups):
         if isinstance(group, list):
             operations = [fused.operation for fused in group]
-            stretch = fusions.compile(operations, [each.output for each in operations if each.output in later], device)
-            actions.append(replay.stretch_action(stretch, group[0].num_rows))
+            segment = fusions.compile(operations, [each.output for each in operations if each.output in later], device)
+            actions.append(replay.segment_action(segment, group[0].num_rows))
         elif isinstance(group, ToRows):
             actions.append(replay.import_action(*group))
         elif isinstance(group, ToTensor):
@@ -54,25 +54,25 @@ def weights_of(instructions: list[Instruction]) -> Iterator[Weight]:
             yield instruction.value.origin
 
 
-def _with_stretches(instructions: list[Instruction]) -> Iterator[list[Fused] | Node | ToRows | ToTensor]:
-    """A torch call ends a stretch only if it needs a result of that. Otherwise it goes first."""
-    stretch: list[Fused] = []
+def _with_segments(instructions: list[Instruction]) -> Iterator[list[Fused] | Node | ToRows | ToTensor]:
+    """A torch call ends a segment only if it needs a result of that. Otherwise it goes first."""
+    segment: list[Fused] = []
     made: set[Rows] = set()
     for instruction in instructions:
         if isinstance(instruction, Fused):
-            ends = bool(stretch) and instruction.num_rows != stretch[0].num_rows
+            ends = bool(segment) and instruction.num_rows != segment[0].num_rows
         else:
             ends = _calls_module(instruction) or not made.isdisjoint(_inputs(instruction))
-        if ends and stretch:
-            yield stretch
-            stretch, made = [], set()
+        if ends and segment:
+            yield segment
+            segment, made = [], set()
         if isinstance(instruction, Fused):
-            stretch.append(instruction)
+            segment.append(instruction)
             made.add(instruction.operation.output)
         else:
             yield instruction
-    if stretch:
-        yield stretch
+    if segment:
+        yield segment
 
 
 def _with_origins(actions: list[Action], results: list[Value]) -> Iterator[Action]:

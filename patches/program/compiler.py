@@ -19,10 +19,11 @@ from hf_paged.kernels.fused import PLAIN_TENSORS, Attention, Fusions, MismatchEr
 from hf_paged.kernels.interface import LayerSpec
 from hf_paged.patches import compat
 from hf_paged.patches.model.adapters import GatedForward
+from hf_paged.patches.model.attention import run_with, with_media
 from hf_paged.patches.model.embeddings import MediaForward
 from hf_paged.patches.model.foreign import is_foreign_class
 from hf_paged.patches.model.mixers import MixerForward, mixer_of
-from hf_paged.patches.model.packed import AttentionCall, PackedForward, run_with, with_media
+from hf_paged.patches.model.packed import AttentionCall, PackedForward
 from hf_paged.patches.model.view import leaving_no_trace, walk
 from hf_paged.patches.program import assembler
 from hf_paged.patches.program.graph import LOGITS, TOKENS, Graph, find_graphs

@@ -16,8 +16,8 @@ from torch.utils._pytree import TreeSpec
 
 from hf_paged.engine.forward_batch import AutocastState
 from hf_paged.kernels.fused import Weight
+from hf_paged.patches.model.attention import MaskRule
 from hf_paged.patches.model.inventory import PLAIN
-from hf_paged.patches.model.packed import MaskRule
 from hf_paged.patches.program.recording import Call, Node, Recorder, Traced
 
 # In each recording. One rises and the other falls, so that no size can be mistaken for a multiple of the other.

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from hf_paged.engine.forward_batch import autocast_as, autocast_state
-from hf_paged.kernels.fused import FLOATS, PLAIN_TENSORS, Fusions, Linear, MismatchError, Rows, Stretch, Weight
-from hf_paged.patches.model.packed import PagedHandler, current_handler
+from hf_paged.kernels.fused import FLOATS, PLAIN_TENSORS, FusedSegment, Fusions, Linear, MismatchError, Rows, Weight
+from hf_paged.patches.model.attention import current_handler
+from hf_paged.patches.model.packed import PagedHandler
 
 
 def is_plain_linear(module: nn.Module, dtypes: Sequence[torch.dtype]) -> bool:
@@ -31,7 +32,7 @@ class FusedLinear:
         self.weight, self.bias = (
             None if table[name] is None else Weight.at(table, name) for name in ("weight", "bias")
         )
-        self._stretches: dict[torch.dtype, Stretch] = {}
+        self._segments: dict[torch.dtype, FusedSegment] = {}
 
     def __call__(self, input: Tensor) -> Tensor:
         x = input
@@ -41,10 +42,10 @@ class FusedLinear:
         dtype = autocast.get(weight.device.type, weight.dtype)
         is_plain = type(x) in PLAIN_TENSORS and x.numel() and x.shape[-1:] == (inputs,) and x.device == weight.device
         if is_plain and (x.dtype == dtype or (autocast and x.dtype in FLOATS)):
-            if dtype not in self._stretches:
+            if dtype not in self._segments:
                 linear = Linear(Rows(outputs, dtype), Rows(inputs, dtype), weight, self.bias, is_transposed)
-                self._stretches[dtype] = self.fusions.compile([linear], [linear.output], weight.device)
+                self._segments[dtype] = self.fusions.compile([linear], [linear.output], weight.device)
             rows, step = x.reshape(-1, inputs).contiguous(), cast(PagedHandler, current_handler.get()).step
             with suppress(MismatchError), autocast_as((), [weight.device.type]):
-                return self._stretches[dtype]([rows], len(rows), step)[0].to(dtype).view(*x.shape[:-1], outputs)
+                return self._segments[dtype]([rows], len(rows), step)[0].to(dtype).view(*x.shape[:-1], outputs)
         return type(self.module).forward(self.module, x)

@@ -20,7 +20,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from hf_paged.engine.forward_batch import AutocastState, autocast_state
 from hf_paged.kernels.fused import PLAIN_TENSORS, Weight
-from hf_paged.patches.model.packed import attention_dtype
+from hf_paged.patches.model.attention import attention_dtype
 
 ATTENTION = "attention"  # the target of a node whose arguments are the call's number, query, key, value and sinks
 # These hand a tensor's memory to code that no operator stands for.

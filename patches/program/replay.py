@@ -10,8 +10,9 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from hf_paged.engine.forward_batch import autocast_as, autocast_state
 from hf_paged.errors import StateLostError, is_out_of_memory
-from hf_paged.kernels.fused import PLAIN_TENSORS, MismatchError, Rows, Stretch, Weight
-from hf_paged.patches.model.packed import MaskRule, PagedHandler, current_handler
+from hf_paged.kernels.fused import PLAIN_TENSORS, FusedSegment, MismatchError, Rows, Weight
+from hf_paged.patches.model.attention import MaskRule, current_handler
+from hf_paged.patches.model.packed import PagedHandler
 from hf_paged.patches.program.graph import Signature, Size, Value, values_in
 from hf_paged.patches.program.recording import Node
 
@@ -131,11 +132,11 @@ def origin_action(value: Value, origin: Weight | Tensor) -> Action:
     return Action([], [value], look_up)
 
 
-def stretch_action(stretch: Stretch, count: Size) -> Action:
+def segment_action(segment: FusedSegment, count: Size) -> Action:
     def compute(tensors: list[Tensor], run: Run) -> list[Tensor]:
-        return stretch(tensors, _filled(count, [], run), run.handler.step)
+        return segment(tensors, _filled(count, [], run), run.handler.step)
 
-    return Action(stretch.inputs, stretch.outputs, compute)
+    return Action(segment.inputs, segment.outputs, compute)
 
 
 def import_action(value: Value, rows: Rows) -> Action:

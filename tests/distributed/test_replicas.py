@@ -1,7 +1,7 @@
 from tests.distributed.launching import free_port, python, recipe, stock_completions
 
 AFTERWARDS = """
-stats = hf_paged.stats(generator._loaded[0])
+stats = hf_paged.stats(generator._session.base)
 assert (state.num_processes, stats.route, stats.prompt_tokens) == (2, "continuous", 3), stats
 """
 

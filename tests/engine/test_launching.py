@@ -7,7 +7,7 @@ import hf_paged
 from hf_paged.engine import model_runner
 from hf_paged.engine.cuda.buckets import round_up
 from hf_paged.engine.forward_batch import BatchKey
-from hf_paged.engine.request import PendingTokens
+from hf_paged.engine.request_table import PendingTokens
 from tests import differential
 from tests.support.models import batch, check, pair
 

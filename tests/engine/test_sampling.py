@@ -15,7 +15,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from hf_paged.engine.decoding.sampler import INVALID, Sampler, draw
+from hf_paged.engine.decoding.sampler import INVALID, draw, sample
+from hf_paged.kernels.interface import Draws, Warpers
 from tests.support.models import VOCAB, assert_route, batch, check, pair, tiny
 
 WARPERS = [
@@ -79,15 +80,18 @@ def test_a_draw_inverts_the_distribution_that_the_warpers_leave(kind, top_k, top
     chances = LogitsProcessorList(warpers)(None, scores.double()).softmax(-1)[0]
     tokens = (chances > 1e-5).nonzero()[:, 0]
     places = (chances.cumsum(0) - chances / 2)[tokens]
-    drawn = Sampler(0.8, top_k, top_p, min_p).draw(scores.expand(len(tokens), -1), places)
-    assert drawn.tolist() == tokens.tolist()
+    own = [Warpers(0.8, top_k or 0, 1.0 if top_p is None else top_p, min_p or 0.0)] * len(tokens)
+    bits = [int(place * 2**53) for place in places.tolist()]
+    for others in ([], [Warpers(3.0, 70, 0.5), Warpers(0.1, min_p=0.5)]):  # which change nothing for these rows
+        drawn = sample(scores.expand(len(others + own), -1), Draws([0] * len(others) + bits, others + own))
+        assert drawn.tolist()[len(others) :] == tokens.tolist()
 
 
-@pytest.mark.parametrize("sampler", [Sampler(), Sampler(0.7, 5), Sampler(0.7, 5, 0.9, 0.1)], ids=str)
-def test_scores_with_no_distribution_give_no_token(sampler):
+@pytest.mark.parametrize("warpers", [Warpers(), Warpers(0.7, 5), Warpers(0.7, 5, 0.9, 0.1)], ids=str)
+def test_scores_with_no_distribution_give_no_token(warpers):
     scores = torch.arange(300.0).repeat(4, 1)
     scores[0, 7], scores[1, 7], scores[2], scores[3, 7] = torch.nan, torch.inf, -torch.inf, 999
-    assert sampler.draw(scores, torch.full((4,), 0.5).double()).tolist() == [INVALID, INVALID, INVALID, 7]
+    assert sample(scores, Draws([1 << 52] * 4, [warpers] * 4)).tolist() == [INVALID, INVALID, INVALID, 7]
 
 
 def test_with_top_k_only_the_search_and_the_count_of_ties_read_all_scores():
@@ -100,7 +104,7 @@ def test_with_top_k_only_the_search_and_the_count_of_ties_read_all_scores():
             return func(*args, **(kwargs or {}))
 
     with Passes():
-        Sampler(0.7, 50, 0.9, 0.01).sample(scores, [1 << 52] * 4)
+        sample(scores, Draws([1 << 52] * 4, [Warpers(0.7, 50, 0.9, 0.01)] * 4))
     assert passes == ["topk", "eq"]
 
 

@@ -12,6 +12,7 @@ import torch
 
 import hf_paged
 from benchmarks import soak
+from benchmarks.engines import stream_tokens
 from hf_paged.core.blocks import BlockPool, BlockTables, CacheSpec
 from hf_paged.core.scheduler import Scheduler
 from hf_paged.core.types import Sequence, SequenceGroup
@@ -21,10 +22,6 @@ from hf_paged.engine.memory.arena import MappedArena, TensorArena
 from hf_paged.engine.memory.budget import Account
 from hf_paged.engine.memory.layer_group import GroupMemory
 from hf_paged.patches.compat import CACHE
-from hf_paged.patches.generate.batching import Client
-from hf_paged.text import tasks
-from hf_paged.text.rows import Row
-from hf_paged.text.streaming import stream_tokens
 from tests.support.models import batch, check, pair, tiny
 
 
@@ -111,7 +108,7 @@ def test_an_unread_stream_does_not_block_another_model(monkeypatch):
     monkeypatch.setenv("HF_PAGED_MEMORY", "16KiB")
     settings = {"min_new_tokens": 9, "max_new_tokens": 9}
     arguments = batch(30) | settings
-    stream = tasks.run(stream_tokens(Client(first), Row(arguments["input_ids"][0].tolist(), settings)))
+    stream = stream_tokens(first, arguments["input_ids"][0].tolist(), settings)
     tokens = [next(stream)]
     check(stock, second, **batch(50), max_new_tokens=2)
     assert tokens + list(stream) == stock.generate(**arguments)[0, 30:].tolist()

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import hf_paged
-from hf_paged.engine.decoding.sampler import Sampler
+from hf_paged.engine.decoding import sample
 from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.engine.memory import layer_group
 from hf_paged.engine.memory.arena import TensorArena
+from hf_paged.kernels.interface import Draws, Warpers
 from tests.gpu.support import ENDLESS, SCORED, check, on_gpu, pair, samples
 from tests.support.models import tiny
 
@@ -75,7 +76,7 @@ def test_work_that_does_not_fit_is_split_and_nothing_is_recomputed(where, monkey
     arguments = on_gpu(9, 3, 14, 5, 6) | ENDLESS | {"top_p": 0.9, "num_return_sequences": 2}
     _, roomy = pair()
     expected, (_, paged) = samples(roomy, **arguments), pair()
-    owner, name = (BatchKey, "run") if where == "forward" else (Sampler, "sample")
+    owner, name = (BatchKey, "run") if where == "forward" else (sample, "sample")
     real, failures = getattr(owner, name), []
 
     def limited(self, work, *rest):
@@ -120,7 +121,7 @@ def test_an_outgrown_pool_goes_back_to_the_system(monkeypatch):
 def test_top_p_after_top_k_sorts_nothing(machine):
     scores, operators = torch.randn(8, 5000, device="cuda"), []
     machine.before_operator = operators.append
-    Sampler(1.0, 50, 0.9).sample(scores, [1] * 8)
+    sample.sample(scores, Draws([1] * 8, [Warpers(1.0, 50, 0.9)] * 8))
     assert "topk" in operators
     assert "sort" not in operators
 

@@ -42,7 +42,7 @@ def term(*factors, scale=1.0):
 
 
 class Maker:
-    """Builds a stretch for `count` tokens. With `is_exact`, it has the same numbers, held in float64."""
+    """Builds a segment for `count` tokens. With `is_exact`, it has the same numbers, held in float64."""
 
     def __init__(self, dtype, count, device="cpu", is_exact=False):
         self.rounding, self.dtype = dtype, torch.float64 if is_exact else dtype
@@ -136,8 +136,8 @@ class Maker:
 
     def compile(self, fusions, *outputs):
         """Return a function of a step."""
-        stretch = fusions.compile(self.operations, outputs, self.device)
-        return lambda step=None: stretch([self.inputs[r] for r in stretch.inputs], self.count, step or Step(None, {}))
+        segment = fusions.compile(self.operations, outputs, self.device)
+        return lambda step=None: segment([self.inputs[r] for r in segment.inputs], self.count, step or Step(None, {}))
 
 
 def step_on(kvs, batch):

@@ -7,10 +7,10 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper
 
 import hf_paged
 from hf_paged.engine.decoding.sample import argmax, widened
-from hf_paged.engine.decoding.sampler import INVALID, Sampler
+from hf_paged.engine.decoding.sampler import INVALID, sample
 from hf_paged.kernels.cpu import backend as cpu_backend
 from hf_paged.kernels.cpu.backend import CpuBackend
-from hf_paged.kernels.interface import Draws
+from hf_paged.kernels.interface import Draws, Warpers
 from tests.support.models import assert_route, batch, tiny
 
 DTYPES = [(torch.float32, torch.float32), (torch.bfloat16, torch.bfloat16), (torch.bfloat16, torch.float32)]
@@ -18,10 +18,16 @@ WIDTHS = [1, 5, 16, 255, 256, 257, 5003, 40_000]
 LAST = 2**53 - 1
 
 
+def draws(bits, *values, **named):
+    """The same warpers for each row. None leaves one off."""
+    given = {name: value for name, value in zip(Warpers._fields, values, strict=False) if value is not None}
+    return Draws(bits, [Warpers(**given, **named)] * len(bits))
+
+
 @pytest.fixture(params=DTYPES, ids=str)
 def choose(request):
     model_dtype, dtype = request.param
-    return lambda scores, *more: CpuBackend().chooser(model_dtype)(scores.to(dtype), *more)
+    return lambda scores, *more: CpuBackend().sampling_kernel(model_dtype)(scores.to(dtype), *more)
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -66,31 +72,31 @@ def test_a_draw_lies_within_its_tokens_share_of_the_distribution(choose, warpers
         bits[4:6], bits[6:8] = 0, LAST
         if warpers[0] < 1e-5:  # at which torch's own division would overflow
             scores = scores.clamp_min(-1024)
-        tokens, probabilities = choose(scores, Draws(bits.tolist(), *warpers))[:, None], warped(scores, *warpers)
+        tokens, probabilities = choose(scores, draws(bits.tolist(), *warpers))[:, None], warped(scores, *warpers)
         own, end = probabilities.gather(1, tokens), probabilities.cumsum(-1).gather(1, tokens)
         uniform = bits.double()[:, None] / 2**53
         assert ((own > 0) & (end - own - 1e-5 <= uniform) & (uniform <= end + 1e-5)).all()
 
 
 def test_top_p_keeps_the_last_of_equal_tokens(choose):
-    assert choose(torch.zeros(2, 1000), Draws([0, LAST], top_p=0.2505)).tolist() == [749, 999]
+    assert choose(torch.zeros(2, 1000), draws([0, LAST], top_p=0.2505)).tolist() == [749, 999]
 
 
 def test_a_token_of_no_weight_is_never_drawn(choose):
     scores = torch.full((3, 1000), -torch.inf)
     scores[:, [300, 700]] = 1.0
-    assert choose(scores, Draws([0, 2**52, LAST])).tolist() == [300, 700, 700]
+    assert choose(scores, draws([0, 2**52, LAST])).tolist() == [300, 700, 700]
 
 
 def test_rows_with_no_distribution_are_invalid_as_in_torch(choose):
     scores, bits = torch.zeros(5, 700), [2**52 + 2**40] * 5
     scores[0, 699], scores[1, 3], scores[2], scores[3, 5] = torch.nan, torch.inf, -torch.inf, 1e38
-    assert choose(scores, Draws(bits, 0.1)).tolist() == [INVALID] * 4 + [350]
-    assert Sampler(0.1).sample(scores, bits).tolist() == [INVALID] * 4 + [350]
+    assert choose(scores, draws(bits, 0.1)).tolist() == [INVALID] * 4 + [350]
+    assert sample(scores, draws(bits, 0.1)).tolist() == [INVALID] * 4 + [350]
 
 
 def test_any_layout_and_dtype_will_do():
-    choose, scores = CpuBackend().chooser(torch.float32), torch.arange(60.0).view(3, 20)
+    choose, scores = CpuBackend().sampling_kernel(torch.float32), torch.arange(60.0).view(3, 20)
     assert choose(scores[:, :-1]).tolist() == [18] * 3
     assert choose(scores.T).tolist() == [2] * 20
     assert choose(scores.bfloat16()).tolist() == choose(scores.double()).tolist() == [19] * 3
@@ -98,8 +104,8 @@ def test_any_layout_and_dtype_will_do():
 
 
 def test_a_temperature_past_float32_makes_all_tokens_equal_as_in_stock():
-    scores, choose = torch.arange(100.0).expand(2, -1), CpuBackend().chooser(torch.float32)
-    assert Sampler(1e39, top_k=5).sample(scores, [0, LAST], choose).tolist() == [0, 99]
+    scores, choose = torch.arange(100.0).expand(2, -1), CpuBackend().sampling_kernel(torch.float32)
+    assert sample(scores, draws([0, LAST], 1e39, top_k=5), choose).tolist() == [0, 99]
 
 
 def test_a_launch_takes_all_the_threads_or_one(monkeypatch):
@@ -107,7 +113,7 @@ def test_a_launch_takes_all_the_threads_or_one(monkeypatch):
     monkeypatch.setattr(cpu_backend, "num_threads", lambda: 4)
     monkeypatch.setattr(cpu_backend, "Workspace", lambda threads, size: teams.append(threads) or real(threads, size))
     for rows in (1, 2, 3, 5):
-        assert CpuBackend().chooser(torch.float32)(torch.eye(rows, 50_000)).tolist() == list(range(rows))
+        assert CpuBackend().sampling_kernel(torch.float32)(torch.eye(rows, 50_000)).tolist() == list(range(rows))
     assert teams == [1, 4, 4, 4]
 
 

@@ -22,7 +22,7 @@ from tests.kernels.operations import DTYPES, PLAIN, Maker, assert_close, check, 
 @pytest.fixture(params=[1, 2], ids="{} threads".format)
 def threads(request, monkeypatch):
     monkeypatch.setattr("hf_paged.kernels.cpu.fusions.num_threads", lambda: request.param)
-    monkeypatch.setattr("hf_paged.kernels.cpu.fusions.MIN_PARALLEL_WORK", 0)
+    monkeypatch.setattr("hf_paged.kernels.cpu.launcher.MIN_PARALLEL_WORK", 0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

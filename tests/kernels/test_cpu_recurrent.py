@@ -19,8 +19,8 @@ def run(fusions, operation, inputs, states, slots=SLOTS):
     starts, lengths = [0, *accumulate(new for new, _ in LENGTHS)], [length for _, length in LENGTHS]
     starts, lengths, slots = (torch.tensor(each, dtype=torch.int32) for each in (starts, lengths, slots))
     step = Step(lambda _: (LayerKV(states, states), Batch(starts, lengths, slots[:, None], slots, 16, 21, 0)), {})
-    stretch = fusions.compile([operation], [operation.output], states.device)
-    return stretch([inputs[rows] for rows in stretch.inputs], int(starts[-1]), step)[0]
+    segment = fusions.compile([operation], [operation.output], states.device)
+    return segment([inputs[rows] for rows in segment.inputs], int(starts[-1]), step)[0]
 
 
 def check(operation, dtype):

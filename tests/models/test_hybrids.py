@@ -13,7 +13,7 @@ from transformers import DynamicCache
 
 import hf_paged
 from hf_paged.engine.forward_batch import ForwardBatch
-from hf_paged.kernels.cpu.fusions import Launcher
+from hf_paged.kernels.cpu.launcher import TableLauncher
 from hf_paged.kernels.fused import MismatchError
 from hf_paged.patches.compat import CACHE
 from hf_paged.patches.model.mixers import MixerForward
@@ -151,7 +151,7 @@ def test_a_cache_goes_on_forks_rewinds_and_gives_up_its_tensors(name):
 )
 def test_a_step_that_fails_after_updating_states_is_not_repeated_on_them(failure, monkeypatch):
     stock, paged = pair(hybrid())
-    real, calls = Launcher.__call__, []
+    real, calls = TableLauncher.__call__, []
 
     def failing(launcher, *arguments):
         outputs = real(launcher, *arguments)
@@ -160,7 +160,7 @@ def test_a_step_that_fails_after_updating_states_is_not_repeated_on_them(failure
             raise failure
         return outputs
 
-    monkeypatch.setattr(Launcher, "__call__", failing)
+    monkeypatch.setattr(TableLauncher, "__call__", failing)
     check(stock, paged, **batch(9, 4), **ENDLESS)
     assert len(calls) >= 4
 

@@ -11,7 +11,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 import hf_paged
-from hf_paged.kernels.cpu.fusions import Launcher
+from hf_paged.kernels.cpu.launcher import TableLauncher
 from hf_paged.patches.model.probe import relative_error
 from hf_paged.patches.program import lowering
 from hf_paged.patches.runtime import unwrap
@@ -61,8 +61,8 @@ def test_a_family_is_one_program(name):
 def test_a_step_takes_a_few_launches_however_deep(name, monkeypatch):
     _, paged = pair(family(name, num_hidden_layers=6))
     paged.generate(**batch(3), max_new_tokens=1)
-    launches, launch = [], Launcher.__call__
-    monkeypatch.setattr(Launcher, "__call__", lambda *arguments: launches.append(1) or launch(*arguments))
+    launches, launch = [], TableLauncher.__call__
+    monkeypatch.setattr(TableLauncher, "__call__", lambda *arguments: launches.append(1) or launch(*arguments))
     paged.generate(**batch(3, seed=1), max_new_tokens=1)
     assert_route(paged, "continuous")
     assert 1 <= len(launches) <= 3

@@ -46,7 +46,9 @@ class Running:
         return set(re.findall(r'answers_total{backend="(.*)",route="(.*)"}', self.http.get("/metrics").text))
 
     def wait_until_idle(self):
-        wait_for(lambda: not self.metric("sequences_accepted") and not require_runtime(self.model).blocks_in_use())
+        wait_for(
+            lambda: not self.metric("sequences_accepted") and not require_runtime(self.model).glance().blocks_in_use
+        )
 
 
 @contextlib.contextmanager
@@ -99,7 +101,7 @@ def wait_for(condition):
 
 
 def force(model, text, tokenizer=TOKENIZER):
-    """Make a model write this and end. No stretch of 12 tokens may come twice in it, and the chat must end in ": "."""
+    """Make a model write this and end. No segment of 12 tokens may come twice in it, and the chat must end in ": "."""
     start, tokens = tokenizer(": ").input_ids, [*tokenizer(text).input_ids, tokenizer.eos_token_id]
     ids = start + tokens
     ends = range(len(start) + 1, len(ids) + 1)

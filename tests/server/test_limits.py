@@ -16,7 +16,7 @@ import pytest
 
 from hf_paged import cli
 from hf_paged.server import protocol
-from hf_paged.server.service import Service
+from hf_paged.session import Session
 from tests.server.soak import KINDS, soak
 from tests.server.support import TOKENIZER, Running, serving, stock_text
 from tests.server.test_messages import TOOLS, data_url, image_message
@@ -124,7 +124,7 @@ def test_the_key_guards_all_but_health_and_no_log_has_it_or_a_prompt(monkeypatch
         server.client.api_key = "open-sesame"
         secret = "my secret"
         assert server.complete(secret).choices
-        with mock.patch.object(Service, "_encode", side_effect=KeyError(secret)), pytest.raises(openai.APIError):
+        with mock.patch.object(Session, "_encode", side_effect=KeyError(secret)), pytest.raises(openai.APIError):
             server.complete(secret)
     assert "KeyError" in caplog.text and "sesame" not in caplog.text and secret not in caplog.text
 
@@ -149,15 +149,15 @@ def test_a_disconnect_ends_the_work_and_frees_the_queue(route):
 
 
 def test_a_prompt_that_is_being_tokenized_stalls_no_other(server):
-    has_begun, may_end, encode = threading.Event(), threading.Event(), Service._encode
+    has_begun, may_end, encode = threading.Event(), threading.Event(), Session._encode
 
     def slowly(self, prompt, *others):
-        if prompt == "huge":
+        if prompt.prompt == "huge":
             has_begun.set()
             may_end.wait(60)
         return encode(self, prompt, *others)
 
-    with mock.patch.object(Service, "_encode", slowly), ThreadPoolExecutor() as threads:
+    with mock.patch.object(Session, "_encode", slowly), ThreadPoolExecutor() as threads:
         huge = threads.submit(server.complete, "huge")
         has_begun.wait(60)
         assert list(server.complete(stream=True)) and not huge.done()
@@ -195,7 +195,7 @@ def test_the_command_says_why_it_cannot_start_and_warns_of_an_open_door(server, 
     assert "another --host or --port" in capsys.readouterr().err
     listener = mock.Mock(getsockname=lambda: ("0.0.0.0", 80))
     with (
-        mock.patch("hf_paged.server.command._bind", return_value=listener),
+        mock.patch("hf_paged.cli.serve._bind", return_value=listener),
         mock.patch("uvicorn.Server.run"),
         mock.patch("signal.signal"),
         mock.patch("gc.freeze"),

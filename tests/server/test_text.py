@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from hf_paged import TextGenerator
-from hf_paged.text.prompts import PieceDecoder, decode
+from hf_paged.session.text import PieceDecoder, decode
 from tests.server.support import TOKENIZER, force, serving, stock_text
 from tests.server.test_completions import joined
 from tests.server.test_messages import CALL, TOOLS, both_ways, writing

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 import hf_paged
 from hf_paged.engine import assistant, speculation
 from hf_paged.engine.decoding import sample
-from hf_paged.patches.generate.batching import Client
+from hf_paged.patches.generate.submitter import Submitter
 from hf_paged.patches.runtime import require_runtime
 
 VOCAB = 97
@@ -131,7 +131,7 @@ def with_logits(model, **arguments):
 
 def submit(model, backend="cpu", **arguments):
     """Hand a call to the engine, as another caller would, without running a step."""
-    call = Client(model).submit(arguments)
+    call = Submitter(model).submit(arguments)
     assert_route(model, "continuous", backend)
     return call
 

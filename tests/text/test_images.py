@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 
 import hf_paged
 from hf_paged import TextGenerator
-from hf_paged.patches.generate import batching
+from hf_paged.patches.generate import in_order
 from tests.models.test_images import watch_tower
 from tests.support.models import assert_route, byte_tokenizer, pair, text_model, with_logits
 from tests.support.vision import chat, picture, tiny_llava
@@ -75,7 +75,7 @@ def test_chats_with_and_without_images(llava, settings):
 
 def test_embeddings_in_flight_are_bounded(llava, monkeypatch):
     stock, paged, processor = llava
-    monkeypatch.setattr(batching, "MAX_MEDIA_BYTES", 3000)
+    monkeypatch.setattr(in_order, "MAX_MEDIA_BYTES", 3000)
     rows = [chat("What?", picture(seed)) for seed in range(6)]
     assert TextGenerator(paged, processor, **GREEDY).generate(rows) == [answer(stock, processor, row) for row in rows]
     assert hf_paged.stats(paged).peak_running == 2

@@ -12,7 +12,7 @@ import torch
 
 import hf_paged
 from hf_paged import Completion, TextGenerator
-from hf_paged.text.grammars import Grammars
+from hf_paged.session.grammars import Grammars
 from tests.support.models import EOS, assert_route, byte_tokenizer, pair, text_model
 
 TEXTS = ["one", "a much longer prompt than the others", "नमस्ते 🌍", "one"]

@@ -13,7 +13,7 @@ from transformers import pipeline
 import hf_paged
 from hf_paged import TextGenerator
 from hf_paged.patches.generate.progress import Progress
-from hf_paged.text import tasks
+from hf_paged.session import async_driver
 from tests.support.models import assert_route, batch, byte_tokenizer, pair, text_model, tiny
 
 TEXTS = ["one", "a much longer prompt than the others", "two", "a fourth"]
@@ -272,7 +272,7 @@ def test_async_calls_share_one_thread_and_one_batch():
 
 
 def test_a_short_async_call_goes_on_while_a_large_one_is_prepared(monkeypatch):
-    monkeypatch.setattr(tasks, "SLICE_SECONDS", 0.0)
+    monkeypatch.setattr(async_driver, "SLICE_SECONDS", 0.0)
     generator = TextGenerator(text_model(), byte_tokenizer(), max_new_tokens=4)
 
     async def main():

@@ -16,7 +16,7 @@ from transformers import T5Config, T5ForConditionalGeneration
 import hf_paged
 from hf_paged import TextGenerator
 from hf_paged.patches.runtime import require_runtime
-from hf_paged.text.prompts import PieceDecoder
+from hf_paged.session.text import PieceDecoder
 from tests.support.models import assert_route, batch, byte_tokenizer, pair, text_model
 
 TEXTS = ["one", "a much longer prompt than the others", "नमस्ते 🌍", ""]
@@ -221,7 +221,7 @@ def test_a_closed_stream_hands_its_memory_back():
     runtime, stream = require_runtime(generator._source), generator.stream("one", **LONG)
     next(stream)
     stream.close()
-    assert runtime.blocks_in_use() == 0  # `stats` would itself collect what was dropped
+    assert runtime.glance().blocks_in_use == 0  # `stats` would itself collect what was dropped
 
 
 def test_a_stream_on_a_slower_route_keeps_its_callers_autocast():

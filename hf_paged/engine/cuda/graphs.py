@@ -27,7 +27,7 @@ TOLERANCE = {torch.float16: 0.02, torch.bfloat16: 0.1}  # sums by atomics round 
 
 
 @dataclass
-class Graph:
+class CapturedGraph:
     buffer: Tensor
     tables: StaticTables
     output: Tensor
@@ -38,7 +38,7 @@ class Graph:
 class Family:
     """The graphs of one model under one state of autocast."""
 
-    by_bucket: dict[Bucket, Graph | None] = field(default_factory=dict)  # None where steps run eagerly
+    by_bucket: dict[Bucket, CapturedGraph | None] = field(default_factory=dict)  # None where steps run eagerly
     deferred: list[Bucket] = field(default_factory=list)  # whose capture ran out of memory
     rehearsed: set[bool] = field(default_factory=set)  # by `Bucket.is_decode`
     output: Tensor | None = None  # of the largest graph; later, smaller ones use its first rows
@@ -101,7 +101,7 @@ class StepGraphs:
         pending: Tensor | None,
         bucket: Bucket,
         family: Family,
-    ) -> Graph:
+    ) -> CapturedGraph:
         """Capture on padding alone, and check on the step's own rows, so that anything the graph has frozen shows."""
         model, device, tables = batch_key.model, self._device, StaticTables(bucket)
         padding = pack((), kv_cache.tables, model, tables)
@@ -128,7 +128,7 @@ class StepGraphs:
             replay()
         with kv_cache.keeping_states(rows):
             _check_replay(family.output[: len(rows)], forward()[: len(rows)])
-        return Graph(buffer, tables, family.output, replay)
+        return CapturedGraph(buffer, tables, family.output, replay)
 
     def _excuse(self, error: Exception, family: Family, bucket: Bucket) -> bool:
         """Let the steps of this bucket run eagerly, if the error says nothing of other buckets."""

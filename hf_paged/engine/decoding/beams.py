@@ -82,7 +82,7 @@ class BeamDecoder(Decoder):
     def _advance(self, group: SequenceGroup, scores: Tensor, candidates: list[Hypothesis]) -> Update:
         (row,) = group.rows
         search = self.searches[row]
-        if search.params.sampler is not None and not scores.max().isfinite():
+        if search.params.warpers is not None and not scores.max().isfinite():
             return Fail(group, invalid_scores(row))
         search.advance(scores, candidates)
         if search.has_ended():
@@ -175,7 +175,7 @@ def _best_candidates(prompts: abc.Sequence[_Prompt]) -> tuple[Tensor, Tensor]:
         )
     so_far = upload(torch.cat([search.scores for search in searches]), scores.device)
     totals = (scores + so_far[:, None]).view(len(searches), -1)
-    if params.sampler is None:
+    if params.warpers is None:
         best = totals.topk(settings.num_candidates)
         return best.values, best.indices
     # Sampling without replacement takes the largest of the probabilities over exponential noise.

@@ -21,7 +21,7 @@ from hf_paged.engine.decoding.constraint import Constraint
 ABSENT = -1
 
 
-class Row(NamedTuple):
+class RowHistory(NamedTuple):
     prompt: np.ndarray  # with its padding, which Transformers' processors see too
     num_unpenalised: int  # leading tokens that a repetition penalty ignores
     generated: Sequence[int]
@@ -32,7 +32,7 @@ class Row(NamedTuple):
 class History:
     """The tokens of a batch of rows. Each part goes to the device when it is first needed."""
 
-    def __init__(self, rows: Sequence[Row], device: torch.device) -> None:
+    def __init__(self, rows: Sequence[RowHistory], device: torch.device) -> None:
         self.rows, self.device = rows, device
         self.ages = np.array([len(row.generated) for row in rows])
         self.lengths = self.ages + [len(row.prompt) for row in rows]

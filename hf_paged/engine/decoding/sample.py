@@ -17,8 +17,8 @@ from hf_paged.core.types import Sequence, SequenceGroup
 from hf_paged.engine.cuda.transfer import upload
 from hf_paged.engine.decoding.constraint import Constraint
 from hf_paged.engine.decoding.logprobs import Logprob, read_logprobs, reduce_logits
-from hf_paged.engine.decoding.penalties import History, Row
-from hf_paged.engine.decoding.sampler import INVALID, Sampler, invalid_scores, random_bits
+from hf_paged.engine.decoding.penalties import History, RowHistory
+from hf_paged.engine.decoding.sampler import INVALID, invalid_scores, random_bits, sample
 from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.engine.memory.layer_group import HOST
 from hf_paged.engine.request import (
@@ -36,7 +36,7 @@ from hf_paged.engine.request import (
     Request,
     Update,
 )
-from hf_paged.kernels.interface import Chooser
+from hf_paged.kernels.interface import Draws, SamplingKernel, Warpers
 
 SERIAL_COPY = 2**15  # elements that torch copies without its threads
 MAX_SERIAL_SCORES = 2**18
@@ -50,23 +50,23 @@ class SamplingParams:
     prompts: np.ndarray  # [rows, width], padded
     num_unpenalised: list[int]  # for each row
     eos: frozenset[int] = frozenset()
-    sampler: Sampler | None = None  # None for greedy decoding
+    warpers: Warpers | None = None  # None for greedy decoding
     seed: int = 0
     processors: tuple[Callable[[History, Tensor], Tensor], ...] = ()
     stopping_criteria: tuple[Callable[[History], list[bool]], ...] = ()
     constraint: Constraint | None = None
     logprobs: int | None = None  # if they are wanted: of how many of the best tokens, beside the chosen one
-    chooser: Chooser | None = None  # the backend's kernel
+    sampling_kernel: SamplingKernel | None = None
 
     @functools.cached_property
     def kind(self) -> object:
         """The same object for requests whose rows can be processed together. A pipeline makes one for each prompt."""
-        return _interned((self.sampler, self.processors, self.stopping_criteria))
+        return _interned((self.warpers is None, self.processors, self.stopping_criteria))
 
-    def history(self, row: int, generated: abc.Sequence[int], num_drafts: int = 0) -> Row:
-        return Row(self.prompts[row], self.num_unpenalised[row], generated, self.constraint, num_drafts)
+    def history(self, row: int, generated: abc.Sequence[int], num_drafts: int = 0) -> RowHistory:
+        return RowHistory(self.prompts[row], self.num_unpenalised[row], generated, self.constraint, num_drafts)
 
-    def process(self, rows: abc.Sequence[Row], scores: Tensor) -> Tensor:
+    def process(self, rows: abc.Sequence[RowHistory], scores: Tensor) -> Tensor:
         if self.processors:
             history, scores = History(rows, scores.device), widened(scores)
             for processor in self.processors:
@@ -77,7 +77,7 @@ class SamplingParams:
         """For a sequence that has ended."""
         return "length" if len(tokens) >= self.max_new_tokens and tokens[-1] not in self.eos else "stop"
 
-    def should_stop(self, rows: abc.Sequence[Row]) -> list[bool]:
+    def should_stop(self, rows: abc.Sequence[RowHistory]) -> list[bool]:
         """Apply the stopping criteria. That is done on the host, which needs the tokens anyway, so it costs no sync."""
         if not self.stopping_criteria:
             return [False] * len(rows)
@@ -156,7 +156,7 @@ class Choice(NamedTuple):
     def position(self) -> int:
         return len(self.decoder.outputs[self.row]) + len(self.drafts)
 
-    def history(self, *more: int) -> Row:
+    def history(self, *more: int) -> RowHistory:
         output, extra = self.decoder.outputs[self.row], self.drafts + more
         return self.decoder.params.history(self.row, output + array("i", extra) if extra else output, len(self.drafts))
 
@@ -175,10 +175,11 @@ def _choose(logits: Tensor, choices: abc.Sequence[Choice]) -> Tensor:
     params, scores = choices[0].decoder.params, take_rows(logits, [choice.logit_row for choice in choices])
     if params.processors:
         scores = params.process([choice.history() for choice in choices], scores)
-    if params.sampler is None:
-        return argmax(scores, params.chooser)
+    if params.warpers is None:
+        return argmax(scores, params.sampling_kernel)
     bits = [random_bits(choice.decoder.params.seed, choice.row, choice.position) for choice in choices]
-    return params.sampler.sample(scores, bits, params.chooser).to(logits.device)
+    warpers = [cast(Warpers, choice.decoder.params.warpers) for choice in choices]
+    return sample(scores, Draws(bits, warpers), params.sampling_kernel).to(logits.device)
 
 
 def _reduce(logits: Tensor, chosen: Tensor, reported: abc.Sequence[tuple[int, Choice]]) -> list[Tensor]:
@@ -247,9 +248,9 @@ def take_rows(logits: Tensor, rows: list[int]) -> Tensor:
     return logits.index_select(0, upload(rows, logits.device))
 
 
-def argmax(scores: Tensor, chooser: Chooser | None) -> Tensor:
+def argmax(scores: Tensor, sampling_kernel: SamplingKernel | None) -> Tensor:
     """As `scores.argmax(-1)`, which on a CPU is a scalar loop. For a lone row, NumPy's costs less than a launch."""
-    if chooser and scores.shape[0] > 1 and (best := chooser(scores)) is not None:
+    if sampling_kernel and scores.shape[0] > 1 and (best := sampling_kernel(scores)) is not None:
         return best
     if not scores.is_cpu:
         return scores.argmax(-1)

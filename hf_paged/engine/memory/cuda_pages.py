@@ -78,7 +78,7 @@ def load_driver() -> Any:
     try:
         return importlib.import_module("cuda.bindings.driver")
     except ImportError as error:
-        raise OSError("on a GPU it needs cuda-bindings: pip install 'hf-paged[virtual]'") from error
+        raise OSError("on a GPU it needs cuda-bindings: pip install cuda-bindings") from error
 
 
 def view_bytes(address: int, size: int, device: torch.device) -> Tensor:

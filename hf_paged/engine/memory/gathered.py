@@ -14,13 +14,15 @@ from torch import Tensor
 
 from hf_paged.core.blocks import BlockPool, BlockTables, CacheSpec, attention_kind, ceil_div
 from hf_paged.core.types import Counters, Move, Sequence
+from hf_paged.engine.context import run_on_pools
 from hf_paged.engine.cuda.transfer import hand_over, upload
 from hf_paged.engine.memory import budget
 from hf_paged.engine.memory.capacity import describe_limit
 from hf_paged.engine.memory.layer_group import GroupMemory, Layer
 from hf_paged.engine.ranks import World
-from hf_paged.engine.turns import call_after_fork, exclusive, run_on_pools
+from hf_paged.engine.turns import exclusive
 from hf_paged.errors import CapacityError, PagedError, is_out_of_memory
+from hf_paged.fork import call_after_fork
 from hf_paged.kernels.interface import LayerKV, LayerSpec
 from hf_paged.kernels.reference import ReferenceBackend
 from hf_paged.options import Options
@@ -117,7 +119,7 @@ class GatheredPool:
         self.dropped: deque[tuple[LayerPool, list[Sequence]]] = deque()
         self.devices: frozenset[torch.device] = frozenset()
         self.allowance = Allowance(account)
-        self._is_torn = False
+        self._needs_restart = False
         self._renew_lock()
         call_after_fork(self._renew_lock)
         budget.register(self)
@@ -131,18 +133,18 @@ class GatheredPool:
         with self.lock:
             if self._is_editing:
                 return work()
-            if self._is_torn:
+            if self._needs_restart:
                 self.pools = {}
             try:
-                self._is_editing = self._is_torn = True
+                self._is_editing = self._needs_restart = True
                 self._collect()
                 result = run_on_pools(self.devices, work)
             except Exception:
-                self._is_torn = False
+                self._needs_restart = False
                 raise
             finally:
                 self._is_editing = False
-            self._is_torn = False
+            self._needs_restart = False
             return result
 
     def _collect(self) -> None:

@@ -228,10 +228,7 @@ class ChooseArgs(Struct):
     stride: int
     tokens: IntPtr
     bits: IntPtr  # of each row's draw: the high ones, and then `LOW_BITS` more. Null for the best tokens
-    inverse_temperature: float
-    top_k: int  # 0 for none
-    top_p: float
-    min_p: float
+    warpers: FloatPtr  # for each row: the inverse of its temperature, its top-k or 0, its top-p and its min-p
 
 
 @struct

@@ -128,14 +128,20 @@ def drop_ties(
 
 @kernel
 def weigh(
-    args: ChooseArgs, scores: FloatPtr, maxima: FloatPtr, weights: FloatPtr, top: float, bar: float, least: float
+    args: ChooseArgs,
+    scores: FloatPtr,
+    maxima: FloatPtr,
+    weights: FloatPtr,
+    top: float,
+    factor: float,
+    bar: float,
+    least: float,
 ) -> float:
     """Return the row's weight, in which the `top` score has 1, and those below `bar` or lighter than `least` none.
 
     Each segment's weight goes after those of the tokens, which are written only in segments that reach the bar.
     """
     masses = weights + args.segments * SEGMENT
-    factor = args.inverse_temperature
     total = 0.0
     for segment in range(args.segments):
         masses[segment] = 0.0
@@ -177,13 +183,15 @@ def invert(args: ChooseArgs, row: int, weights: FloatPtr) -> int:
 
 @kernel
 def draw(args: ChooseArgs, row: int, scores: FloatPtr, maxima: FloatPtr, weights: FloatPtr, top: float) -> int:
-    bar = find_bar(args, scores, maxima, nowhere(), -math.inf, top, args.top_k) if args.top_k else -math.inf
-    if args.top_p < 1:
-        wanted = args.top_p * weigh(args, scores, maxima, weights, top, bar, 0.0)
+    warpers = args.warpers + 4 * row
+    factor, top_k, top_p, min_p = warpers[0], warpers[1], warpers[2], warpers[3]
+    bar = find_bar(args, scores, maxima, nowhere(), -math.inf, top, top_k) if top_k > 0 else -math.inf
+    if top_p < 1:
+        wanted = top_p * weigh(args, scores, maxima, weights, top, factor, bar, 0.0)
         wanted = max(wanted, 0.5)  # a top token weighs 1, so one of them always stays
         bar = find_bar(args, scores, maxima, weights, bar, top, wanted)
         drop_ties(args, scores, maxima, weights, bar, wanted)
-    weigh(args, scores, maxima, weights, top, bar, args.min_p)
+    weigh(args, scores, maxima, weights, top, factor, bar, min_p)
     return invert(args, row, weights)
 
 
@@ -199,7 +207,7 @@ def choose(args: ChooseArgs) -> None:
             top = maxima[segment]
             if not args.bits:
                 put(args.tokens + row, find_score(scores, segment, top))
-            elif math.isfinite(top * args.inverse_temperature):
+            elif math.isfinite(top * args.warpers[4 * row]):
                 put(args.tokens + row, draw(args, row, scores, maxima, weights, top))
             else:
                 put(args.tokens + row, -1)

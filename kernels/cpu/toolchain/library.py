@@ -96,6 +96,9 @@ def build(target: Target, dtype: torch.dtype, foreign: bool = False) -> bytes:
     name = f"{'foreign' if foreign else 'cpu'}-{fingerprint(target)}-{dtype_name}.o"
     if code := cache.read(name):
         return code
+    if not foreign:
+        notice = f"hf_paged: compiling the CPU kernels for {dtype_name}. It takes up to a minute, once on each machine"
+        print(notice, file=sys.stderr, flush=True)
     code = _compile(target, dtype_name)
     if not foreign:
         _run_trial(code, target.int8)

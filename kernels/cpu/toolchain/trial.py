@@ -124,8 +124,9 @@ class Trial:
 
     def run_choices(self, extras: bool) -> None:
         optional, width = self.zeros if extras else None, args.SEGMENT + 3
-        scores, warpers = (3, width, 2, self.zeros, optional, width), (1.0, 5, 0.5, 0.1)
-        self.run(self.library.choose, args.ChooseArgs(self.team, *scores, self.output, optional, *warpers))
+        scores, warpers = (3, width, 2, self.zeros, optional, width), (ctypes.c_float * 12)(*(1.0, 5, 0.5, 0.1) * 3)
+        choice = args.ChooseArgs(self.team, *scores, self.output, optional, ctypes.addressof(warpers))
+        self.run(self.library.choose, choice)
 
     def run_recurrences(self, size: int) -> None:
         """Of a sequence that starts, and of one that goes on."""

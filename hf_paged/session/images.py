@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers.image_utils import load_image
 
-from hf_paged.text.prompts import Chat, Prompt, as_list, image_part, template_settings
+from hf_paged.session.prompts import Chat, Prompt, as_list, image_part, template_settings
 
 SOURCES = ("image", "url", "path", "base64", "image_url")  # the keys under which a part of a message has its image
 URL_SECONDS = 30.0

@@ -1,23 +1,17 @@
-"""Runs the work of the text API: on the caller's thread, or for asyncio on one thread that all its calls share.
-
-A *task* is a generator. It yields a `Handle` when it needs a step of the engine, and an `Output` for its caller. It
-yields `WILL_BLOCK` before it calls Transformers' own loop, which no other task can share a thread with.
-"""
+"""Runs tasks for asyncio: on one thread that all of a session's calls share, with one step of the engine for all."""
 
 import asyncio
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass
-from enum import Enum, auto
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar
 
 from hf_paged.engine.engine import Engine, Handle
-from hf_paged.engine.turns import call_after_fork
+from hf_paged.fork import call_after_fork
 from hf_paged.patches.generate.progress import cancellable
-from hf_paged.patches.runtime import RouteTaken, Runtime
+from hf_paged.patches.generate.tasks import Result, Signal, Task, next_result
 
 T = TypeVar("T")
 
@@ -26,54 +20,6 @@ SLICE_SECONDS = 0.02  # for which one async call may prepare its prompts between
 # Python waits for an executor's threads before it runs `atexit` functions. This hook comes before that wait.
 exiting = threading.Event()
 threading._register_atexit(exiting.set)  # type: ignore[attr-defined]
-
-
-class Signal(Enum):
-    WILL_BLOCK = auto()
-    PAUSE = auto()  # nothing to tell yet, but the task may be cancelled here, or give way to others
-    END = auto()
-
-
-class Output(NamedTuple, Generic[T]):
-    value: T
-    runtime: Runtime | None = None
-    taken: RouteTaken = RouteTaken()
-
-    def receive(self) -> T:
-        """Return the value, and let `stats` on this thread show the route that made it."""
-        if self.runtime is not None:
-            self.runtime.last_call.taken = self.taken
-        return self.value
-
-
-Task = Generator[Handle | Signal | Output[T], None, None]
-
-
-def run(task: Task[T]) -> Generator[T, None, None]:
-    """Yield a task's outputs. The reader's thread runs the steps."""
-    with closing(task):
-        while isinstance(output := _next_output(task), Output):
-            yield output.receive()
-
-
-def result_of(work: Generator[Handle, None, T]) -> T:
-    """Run the steps that a part of a task asks for, and return what it returns."""
-    with closing(work):
-        try:
-            while True:
-                next(work).step()
-        except StopIteration as end:
-            return cast(T, end.value)
-
-
-def _next_output(task: Task[T], check: Callable[[], None] = lambda: None) -> Output[T] | Signal:
-    for item in task:
-        check()
-        if isinstance(item, Output):
-            return item
-        if isinstance(item, Handle):
-            item.step()
-    return Signal.END
 
 
 @dataclass(eq=False)
@@ -93,33 +39,33 @@ class _AsyncCall:
         if self.is_cancelled or exiting.is_set():
             raise CancelledError
 
-    def run_blocking(self) -> Output[Any] | Signal:
-        return cancellable(lambda: _next_output(self.task, self.check), self.check)
+    def run_blocking(self) -> Result[Any] | Signal:
+        return cancellable(lambda: next_result(self.task, self.check), self.check)
 
 
 class AsyncDriver:
-    """Runs one `TextGenerator`'s async calls on a worker thread, with one engine step for all of them."""
-
     def __init__(self) -> None:
         self._renew()
         call_after_fork(self._renew)
 
     def _renew(self) -> None:
         self._executor = ThreadPoolExecutor(1, "hf_paged")
+        # Transformers' loop draws from torch's one generator, so a seed holds only while no other loop runs.
+        self.loop_thread = ThreadPoolExecutor(1, "hf_paged.loop")
         self._lock = threading.Lock()
-        self._awaited: dict[_AsyncCall, Future[Output[Any] | Signal]] = {}  # calls whose next output is awaited
+        self._awaited: dict[_AsyncCall, Future[Result[Any] | Signal]] = {}  # calls whose next output is awaited
         self._is_driving = False
 
     async def run(self, task: Task[T]) -> AsyncGenerator[T, None]:
         """Yield a task's outputs. Once this is closed or cancelled, the task has let go of its blocks."""
         call, own_thread = _AsyncCall(task), None
-        output: Output[T] | Signal = Signal.PAUSE
+        output: Result[T] | Signal = Signal.PAUSE
         try:
             while output is not Signal.END:
                 output = await asyncio.wrap_future(
                     own_thread.submit(call.run_blocking) if own_thread else self._request_output(call)
                 )
-                if isinstance(output, Output):
+                if isinstance(output, Result):
                     yield output.receive()
                 elif output is Signal.WILL_BLOCK:
                     own_thread = ThreadPoolExecutor(1, "hf_paged.blocking")
@@ -131,8 +77,8 @@ class AsyncDriver:
             if own_thread:
                 own_thread.shutdown(wait=False)
 
-    def _request_output(self, call: _AsyncCall) -> Future[Output[Any] | Signal]:
-        future: Future[Output[Any] | Signal] = Future()
+    def _request_output(self, call: _AsyncCall) -> Future[Result[Any] | Signal]:
+        future: Future[Result[Any] | Signal] = Future()
         future.set_running_or_notify_cancel()  # so that only `is_cancelled` ends a call
         with self._lock:
             self._awaited[call] = future
@@ -163,7 +109,7 @@ class AsyncDriver:
                 except BaseException as error:
                     self._answer(call, future).set_exception(error)
 
-    def _resume(self, call: _AsyncCall, future: Future[Output[Any] | Signal]) -> None:
+    def _resume(self, call: _AsyncCall, future: Future[Result[Any] | Signal]) -> None:
         """Run a task until it needs a step, has something for its caller, or has had its share of time."""
         call.handle, deadline = None, time.monotonic() + SLICE_SECONDS
         try:

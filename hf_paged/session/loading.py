@@ -1,4 +1,4 @@
-"""Loads what a `TextGenerator` was given by name."""
+"""Loads what a session was given by name."""
 
 import os
 from typing import Any
@@ -11,6 +11,7 @@ from transformers.models.auto import modeling_auto
 from hf_paged.patches.runtime import unwrap
 
 HUB_SETTINGS = ("revision", "token", "cache_dir", "trust_remote_code", "local_files_only", "subfolder")
+MISTRAL = "MistralCommonBackend"  # which `AutoTokenizer` prefers if mistral-common is installed
 
 
 def load_model(name: str, model_kwargs: dict[str, Any], rank: int | None) -> Any:
@@ -32,11 +33,21 @@ def load_beside(kind: str, given: Any, model: Any, model_kwargs: dict[str, Any])
     if not name:
         raise ValueError(f"this model was not loaded by name, so pass its {kind} too")
     loader = transformers.AutoTokenizer if kind == "tokenizer" else transformers.AutoProcessor
-    return loader.from_pretrained(name, **({} if given else _hub_settings(model_kwargs)))
+    settings = {} if given else _hub_settings(model_kwargs)
+    loaded = loader.from_pretrained(name, **settings)
+    if type(loaded).__name__ == MISTRAL:
+        return loader.from_pretrained(name, **settings, mistral_format=False)
+    return loaded
 
 
-def context_length(model: Any) -> int | None:
-    return getattr(unwrap(model).config.get_text_config(decoder=True), "max_position_embeddings", None)
+def with_template(tokenizer: Any) -> Any:
+    """Return a tokenizer that chats and grammars can use, or raise."""
+    if type(tokenizer).__name__ == MISTRAL:
+        raise ValueError(
+            f"a {MISTRAL} has no chat template, and no vocabulary that grammars can read. Load the tokenizer with "
+            "mistral_format=False, or leave it out"
+        )
+    return tokenizer
 
 
 def sees_images(model: Any) -> bool:

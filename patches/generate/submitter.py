@@ -1,33 +1,47 @@
 """Submits many separate `generate` calls to the engine as one continuous batch, with no padding."""
 
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
-from hf_paged.engine.engine import Handle
+from hf_paged.engine.decoding.sample import SamplingParams
 from hf_paged.engine.request import Request
 from hf_paged.errors import Refusal
-from hf_paged.patches.generate.continuous import ContinuousCall
+from hf_paged.patches.generate.call import GenerateCall
+from hf_paged.patches.generate.continuous import ContinuousCall, submit_call
 from hf_paged.patches.generate.entry import prepare_call
-from hf_paged.patches.generate.extras import Extras
-from hf_paged.patches.generate.media import Embedder
+from hf_paged.patches.generate.media import Embedder, Prompts
+from hf_paged.patches.generate.processors import sampling_params, serves_any_prompt
 from hf_paged.patches.generate.progress import Progress, observed
+from hf_paged.patches.generate.row_options import RowOptions, seeded
+from hf_paged.patches.generate.submission import Submission
 from hf_paged.patches.model.foreign import is_foreign
-from hf_paged.patches.route import announce, choose_route, prepare_model, refuse_early
+from hf_paged.patches.route import Route, announce, choose_route, prepare_model, refuse_early
 from hf_paged.patches.runtime import PreparedModel, installed, require_runtime
 from hf_paged.patches.sharding import agree_on_call
 
-K = TypeVar("K")
 T = TypeVar("T")
 
-LOOK_AHEAD = 2  # times the calls that may run at once: finished ones wait for those before them
 WITH_IMAGES = "a row has both an adapter of its own and images. Make that adapter the active one"
-MAX_MEDIA_BYTES = 1 << 30  # of the embeddings of the calls that have been submitted, past which no more are
 
 
-class Client:
+@dataclass(frozen=True, eq=False)
+class Template:
+    """Some settings as Transformers has prepared them, on a prompt of one token."""
+
+    arguments: dict[str, Any]
+    call: GenerateCall
+
+
+def one_row(prompt: list[int], device: torch.device | str = "cpu") -> dict[str, Any]:
+    input_ids = torch.tensor([prompt], device=device)
+    return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
+
+
+class Submitter:
     """Submits calls without waiting for them. They have one owner, so together they get one share of the batch."""
 
     def __init__(self, model: Any, prepared: PreparedModel | Refusal | None = None) -> None:
@@ -39,10 +53,11 @@ class Client:
         self._owner, self._embedder = object(), Embedder()
         self._running: list[Request] = []
         self._num_finished = self._finished_tokens = 0
+        self._plans: dict[tuple[Template, bool, str | None], tuple[Route, SamplingParams] | None] = {}
 
     def recheck_model(self) -> None:
         """Have the next call check the model for changes. Calls share a check until then."""
-        self._prepared = None
+        self._prepared, self._plans = None, {}
 
     def prepared(self, adapter: str | None = None, may_mix: bool = True) -> PreparedModel | Refusal:
         """Return the model for a call with this adapter."""
@@ -54,7 +69,7 @@ class Client:
         return plain if adapter is None and isinstance(mixing, Refusal) else mixing
 
     @torch.no_grad()
-    def submit(self, arguments: dict[str, Any], extras: Extras | None = None) -> ContinuousCall | None:
+    def submit(self, arguments: dict[str, Any], options: RowOptions | None = None) -> ContinuousCall | None:
         """Submit a call with its inputs on the host, or return None if it must go through `model.generate`."""
         runtime = self.runtime
         agree_on_call(runtime.world, runtime.model, arguments)
@@ -62,17 +77,64 @@ class Client:
         if has_streamer or not self.reaches_our_generate(arguments) or refuse_early(runtime, arguments, False):
             return None
         call = prepare_call(runtime, (), arguments, on_host=True)
-        adapter = extras.adapter if extras else None
+        adapter = options.adapter if options else None
         route = choose_route(runtime, call, self.prepared(adapter, may_mix=not call.images), self._embedder)
-        if route.name != "continuous" or (extras and extras.logprobs is not None and call.config.num_beams > 1):
+        if route.name != "continuous" or (options and options.logprobs is not None and call.config.num_beams > 1):
             return None
         announce(runtime, route)
-        submitted = ContinuousCall(runtime, route, call, self._owner, extras, [adapter] if adapter else ())
+        submitted = submit_call(runtime, route, call, self._owner, options, [adapter] if adapter else ())
+        self._running.append(submitted.handle.request)
+        return submitted
+
+    def template(self, arguments: dict[str, Any]) -> Template | None:
+        """Have Transformers check and prepare some settings. Return the result if it will serve any prompt.
+
+        A call that only stock can prepare is checked when it runs.
+        """
+        runtime, given = self.runtime, one_row([0]) | arguments
+        if "streamer" in given or not self.reaches_our_generate(given) or refuse_early(runtime, given, False):
+            return None
+        call = prepare_call(runtime, (), given, on_host=True)
+        has_objects = any(given.get(name) is not None for name in ("logits_processor", "stopping_criteria"))
+        if has_objects or runtime.world.size > 1 or not serves_any_prompt(call.processors, call.config):
+            return None
+        return Template(given, call)
+
+    def plan(self, template: Template, options: RowOptions | None) -> tuple[Route, SamplingParams] | None:
+        """The route and the parameters of a template's rows, once for each check of the model. None off the engine."""
+        runtime, call, adapter = self.runtime, template.call, options.adapter if options else None
+        if options and options.logprobs is not None and call.config.num_beams > 1:
+            return None
+        if (key := (template, self.mixes_adapters, adapter)) not in self._plans:
+            plan = None
+            if self.reaches_our_generate(template.arguments) and not refuse_early(runtime, template.arguments, False):
+                route = choose_route(runtime, call, self.prepared(adapter))
+                if route.name == "continuous" and route.prepared:
+                    parts = call.host_ids, call.processors, call.criteria, call.config
+                    plan = route, sampling_params(*parts, route.prepared.packed.sampling_kernel)
+            self._plans[key] = plan
+        return self._plans[key]
+
+    def submit_tokens(
+        self, prompt: list[int], template: Template, max_new_tokens: int, options: RowOptions | None
+    ) -> Submission | None:
+        """As `submit`, at a small part of its cost."""
+        if (plan := self.plan(template, options)) is None:
+            return None
+        (route, params), runtime = plan, self.runtime
+        assert route.prepared is not None
+        if any(len(prompt) + max_new_tokens > limit for limit in route.prepared.packed.limits):
+            return None
+        announce(runtime, route)
+        prompts = np.broadcast_to(np.array(prompt, np.int32), (template.call.repeats, len(prompt)))
+        params = seeded(params, options, runtime.world, prompts=prompts, max_new_tokens=max_new_tokens)
+        submitted = Submission(runtime, route.prepared, template.call, params)
+        submitted.submit(Prompts([prompt], {}), self._owner, [options.adapter] if options and options.adapter else ())
         self._running.append(submitted.handle.request)
         return submitted
 
     def run_unbatched(self, work: Callable[[], T], num_calls: int, progress: Progress) -> T:
-        """Run work that goes through `model.generate` and stands for `num_calls`, under this client's progress bar."""
+        """Run work that goes through `model.generate` and stands for `num_calls`, under its progress bar."""
         counters: list[Callable[[], int]] = [lambda: 0]
 
         def on_step(count: Callable[[], int]) -> None:
@@ -124,81 +186,3 @@ class Client:
         if is_plain_peft:
             base.generation_config = model.generation_config  # which is all that PEFT's `generate` then does
         return is_plain_peft
-
-
-class Outcome(NamedTuple, Generic[K]):
-    key: K
-    call: ContinuousCall | None = None  # finished; None if the call was not submitted
-    error: Exception | None = None  # from submitting it
-
-
-def in_order(
-    client: Client,
-    calls: Iterable[tuple[K, Callable[[], ContinuousCall | None]]],
-    reads_lazily: bool = False,
-    look_ahead: int = LOOK_AHEAD,
-) -> Generator[Outcome[K] | Handle | None, None, None]:
-    """Keep the engine filled with calls, each a key and what submits it, and yield their outcomes in order.
-
-    In between it yields the handle that it is waiting for, and its caller then runs a step. After each submission it
-    yields None, so that other work can have a turn. With `reads_lazily`, no call is read past one that could not be
-    submitted, until that one's outcome has been taken.
-    """
-    width = client.runtime.options.running_limit
-    source: Iterator[tuple[K, Callable[[], ContinuousCall | None]]] | None = iter(calls)
-    source_error, engine, is_closed = None, None, False
-    queue: deque[Outcome[K]] = deque()
-    active: list[ContinuousCall] = []
-    media_bytes = 0  # of the calls in the queue
-    try:
-        while source or queue:
-            active = [call for call in active if not call.handle.done]
-            # Each round of new calls checks the model for changes, so they come several at a time.
-            num_wanted = width + width // 8 - len(active) if len(active) < width else 0
-            client.recheck_model()
-            for _ in range(min(num_wanted, look_ahead * width - len(queue))):
-                is_held_up = media_bytes > MAX_MEDIA_BYTES or (reads_lazily and queue and queue[0].call is None)
-                if source is None or is_held_up:
-                    break
-                try:
-                    queue.append(_submit(*next(source)))
-                    if (call := queue[-1].call) is not None:
-                        active.append(call)
-                        media_bytes += call.media_bytes
-                except StopIteration:
-                    source = None
-                except Exception as error:  # it comes out after the outcomes before it
-                    source, source_error = None, error
-                if queue and queue[-1].error is not None:
-                    source = None
-                yield None
-            if queue and (head := queue[0].call) is not None:
-                engine = head.prepared.engine
-                head.prepared.packed.note_moved_weights()
-                yield head.handle
-            while queue and _is_done(queue[0]):
-                media_bytes -= queue[0].call.media_bytes if queue[0].call else 0
-                yield queue.popleft()
-        if source_error is not None:
-            raise source_error
-    except GeneratorExit:
-        is_closed = True  # perhaps by a finalizer
-        raise
-    finally:
-        for outcome in queue:
-            if outcome.call is not None:
-                engine = outcome.call.prepared.engine
-                engine.drop_later(outcome.call.handle.request.groups)
-        if engine is not None:
-            engine.trim_if_idle(wait=not is_closed)
-
-
-def _submit(key: K, submit: Callable[[], ContinuousCall | None]) -> Outcome[K]:
-    try:
-        return Outcome(key, submit())
-    except Exception as error:
-        return Outcome(key, error=error)
-
-
-def _is_done(outcome: Outcome[K]) -> bool:
-    return outcome.call is None or outcome.call.handle.done

@@ -1,4 +1,4 @@
-"""The arguments of `hf-paged serve`, and its start and end."""
+"""`hf-paged serve`: the server's start and end."""
 
 import argparse
 import gc
@@ -7,22 +7,10 @@ import signal
 import socket
 import sys
 
+from hf_paged.cli.loading import adapters_of, in_commands_words, load_session
 from hf_paged.errors import PagedError
 from hf_paged.patches.model.adapters import BASE
-from hf_paged.server import KEY_VARIABLE, MAX_QUEUE, check_installed, find_key
-from hf_paged.text.arguments import adapters_of, add_model_arguments, in_commands_words, load_generator
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser, "a PEFT adapter for all requests, or with a name to ask for it by; may be repeated")
-    parser.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
-    parser.add_argument("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
-    parser.add_argument("--name", help="by which requests ask for the model (default: MODEL)")
-    parser.add_argument("--api-key", metavar="KEY", help=f"other users of a machine can see it: prefer {KEY_VARIABLE}")
-    text = "sequences that may run or wait, past which a request gets 429 (default: %(default)s)"
-    parser.add_argument("--max-queue", type=int, default=MAX_QUEUE, metavar="N", help=text)
-    text = "for running requests to end after SIGTERM or Ctrl-C (default: %(default)s)"
-    parser.add_argument("--shutdown-seconds", type=int, default=30, metavar="N", help=text)
+from hf_paged.server import KEY_VARIABLE, check_installed, find_key
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -37,9 +25,9 @@ def run(arguments: argparse.Namespace) -> int:
             raise ValueError("--max-queue must be at least 1, and --shutdown-seconds at least 0")
         key, adapters = find_key(arguments.api_key), adapters_of(arguments)
         listener = _bind(arguments.host, arguments.port)  # before the model loads, which may take minutes
-        generator = load_generator(arguments, progress=False)
+        session = load_session(arguments, progress=False)
         base_adapter = None if not adapters else "default" if "default" in adapters else BASE
-        app = build_app(generator, arguments.name or arguments.model, key, arguments.max_queue, base_adapter)
+        app = build_app(session, arguments.name or arguments.model, key, arguments.max_queue, base_adapter)
     except (PagedError, OSError, ImportError, ValueError, RuntimeError) as error:
         _tell(f"cannot serve {arguments.model!r}: {in_commands_words(error)}")
         return 2

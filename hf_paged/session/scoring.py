@@ -11,23 +11,24 @@ from hf_paged.engine.engine import Handle
 from hf_paged.engine.request import Request
 from hf_paged.errors import BadRowError, Refusal
 from hf_paged.patches import compat
-from hf_paged.patches.generate.batching import Client
 from hf_paged.patches.generate.progress import Progress
+from hf_paged.patches.generate.submitter import Submitter
+from hf_paged.patches.generate.tasks import Result, Task
 from hf_paged.patches.model.adapters import with_adapter
 from hf_paged.patches.model.assembly import vocabulary_size
 from hf_paged.patches.route import Route, announce
 from hf_paged.patches.runtime import PreparedModel
-from hf_paged.text.padded import input_device_of
-from hf_paged.text.results import Score
+from hf_paged.session.fallback import input_device_of
+from hf_paged.session.results import Score
 
 Pair = tuple[list[int], list[int]]  # a context, which is not empty, and a continuation
 
 
-def model_for_scoring(client: Client, pairs: list[Pair], adapter: str | None = None) -> PreparedModel | Refusal:
+def model_for_scoring(submitter: Submitter, pairs: list[Pair], adapter: str | None = None) -> PreparedModel | Refusal:
     """Return the model on the kernels, if there it gives these pairs the logits of its own forward."""
-    if not client.reaches_our_generate({}):
+    if not submitter.reaches_our_generate({}):
         return Refusal("the model is wrapped, as prompt tuning does. LoRA keeps the kernels")
-    prepared = client.prepared(adapter)
+    prepared = submitter.prepared(adapter)
     if isinstance(prepared, Refusal):
         return prepared
     if not prepared.packed.counts_from_zero:
@@ -39,9 +40,8 @@ def model_for_scoring(client: Client, pairs: list[Pair], adapter: str | None = N
     return prepared
 
 
-def score_pairs(client: Client, pairs: list[Pair], adapter: str | None = None) -> Generator[Handle, None, list[Score]]:
-    """As part of a task."""
-    runtime, prepared = client.runtime, model_for_scoring(client, pairs, adapter)
+def score_pairs(submitter: Submitter, pairs: list[Pair], adapter: str | None = None) -> Task[list[Score]]:
+    runtime, prepared = submitter.runtime, model_for_scoring(submitter, pairs, adapter)
     size = vocabulary_size(runtime.model)
     for row, (_, tokens) in enumerate(pairs):
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
@@ -52,13 +52,13 @@ def score_pairs(client: Client, pairs: list[Pair], adapter: str | None = None) -
     with Progress(runtime, len(wanted), "continuation") as progress:
         if isinstance(prepared, Refusal):
             announce(runtime, Route("stock", prepared.reason))
-            found = score_by_forwards(client, wanted, adapter, progress)
+            found = score_by_forwards(submitter, wanted, adapter, progress)
         else:
             prepared.engine.check_rows(prepared.packed, [context + tokens[:-1] for context, tokens in pairs])
             announce(runtime, Route("continuous", None, prepared))
             found = yield from score_on_engine(prepared, wanted, adapter, progress)
     scores = iter(map(_score, found, (continuation for _, continuation in wanted)))
-    return [next(scores) if continuation else Score(0.0, [], True) for _, continuation in pairs]
+    yield Result([next(scores) if continuation else Score(0.0, [], True) for _, continuation in pairs])
 
 
 def score_on_engine(
@@ -81,10 +81,10 @@ def score_on_engine(
 
 
 def score_by_forwards(
-    client: Client, pairs: list[Pair], adapter: str | None, progress: Progress, num_best: int = 1
+    submitter: Submitter, pairs: list[Pair], adapter: str | None, progress: Progress, num_best: int = 1
 ) -> list[list[Logprob]]:
-    base, found = client.runtime.model, []
-    model = client.model if adapter is None else with_adapter(base, adapter)
+    base, found = submitter.runtime.model, []
+    model = submitter.model if adapter is None else with_adapter(base, adapter)
     for pair in pairs:
         found.append(_by_forward(model, base, *pair, num_best))
         progress.update(len(found), lambda: 0)

@@ -12,15 +12,16 @@ from torch import Tensor
 from transformers import StoppingCriteriaList
 
 from hf_paged.engine.decoding.logprobs import Logprob
-from hf_paged.engine.model_runner import halves
+from hf_paged.engine.memory.pressure import halves
 from hf_paged.errors import CapacityError, Refusal, RowError, is_out_of_memory
 from hf_paged.patches.compat import CACHE_NAMES
-from hf_paged.patches.generate.batching import Client
-from hf_paged.patches.generate.continuous import Sample
-from hf_paged.patches.generate.extras import Extras, generate_with
+from hf_paged.patches.generate.call import generation_setting
 from hf_paged.patches.generate.processors import built_in_name
 from hf_paged.patches.generate.progress import Progress
-from hf_paged.patches.generate.stock_loop import generation_setting, run_stock_generate
+from hf_paged.patches.generate.row_options import RowOptions, generate_with
+from hf_paged.patches.generate.stock_loop import run_stock_generate
+from hf_paged.patches.generate.submission import Sample
+from hf_paged.patches.generate.submitter import Submitter
 from hf_paged.patches.model.adapters import with_adapter
 from hf_paged.patches.model.assembly import vocabulary_size
 from hf_paged.patches.model.foreign import name_of
@@ -28,7 +29,7 @@ from hf_paged.patches.model.limits import learned_positions, rope_limits
 from hf_paged.patches.model.probe import Batching
 from hf_paged.patches.route import Route, announce, prepare_model
 from hf_paged.patches.runtime import PreparedModel
-from hf_paged.text.rows import Row
+from hf_paged.session.rows import Row
 
 CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 ONE_ROW_ONLY = (
@@ -55,27 +56,29 @@ class PaddedBatches:
     with images, or with settings that `generate` does not have, goes alone.
     """
 
-    def __init__(self, client: Client, rows: list[Row]) -> None:
+    def __init__(self, submitter: Submitter, rows: list[Row]) -> None:
         """The rows have the same arguments."""
-        self.client, self.rows, self.settings = client, rows, rows[0].arguments
+        self.submitter, self.rows, self.settings = submitter, rows, rows[0].arguments
         settings = self.settings
-        self.tokens = {n: row.prompt for n, row in enumerate(rows) if isinstance(row.prompt, list) and not row.extras}
-        self.model, self.base = client.model, client.runtime.model
+        self.tokens = {n: row.prompt for n, row in enumerate(rows) if isinstance(row.prompt, list) and not row.options}
+        self.model, self.base = submitter.model, submitter.runtime.model
         self.has_callbacks = any(settings.get(name) for name in CALLBACKS)
         self.has_criteria = bool(settings.get("stopping_criteria") or self._setting("stop_strings"))
         self.eos: list[int] = torch.as_tensor(self._setting("eos_token_id", []), device="cpu").flatten().tolist()
         # Ended rows are filled with a special token, which decoding drops, so that no text is mistaken for padding.
         specials = [token for token in settings["tokenizer"].all_special_ids if token < vocabulary_size(self.base)]
-        pad = self._setting("pad_token_id")
+        self.given_pad = pad = self._setting("pad_token_id")
         self.pad = pad if pad in specials else next(iter(specials), pad or 0)
 
-    def complete(self, progress: Progress) -> None:
+    def complete(self, progress: Progress, streamer: Any = None) -> None:
         alone = [[number] for number in range(len(self.rows)) if number not in self.tokens]
         batches = [*self._plan(list(self.tokens)), *alone][::-1]
         while batches:
             batch = batches.pop()
             try:
-                output = self.client.run_unbatched(functools.partial(self._generate, batch), len(batch), progress)
+                output = self.submitter.run_unbatched(
+                    functools.partial(self._generate, batch, streamer), len(batch), progress
+                )
             except Exception as error:
                 batches += reversed(self._after_failure(batch, error))
                 continue
@@ -95,7 +98,7 @@ class PaddedBatches:
             self.rows[batch.pop(error.row)].fail(error)
             return [batch] if batch else []
         if len(batch) > 1 and (
-            lacks_memory or any(self.rows[number].settings.on_error == "record" for number in batch)
+            lacks_memory or any(self.rows[number].params.settings.on_error == "record" for number in batch)
         ):
             return [list(half) for half in halves(batch)]
         self.rows[batch[0]].fail(error)
@@ -129,7 +132,7 @@ class PaddedBatches:
         if batching is Batching.EQUAL_LENGTHS:
             runs = [list(run) for _, run in groupby(runs[0], key=self._length)]
         repeats = max(self._setting("num_beams", 1), self._setting("num_return_sequences", 1))
-        size = max(1, self.client.runtime.options.running_limit // repeats)
+        size = max(1, self.submitter.runtime.options.running_limit // repeats)
         batches = [run[start : start + size] for run in runs for start in range(0, len(run), size)]
         return batches + [[number] for number in alone]
 
@@ -138,7 +141,7 @@ class PaddedBatches:
 
     def _batching(self, longest: int) -> Batching:
         """Find the most that can share a batch with no effect on any row's tokens."""
-        runtime, limits = self.client.runtime, list(rope_limits(self.base))
+        runtime, limits = self.submitter.runtime, list(rope_limits(self.base))
         if isinstance(prepared := prepare_model(runtime), PreparedModel):
             of_model = Batching.EQUAL_LENGTHS if prepared.packed.counts_padding else Batching.PADDED
             limits = list(prepared.packed.limits)
@@ -169,7 +172,7 @@ class PaddedBatches:
             settings["stopping_criteria"] = StoppingCriteriaList(criteria)
         return settings
 
-    def _generate(self, batch: list[int]) -> tuple[Tensor, list[list[Logprob]] | None]:
+    def _generate(self, batch: list[int], streamer: Any) -> tuple[Tensor, list[list[Logprob]] | None]:
         """Return the generated part of the output, and its log-probabilities if they are wanted."""
         device, is_seq2seq = input_device_of(self.model), self.base.config.is_encoder_decoder
         if batch[0] in self.tokens:
@@ -178,7 +181,8 @@ class PaddedBatches:
             inputs = self.rows[batch[0]].inputs(device)
         is_alone = len(batch) == self._setting("num_return_sequences", 1) == 1
         arguments = inputs | (self.settings if is_alone else self._batch_settings(len(batch)))
-        output, logprobs = generate_unbatched(self.client, self.rows[batch[0]].extras, **arguments)
+        arguments |= {"streamer": streamer} if streamer else {}
+        output, logprobs = _generate_unbatched(self.submitter, self.rows[batch[0]].options, **arguments)
         # The output of an encoder-decoder begins with the decoder's first token, not with the prompt.
         return output[:, 1 if is_seq2seq else inputs["input_ids"].shape[1] :], logprobs
 
@@ -227,25 +231,25 @@ class _EachRow:
         return stops
 
 
-def generate_unbatched(
-    client: Client, extras: Extras | None, /, **arguments: Any
+def _generate_unbatched(
+    submitter: Submitter, options: RowOptions | None, /, **arguments: Any
 ) -> tuple[Tensor, list[list[Logprob]] | None]:
     """Make a call of the model's own `generate`. An adapter other than the active one runs in a view, as stock."""
-    runtime = client.runtime
-    if extras is None:
-        return client.model.generate(**arguments), None
-    if extras.adapter is None:
-        return generate_with(extras, runtime.model, client.model.generate, **arguments)
+    runtime = submitter.runtime
+    if options is None:
+        return submitter.model.generate(**arguments), None
+    if options.adapter is None:
+        return generate_with(options, runtime.model, submitter.model.generate, **arguments)
     prepared, view = (
-        client.prepared(extras.adapter, "pixel_values" not in arguments),
-        with_adapter(runtime.model, extras.adapter),
+        submitter.prepared(options.adapter, "pixel_values" not in arguments),
+        with_adapter(runtime.model, options.adapter),
     )
     announce(runtime, Route("stock", prepared.reason if isinstance(prepared, Refusal) else NEEDS_LOOP))
 
     def generate(**given: Any) -> Any:
         return run_stock_generate(runtime, functools.partial(type(view).generate, view), given, given, False)
 
-    return generate_with(extras, view, generate, **arguments)
+    return generate_with(options, view, generate, **arguments)
 
 
 def input_device_of(model: Any) -> torch.device:

@@ -1,4 +1,4 @@
-"""The `hf-paged` command."""
+"""`hf-paged demo` and `hf-paged check`, which compare an enabled model with stock."""
 
 import argparse
 import json
@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 from transformers.models.auto import modeling_auto
@@ -15,12 +14,10 @@ from transformers.utils import find_adapter_config_file, logging
 
 import hf_paged
 from hf_paged.check import check
-from hf_paged.jobs import command as job
+from hf_paged.cli.loading import in_commands_words
 from hf_paged.options import format_bytes
 from hf_paged.patches.compat import CACHE
 from hf_paged.patches.runtime import require_runtime
-from hf_paged.server import command as server
-from hf_paged.text.arguments import in_commands_words
 
 AUTO_CLASSES = {
     transformers.AutoModelForSpeechSeq2Seq: modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
@@ -29,7 +26,6 @@ AUTO_CLASSES = {
     transformers.AutoModelForImageTextToText: modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     transformers.AutoModelForMultimodalLM: modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 }
-DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPICS = ("the tides", "a compiler", "sourdough", "compound interest", "a volcano", "the violin", "vaccines", "chess")
 REQUESTS = (
     "Explain {} in one sentence.",
@@ -40,29 +36,7 @@ REQUESTS = (
 )
 
 
-def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="hf-paged", description=hf_paged.__doc__)
-    commands = parser.add_subparsers(required=True, metavar="command")
-    demo_parser = commands.add_parser("demo", help="run stock and paged generate side by side")
-    demo_parser.add_argument("--model", default=DEMO_MODEL, help="a name on the Hub or a folder (default: %(default)s)")
-    demo_parser.add_argument("--max-new-tokens", type=_positive, default=64, metavar="N")
-    demo_parser.set_defaults(run=demo)
-    check_parser = commands.add_parser("check", help="show a model's route and backend, and compare it with stock")
-    check_parser.add_argument("model", help="a name on the Hub or a folder")
-    check_parser.set_defaults(run=print_check)
-    for name, module, text in (
-        ("generate", job, "complete the prompts of a file, in a job that can resume"),
-        ("serve", server, "serve a model over OpenAI's protocol"),
-    ):
-        module.add_arguments(command := commands.add_parser(name, help=text))
-        command.set_defaults(start=module.run)
-    for command in (demo_parser, check_parser):
-        command.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
-        command.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-        command.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
-    arguments = parser.parse_args(argv)
-    if "start" in arguments:
-        return int(arguments.start(arguments))
+def run(arguments: argparse.Namespace) -> int:
     logging.disable_progress_bar()
     try:
         options = {"dtype": arguments.dtype, "trust_remote_code": arguments.trust_remote_code}
@@ -71,7 +45,7 @@ def main(argv: list[str] | None = None) -> int:
         cause = in_commands_words(error)
         print(f"hf-paged: cannot load {arguments.model!r} on {arguments.device}: {cause}", file=sys.stderr)
         return 2
-    return int(arguments.run(model, arguments))
+    return demo(model, arguments) if arguments.command == "demo" else print_check(model, arguments)
 
 
 def demo(model: Any, arguments: argparse.Namespace) -> int:
@@ -146,13 +120,3 @@ def _model_class(name: str) -> Any:
         *(auto for auto, model_types in AUTO_CLASSES.items() if settings.get("model_type") in model_types),
         AutoModelForCausalLM,  # which says what is wrong
     ][0]
-
-
-def _positive(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,21 +1,17 @@
 """Prompts to tokens, and tokens to text."""
 
-import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
-from hf_paged.engine.decoding.penalties import History
-
 MAX_PROMPT = 1 << 21  # characters, in a job or a request, so that one which could never fit is not even tokenized
-BROKEN = "\ufffd"  # stands for bytes that are no whole character
-MAX_HELD = 32  # tokens that give no text yet
 Chat = list[dict[str, Any]]
 Prompt = str | Chat
 MEDIA = re.compile("(input_)?(image|audio|video)(s|_url)?")
+
+
+class TokenIds(list[int]):
+    """A prompt that is tokenized already."""
 
 
 def as_list(values: Any) -> Any:
@@ -84,6 +80,16 @@ def _other_media(message: dict[str, Any]) -> str | None:
     return None
 
 
+def with_plain_text(chat: Chat) -> Chat:
+    """The templates of text models want each content as one string."""
+
+    def joined(parts: list[Any]) -> Any:
+        is_text = all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts)
+        return "\n".join(part["text"] for part in parts) if is_text else parts
+
+    return [m | {"content": joined(m["content"])} if isinstance(m.get("content"), list) else m for m in chat]
+
+
 def template_settings(chat: Chat, chat_template_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     prefilled = chat_template_kwargs.get("continue_final_message", chat[-1]["role"] == "assistant")
     settings = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
@@ -111,74 +117,24 @@ def encode(tokenizer: Any, prompt: Prompt, where: str, chat_template_kwargs: Map
 def encode_pair(
     tokenizer: Any, context: Prompt, tokens: list[int], continuation: Any, where: str
 ) -> tuple[list[int], list[int]]:
-    """Split the tokens of the whole text after the context, or else before the spaces that end it.
+    """As lm-eval: split the tokens of the whole text after the context, less the spaces that end it.
 
-    If a token spans both places, the continuation is encoded by itself, without the space that may start a text.
+    If a token spans that place, the continuation is encoded by itself, without the space that may start a text.
     """
     if not isinstance(continuation, str):
         raise TypeError(f"the continuation of {where} is a {type(continuation).__name__}, but it must be a string")
     if isinstance(context, str):
-        whole = list(tokenizer(context + continuation)["input_ids"])
-        if whole[: len(tokens)] == tokens:
-            return tokens, whole[len(tokens) :]
-        if (start := list(tokenizer(context.rstrip())["input_ids"])) and whole[: len(start)] == start:
-            return start, whole[len(start) :]
+        whole, tokens = _open_ended(tokenizer, context + continuation), _open_ended(tokenizer, context) or tokens
+        for start in (_open_ended(tokenizer, context.rstrip()), tokens) if continuation else ():
+            if start and whole[: len(start)] == start:
+                return start, whole[len(start) :]
     texts = ["\n", f"\n{continuation}", continuation]
     start, whole, alone = tokenizer(texts, add_special_tokens=False)["input_ids"]
     return tokens, list(whole[len(start) :] if whole[: len(start)] == start else alone)
 
 
-def decode(tokenizer: PreTrainedTokenizerBase, tokens: list[int], keeps_special: bool = False) -> str:
-    return str(tokenizer.decode(tokens, skip_special_tokens=not keeps_special, clean_up_tokenization_spaces=False))
-
-
-class PieceDecoder:
-    """Gives text as it becomes final: a character that spans several tokens is held back until it is whole."""
-
-    def __init__(self, tokenizer: Any, before: Sequence[int] = (), keeps_special: bool = False) -> None:
-        self._decode = functools.partial(decode, tokenizer, keeps_special=keeps_special)
-        ends = (list(before[-count:]) for count in range(1, min(len(before), 8) + 1))
-        # The last piece's tokens, which decide the spacing of the next, and then the new ones
-        self._window = next((end for end in ends if (text := self._decode(end)) and BROKEN not in text), [])
-        self._num_sent, self._num_shown = len(self._window), len(self._decode(self._window))
-
-    def push(self, *tokens: int) -> str:
-        """Several tokens give what they would one by one. To some tokenizers, one bad byte spoils all around it."""
-        piece = self._decode([*self._window, *tokens])[self._num_shown :]
-        if len(tokens) > 1 and BROKEN in piece:
-            return "".join(map(self.push, tokens))
-        is_full = len(self._window) - self._num_sent > MAX_HELD
-        self._window += tokens if piece or not is_full else ()
-        if not piece or (piece.endswith(BROKEN) and not is_full):
-            return ""
-        num_held = piece.endswith(BROKEN)
-        del self._window[: -4 if num_held else self._num_sent]
-        self._num_sent, self._num_shown = len(self._window), len(self._decode(self._window)) - num_held
-        return piece[: len(piece) - num_held]
-
-    def rest(self) -> str:
-        """Return the text that is being held back."""
-        return self._decode(self._window)[self._num_shown :]
-
-
-@dataclass(frozen=True)
-class StopTexts:
-    """Stops a row whose generated text has one of these. `stop_strings` would also match from within the prompt."""
-
-    texts: tuple[str, ...]
-    tokenizer: Any = field(compare=False)
-    keeps_special: bool = True
-
-    def __call__(self, history: History) -> list[bool]:
-        count = max((len(text.encode()) for text in self.texts), default=0) + 1
-        return [self._is_in(row.generated, count) for row in history.rows]
-
-    def _is_in(self, tokens: Sequence[int], count: int) -> bool:
-        """A tail that starts within a character may be spoilt whole, so longer ones are tried."""
-        for more in range(4):
-            tail = decode(self.tokenizer, list(tokens[-count - more :]), self.keeps_special)
-            if any(text and text in tail for text in self.texts):
-                return True
-            if not tail.startswith(BROKEN):
-                break
-        return False
+def _open_ended(tokenizer: Any, text: str) -> list[int]:
+    """Without the EOS that some tokenizers add to each text."""
+    tokens, eos = list(tokenizer(text)["input_ids"]), [tokenizer.eos_token_id]
+    adds_eos = tokens[-1:] == eos and tokenizer("a")["input_ids"][-1:] == eos
+    return tokens[:-1] if adds_eos else tokens

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from torch.utils._pytree import tree_leaves
 
-from hf_paged.text.prompts import as_list
+from hf_paged.session.prompts import as_list
 
 MAX_LOGPROBS = 100
 INTEGERS = {"max_new_tokens", "min_new_tokens", "max_length", "min_length", "top_k", "num_beams", "seed", "logprobs"}

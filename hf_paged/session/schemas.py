@@ -1,0 +1,69 @@
+"""Rewrites a JSON schema into what llguidance compiles exactly, and checks afterwards what it cannot."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+COMBINING = ("anyOf", "oneOf", "$ref", "minProperties")  # beside these, or with `allOf`, `properties` are only some
+NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+INNER_SCHEMAS = ("items", "prefixItems", "anyOf", "additionalProperties", "oneOf", "allOf")
+FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid"}
+UUID = "^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
+MAX_EXACT = 2**53  # llguidance holds numbers as floats
+
+
+def as_json(schema: Any) -> str:
+    schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
+    if not isinstance(schema, str | Mapping):
+        raise ValueError(
+            f"json_schema is a {type(schema).__name__}, but it must be a dict, its JSON or a pydantic model"
+        )
+    try:
+        return schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"json_schema is not JSON: {error}") from None
+
+
+def compilable(schema: Any, closes: bool) -> Any:
+    """With `closes`, an object that lists its properties gets no others unless it asks. A model would make some up."""
+    if not isinstance(schema, dict):
+        return schema
+    closes &= "properties" not in schema or schema.keys().isdisjoint(COMBINING)
+    result = {key: value for key, value in schema.items() if key != "uniqueItems"}
+    if closes and schema.get("properties") and set(schema.get("required", ())) <= set(schema["properties"]):
+        result.setdefault("additionalProperties", False)
+    if isinstance(kind := schema.get("format"), str) and kind not in FORMATS:  # by the standard, only a note
+        del result["format"]
+        if kind in (f"uuid{version}" for version in range(1, 9)):
+            result.setdefault("pattern", UUID.format(kind[-1]))
+    _keep_numbers_exact(result)
+    for key, value in schema.items():
+        if key in NAMED_SCHEMAS and isinstance(value, dict):
+            result[key] = {name: compilable(each, closes) for name, each in value.items()}
+        elif key in INNER_SCHEMAS:
+            own = closes and key != "oneOf"
+            result[key] = (
+                [compilable(each, own) for each in value] if isinstance(value, list) else compilable(value, own)
+            )
+    return result
+
+
+def _keep_numbers_exact(schema: dict[str, Any]) -> None:
+    """A bound beyond the exact numbers is drawn in to them."""
+    for keys, sign in ((("maximum", "exclusiveMaximum"), 1), (("minimum", "exclusiveMinimum"), -1)):
+        for key in keys:
+            if type(schema.get(key)) is int and sign * schema[key] > MAX_EXACT:
+                schema[key] = sign * MAX_EXACT
+    pending = [value for key, value in schema.items() if key in ("enum", "const", "multipleOf") or "imum" in key]
+    while pending:
+        value = pending.pop()
+        pending += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        if type(value) is int and abs(value) > MAX_EXACT:
+            raise ValueError(f"{value} is above 2**53, where numbers are rounded. Ask for it as a string")
+
+
+def has_no_duplicates(text: str, schema: str) -> bool:
+    """A grammar cannot compare the items of an array."""
+    import jsonschema
+
+    return bool(jsonschema.Draft202012Validator(json.loads(schema)).is_valid(json.loads(text)))

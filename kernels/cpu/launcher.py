@@ -1,0 +1,190 @@
+"""Links a table of stages to the tensors of a step, and launches it."""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from ctypes import addressof
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_paged.kernels.cpu import backend, launch
+from hf_paged.kernels.cpu.launch import Storages, Workspace, address, alias, num_threads, padded
+from hf_paged.kernels.cpu.native import args
+from hf_paged.kernels.cpu.table import HAS_TIE, Table
+from hf_paged.kernels.fused import (
+    PLAIN_TENSORS,
+    Attention,
+    Convolution,
+    DeltaRule,
+    MismatchError,
+    Rows,
+    Step,
+    Weight,
+)
+from hf_paged.kernels.interface import Batch, LayerKV, draw_seed
+
+MIN_PARALLEL_WORK = 2**14  # numbers read or written
+
+Layers = Sequence[tuple[LayerKV, Batch]]  # one for each attention of a table
+
+
+class TableLauncher:
+    """Runs a table: checks the tensors, finds their addresses, and keeps them alive meanwhile.
+
+    The weights of a step push everything else out of the CPU's caches, which makes Python several times slower than
+    usual. So whatever can be is worked out once, and at each launch only seen to hold.
+    """
+
+    def __init__(self, table: Table, prefers_pairs: Callable[[], bool], threads: int | None = None) -> None:
+        self.table, self.prefers_pairs, self.threads = table, prefers_pairs, threads
+        self.inputs: Sequence[Rows] = table.inputs
+        self.outputs = table.outputs
+        self.pools: _Pools | None = None
+        self._layers = [operation.layer for operation in table.attentions]
+        self._has_bfloat16 = any(linear.dtype == torch.bfloat16 for linear in table.linears)
+        widths = [(linear.choices, padded(linear.sizes[1]) + args.MAX_PANEL_DEPTH) for linear in table.linears]
+        self._packed_width = max((width for choices, width in widths if not choices), default=0)
+        self._gathered_width = max((2 * width for choices, width in widths if choices), default=0)  # and packed too
+        self._work = MIN_PARALLEL_WORK if table.attentions or table.recurrences else table.work
+
+    def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
+        table = self.table
+        threads = self.threads or (num_threads() if count * self._work >= MIN_PARALLEL_WORK else 1)
+        held = [_as_input(tensor, rows, count) for tensor, rows in zip(tensors, self.inputs, strict=True)]
+        outputs = [
+            torch.empty(count, rows.width, dtype=dtype, device="cpu")
+            for rows, dtype in zip(self.outputs, table.output_dtypes, strict=True)
+        ]
+        storages, weights = step.scratch.get(self, (None, None))
+        if storages is None or not storages.unmoved():
+            storages, weights = step.scratch[self] = _locate(table.weights)
+        attention = _AttentionSymbols()
+        if layers := list(map(step.layer, self._layers)):
+            attention.add(table.attentions, layers, self._pools_of(layers), count, threads)
+
+        uses_pairs = self._has_bfloat16 and self.prefers_pairs()
+        per_thread = max(args.PRODUCT_SCRATCH + args.ROW_BLOCK * self._gathered_width, attention.per_thread)
+        shared = count * self._packed_width if count > launch.few_rows(uses_pairs) else threads * args.STRIP_FLOATS
+        buffers = [count * width for width in table.buffer_widths]
+        space = Workspace(threads, per_thread, attention.parts, shared, *buffers, uses_pairs=uses_pairs)
+        addresses = [*space.buffers, *map(address, held), *map(address, outputs), *attention.symbols]
+        addresses += [symbol for each in table.recurrences for symbol in _state_symbols(each, step, count)]
+        linked = table.template.copy()
+        start = linked.ctypes.data
+        symbols = np.concatenate((np.array([start, space.team, count, *addresses], np.int64), weights))
+        linked[table.symbol_words] += symbols[table.symbol_indices]
+        space.run(table.entry_point, start)
+        if linked[HAS_TIE] and table.dtype == torch.float32:  # half precision is full of ties, as stock's is
+            raise MismatchError("a router has a tie")
+        return outputs
+
+    def _pools_of(self, layers: Layers) -> "_Pools":
+        pools = self.pools
+        if pools is None or not pools.describes(layers):
+            me = weakref.ref(self)
+
+            def forget(_: object) -> None:
+                if (launcher := me()) is not None:
+                    launcher.pools = None
+
+            pools = self.pools = _Pools(self.table.attentions, layers, forget)
+        return pools
+
+
+class _Pools:
+    """The KV pools of a table as the kernels see them, with what keeps their addresses valid.
+
+    When one of them is dropped, it calls `forget`, so that their memory is not kept.
+    """
+
+    def __init__(self, attentions: Sequence[Attention], layers: Layers, forget: Callable[[object], None]) -> None:
+        self._references = [weakref.ref(kv, forget) for kv, _ in layers]
+        self.aliases = [LayerKV(kv.keys.data, kv.values.data) for kv, _ in layers]
+        # The storages are recorded before the addresses, so that a move in between is noticed later.
+        self._storages = Storages([pool for kv in self.aliases for pool in kv if launch.in_memory(pool)])
+        self.structs: list[args.KVPool] = []
+        self.kinds: list[int] = []  # equal for attentions that can share a plan, if they have the same batch
+        numbers: dict[object, int] = {}
+        for operation, kv, (_, batch) in zip(attentions, self.aliases, layers, strict=True):
+            self.structs.append(backend.describe_pool(kv, batch, operation.spec.dtype))
+            kind = kv.keys.shape, kv.values.shape, operation.spec, operation.scoring.window
+            self.kinds.append(numbers.setdefault(kind, len(numbers)))
+
+    def describes(self, layers: Layers) -> bool:
+        is_same = [reference() for reference in self._references] == [kv for kv, _ in layers]
+        return is_same and self._storages.unmoved()
+
+
+class _AttentionSymbols:
+    """The pool, plan, slots and seed of each attention in a launch, and the scratch that they need, in floats."""
+
+    def __init__(self) -> None:
+        self.symbols: list[int] = []
+        self.per_thread = self.parts = 0
+        self._held: list[object] = []
+
+    def add(self, attentions: Sequence[Attention], layers: Layers, pools: _Pools, count: int, threads: int) -> None:
+        self._held.append(pools)
+        plans: dict[tuple[int, int], tuple[int, int]] = {}
+        for operation, (_, batch), kv, struct, kind in zip(
+            attentions, layers, pools.aliases, pools.structs, pools.kinds, strict=True
+        ):
+            if (key := (id(batch), kind)) not in plans:
+                plans[key] = self._plan(operation, kv, struct, batch, count, threads)
+            self.symbols += addressof(struct), *plans[key], draw_seed() if operation.scoring.dropout else 0
+
+    def _plan(
+        self, operation: Attention, kv: LayerKV, struct: args.KVPool, batch: Batch, count: int, threads: int
+    ) -> tuple[int, int]:
+        spec = operation.spec
+        group = spec.num_heads // spec.num_kv_heads
+        slots = backend.checked_slots(kv, batch)
+        schedule = backend.find_schedule(kv, batch, operation.scoring, count, group, threads)
+        sizes = struct.heads, struct.key_dim, struct.value_dim, 1 << struct.block_shift
+        is_alike = sizes == (spec.num_kv_heads, spec.key_dim, spec.value_dim, batch.block_size)
+        if not is_alike or len(slots) != count or schedule.num_tokens != count:
+            raise ValueError(f"A pool of {kv.keys.shape} and {len(slots)} slots do not suit {spec} and {count} rows.")
+        per_thread, parts = backend.attention_scratch(struct, schedule, group)
+        self.per_thread, self.parts = max(self.per_thread, per_thread), max(self.parts, parts)
+        self._held += schedule, slots
+        return addressof(schedule.plan), slots.buffer_info()[0]
+
+
+def _state_symbols(operation: Convolution | DeltaRule, step: Step, count: int) -> tuple[int, ...]:
+    """The fields of `args.States`. The step keeps the pool alive, and its batch the checked copies of its numbers."""
+    kv, batch = step.layer(operation.layer)
+    if "cpu states" not in batch.plans:
+        starts, lengths, slots = (
+            np.array(x.numpy(), np.int32) for x in (batch.query_starts, batch.context_lens, batch.slots)
+        )
+        is_valid = len(starts) - 1 == len(lengths) == len(slots) and min(*np.diff(starts), *slots, starts[0]) >= 0
+        symbols = len(slots), *(array.ctypes.data for array in (starts, lengths, slots))
+        batch.plans["cpu states"] = starts[-1] if is_valid else None, slots.max(), symbols, (starts, lengths, slots)
+    (rows, last_slot, symbols, _), states = batch.plans["cpu states"], kv.states
+    is_alike = states.shape[1:] == operation.state_shape and states.dtype == torch.float32 and states.is_cpu
+    if not is_alike or rows != count or last_slot >= len(states):
+        raise ValueError(f"A pool of {states.shape} does not suit {count} rows with states of {operation.state_shape}.")
+    return states.data_ptr(), states.stride(0), *symbols
+
+
+def _as_input(tensor: Tensor, rows: Rows, count: int) -> Tensor:
+    tensor = alias(tensor)
+    if not launch.in_memory(tensor) or tensor.shape != (1 if rows.is_shared else count, rows.width):
+        raise MismatchError(f"expected {count} rows of {rows.width} on the CPU, not {tensor.shape} on {tensor.device}")
+    return (tensor if tensor.dtype == torch.float32 else tensor.float()).contiguous()
+
+
+def _locate(weights: Iterable[Weight]) -> tuple[Storages, np.ndarray]:
+    """Return the storages of the weights, which must be held for their addresses to stay valid, and those."""
+    aliases = []
+    for weight in weights:
+        tensor = weight.table.get(weight.name)
+        own = tensor.data if type(tensor) in PLAIN_TENSORS and tensor is not None else None
+        if own is None or not (own.is_cpu and own.layout is torch.strided and own.is_contiguous()):
+            raise MismatchError(f"the {weight.name} is no longer a contiguous tensor on the CPU")
+        if own.shape != weight.shape or own.dtype is not weight.dtype:
+            raise MismatchError(f"the {weight.name} has another shape or dtype now")
+        aliases.append(own)
+    # The storages are recorded before the addresses, so that a move in between is noticed later.
+    return Storages(aliases), np.array(list(map(address, aliases)), np.int64)

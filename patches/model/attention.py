@@ -1,0 +1,109 @@
+"""The attention and mask functions that a view runs. They hand over to whoever has started its forward."""
+
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+T = TypeVar("T")
+
+ATTENTION_NAME = "hf_paged"
+HAS_MIXERS = "_hf_paged_has_mixers"  # an attribute of a view
+
+
+class MaskUsedError(AttributeError):
+    """A model has treated a `MaskRule` as a tensor."""
+
+
+@dataclass(frozen=True)
+class MaskRule:
+    """Travels through the model in place of a mask. A model that computes with it fails, and so is found out."""
+
+    allows: Callable[..., Tensor]  # of batch, head, query and key indices
+    local_size: int | None  # of a window or a chunk
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise MaskUsedError(name)
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise MaskUsedError
+
+    def _compute(self, *_: Any) -> NoReturn:
+        raise MaskUsedError
+
+    __getitem__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __invert__ = __lt__ = __gt__ = _compute
+
+
+class AttentionHandler(Protocol):
+    """Does the attention of one forward of a view."""
+
+    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
+        """Take `[1, heads, T, dim]`, and return `[T, heads, dim]`."""
+
+
+# Not an argument of the forward, because some models drop those on the way to their attention.
+current_handler: ContextVar[AttentionHandler] = ContextVar("hf_paged_handler")
+current_view: ContextVar[nn.Module | None] = ContextVar("hf_paged_view", default=None)
+
+
+def paged_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: MaskRule | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **arguments: Any,
+) -> tuple[Tensor, None]:
+    arguments.update(attention_mask=attention_mask, dropout=dropout, scaling=scaling)
+    return current_handler.get().attend(module, query, key, value, arguments)[None], None
+
+
+def with_media(hidden: Tensor, depth: int) -> Tensor:
+    """Put the step's images into the embeddings, at depth 0, or add their deeper features to a layer's output."""
+    for places, vectors in getattr(current_handler.get(), "embedded", ())[depth : depth + 1]:
+        combine = hidden.index_add if depth else hidden.index_copy
+        return combine(1, places.to(hidden.device), vectors[None].to(hidden))
+    return hidden
+
+
+def mask_rule(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> MaskRule:
+    return MaskRule(mask_function, local_size)
+
+
+def run_view(
+    view: nn.Module, handler: AttentionHandler, input_ids: Tensor, position_ids: Tensor | None, /, **arguments: Any
+) -> Any:
+    """Run one forward. `logits_to_keep` should be indices: given a count, some models slice queries and masks."""
+    # With no mask, Transformers would search the positions for sequence boundaries, at the cost of a host sync.
+    # For mixers it would search a mask of two dimensions for padding, at the same cost.
+    mask = torch.ones_like(input_ids[None] if HAS_MIXERS in vars(view) else input_ids)
+    inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask, "return_dict": True}
+    return run_with(handler, lambda: view(**inputs | arguments), view)
+
+
+def run_with(handler: AttentionHandler, forward: Callable[[], T], view: nn.Module | None = None) -> T:
+    """Run in a context of its own, so that not even an interrupt leaves the handler set for the user's forwards."""
+
+    def handled() -> T:
+        current_handler.set(handler)
+        current_view.set(view)
+        return forward()
+
+    return copy_context().run(handled)
+
+
+def attention_dtype(value: Tensor) -> torch.dtype:
+    """The dtype in which torch's own attention would return its result."""
+    kind = value.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+
+
+AttentionInterface.register(ATTENTION_NAME, paged_attention)
+AttentionMaskInterface.register(ATTENTION_NAME, mask_rule)
