@@ -133,7 +133,7 @@ def draw_call(rng, stem, model):
 
 
 def fastest_route(call, extra, options, model):
-    """What docs/routes.md promises for a drawn call."""
+    """What docs/slow.md promises for a drawn call."""
     mask, has_cache = call["attention_mask"].bool(), call.get("use_cache", True) or "inputs_embeds" in call
     if extra == "cache" and call.get("use_cache", True):
         return "stock"

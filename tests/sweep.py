@@ -1,6 +1,6 @@
 """Shrinks every causal LM and image-text-to-text type to tiny random weights, and compares its logits with stock's.
 
-To rewrite the support table: python -m tests.sweep docs/models.md
+To rewrite the support table: python -m tests.sweep docs/internals/models.md
 """
 
 import copy
@@ -234,7 +234,7 @@ def render(causal, with_images):
     everything = [*causal.values(), *with_images.values()]
     on_kernels = [result for result in with_images.values() if result.route == "continuous"]
     summary = (
-        f"`python -m tests.sweep docs/models.md` writes this page. It shrinks each type of Transformers "
+        f"`python -m tests.sweep docs/internals/models.md` writes this page. It shrinks each type of Transformers "
         f"{transformers.__version__} to tiny, large-valued random fp32 weights, generates from a padded batch with "
         f"blocks of 4 and chunked prefill, and compares tokens and logits with stock's. Of {len(causal)} causal LM "
         f"types, **{sum(r.route == 'continuous' for r in causal.values())} run on the tuned CPU backend, and "

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 OPTIONAL = ("lm_eval", "trl", "xgrammar")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/settings.md", "docs/server.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in ("quickstart", "batch", "training", "server"))])
 def test_examples(page, tmp_path):
     text_model().save_pretrained(tmp_path)
     byte_tokenizer(pad=True).save_pretrained(tmp_path)
@@ -28,7 +28,20 @@ def test_examples(page, tmp_path):
         pytest.skip(f"all examples ran but those of {', '.join(passed_over)}, which ./dev clients runs")
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists() and (not anchor or anchor in anchors(path)), f"{page.name} links to {target}#{anchor}"
+
+
+def test_the_files_that_pages_name_exist():
+    for page in ROOT.glob("docs/**/*.md"):
+        for name in re.findall(r"`((?:\w+/)+\w+\.py)`", page.read_text()):
+            folders = "", "hf_paged", "hf_paged/engine", "kernels/cpu"
+            assert any((ROOT / folder / name).exists() for folder in folders), f"{page.name} names {name}"
