@@ -165,7 +165,7 @@ class OpenVino:
 
 def stream_tokens(model: Any, prompt: list[int], settings: dict[str, Any]) -> Iterator[int]:
     """As `TextGenerator.stream` gets them, for a model that has no tokenizer."""
-    vocabulary = {str(token): token for token in range(model.config.vocab_size)}
+    vocabulary = {str(token): token for token in range(model.config.get_text_config().vocab_size)}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(WordLevel(vocabulary, "0")))
     batch = Session(model, tokenizer).batch(settings)
     stream = batch.stream([batch.make(RowInput(None, TokenIds(prompt)))])

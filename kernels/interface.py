@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+MAX_TEMPERATURE = torch.finfo(torch.float32).max  # past it, stock's division makes all scores equal
+
 
 @dataclass(frozen=True)
 class LayerSpec:

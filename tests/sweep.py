@@ -243,7 +243,7 @@ def render(causal, with_images):
         f"**{sum(not r.text_only for r in on_kernels)} run there with images**. In all, "
         f"**{sum(not r.right for r in everything)} are wrong**; the largest difference is "
         f"{max(r.error for r in everything):.0e} of the logits' standard deviation. hf_paged does not read this list: "
-        "it [probes](routes.md#models) the model that you give it. `hf-paged check MODEL` shows the result."
+        "it [probes](probe.md) the model that you give it. `hf-paged check MODEL` shows the result."
     )
     legend = (
         "The share of the weights that is fused stands beside a type if it is below 100%. A type is not examined if "

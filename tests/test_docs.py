@@ -12,7 +12,9 @@ ROOT = Path(__file__).parent.parent
 OPTIONAL = ("lm_eval", "trl", "xgrammar")
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in ("quickstart", "batch", "training", "server"))])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("quickstart", "batch", "training", "server"))]
+)
 def test_examples(page, tmp_path):
     text_model().save_pretrained(tmp_path)
     byte_tokenizer(pad=True).save_pretrained(tmp_path)
@@ -21,7 +23,10 @@ def test_examples(page, tmp_path):
     for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
         if not any(name in example for name in missing):
             exec(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tmp_path)), names)
-            assert page == "docs/server.md" or names["hf_paged"].stats(names["model"]).backend == "cpu"
+            assert (
+                page == "docs/server.md"
+                or names["hf_paged"].stats(names.get("adapted", names["model"])).backend == "cpu"
+            )
     names["model"].generate(max_new_tokens=1)
     assert_route(names["model"], "continuous")
     if passed_over := [name for name in missing if re.search(rf"import {name}|from {name}", (ROOT / page).read_text())]:

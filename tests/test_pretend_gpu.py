@@ -1,4 +1,4 @@
-"""Runs `tests/gpu` on the pretend CUDA devices, where there is no real one. Each file gets a process."""
+"""Runs `tests/gpu` on the pretend CUDA devices, where there is no real one."""
 
 import json
 import os
@@ -12,6 +12,7 @@ import torch
 from tests.pretend.__main__ import CANNOT_SET_UP
 
 ROOT = Path(__file__).parents[1]
+PARTS = 3  # each in a process of its own
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs on the real GPU")
 
 
@@ -25,9 +26,10 @@ def run_pretending(*arguments):
     return result.stdout
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "tests/gpu").glob("test_*.py")))
-def test_gpu_tests(name):
-    assert " passed" in run_pretending("pytest", "-q", "-p", "no:cacheprovider", f"tests/gpu/{name}")
+@pytest.mark.parametrize("part", range(PARTS))
+def test_gpu_tests(part):
+    files = sorted((ROOT / "tests/gpu").glob("test_*.py"))[part::PARTS]
+    assert " passed" in run_pretending("pytest", "-q", "-p", "no:cacheprovider", *files)
 
 
 REHEARSAL = """

@@ -105,6 +105,12 @@ class Grammars:
         self._compile = functools.lru_cache(MAX_KEPT)(self._compile_anew)
         self._vocabulary = functools.cache(self._read_vocabulary)
 
+    @functools.cached_property
+    def added_tokens(self) -> frozenset[int]:
+        return frozenset(getattr(self.tokenizer, "added_tokens_decoder", ())) | frozenset(
+            self.tokenizer.all_special_ids
+        )
+
     def compile(self, settings: Settings, eos: tuple[int, ...]) -> Grammar:
         name = "regex" if settings.json_schema is None else "json_schema"
         text = settings.regex if settings.regex is not None else schemas.as_json(settings.json_schema)

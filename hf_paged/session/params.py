@@ -38,6 +38,7 @@ class RowParams:
     eos: tuple[int, ...] = ()
     grammar: Grammar | None = None
     adapter: str | None = None
+    added_tokens: frozenset[int] = frozenset()  # of the tokenizer
 
 
 class Resolved(NamedTuple):
@@ -82,7 +83,9 @@ class Resolver:
         setting = functools.partial(self._setting, call.arguments)
         counts = setting("num_return_sequences", 1), call, setting("num_beams", 1)
         eos, adapter = self._eos(call.arguments), self._adapter(settings.adapter)
-        return RowParams(settings, *counts, bool(setting("do_sample")), eos, grammar, adapter)
+        return RowParams(
+            settings, *counts, bool(setting("do_sample")), eos, grammar, adapter, self.grammars.added_tokens
+        )
 
     def _call_or_blame(self, arguments: dict[str, Any]) -> CheckedCall:
         """If Transformers refuses a row's arguments, name those without which it does not."""

@@ -123,18 +123,22 @@ def encode_pair(
     """
     if not isinstance(continuation, str):
         raise TypeError(f"the continuation of {where} is a {type(continuation).__name__}, but it must be a string")
-    if isinstance(context, str):
-        whole, tokens = _open_ended(tokenizer, context + continuation), _open_ended(tokenizer, context) or tokens
-        for start in (_open_ended(tokenizer, context.rstrip()), tokens) if continuation else ():
-            if start and whole[: len(start)] == start:
-                return start, whole[len(start) :]
+    is_text = isinstance(context, str)
+    text = context if isinstance(context, str) else tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+    own, stripped, whole = (
+        _open_ended(tokenizer, each, is_text) for each in (text, text.rstrip(), text + continuation)
+    )
+    tokens = (own or tokens) if is_text else tokens
+    for start in (stripped, tokens) if continuation and own == tokens else ():
+        if start and whole[: len(start)] == start:
+            return start, whole[len(start) :]
     texts = ["\n", f"\n{continuation}", continuation]
     start, whole, alone = tokenizer(texts, add_special_tokens=False)["input_ids"]
     return tokens, list(whole[len(start) :] if whole[: len(start)] == start else alone)
 
 
-def _open_ended(tokenizer: Any, text: str) -> list[int]:
+def _open_ended(tokenizer: Any, text: str, adds_special: bool) -> list[int]:
     """Without the EOS that some tokenizers add to each text."""
-    tokens, eos = list(tokenizer(text)["input_ids"]), [tokenizer.eos_token_id]
-    adds_eos = tokens[-1:] == eos and tokenizer("a")["input_ids"][-1:] == eos
+    tokens, eos = list(tokenizer(text, add_special_tokens=adds_special)["input_ids"]), [tokenizer.eos_token_id]
+    adds_eos = adds_special and tokens[-1:] == eos and tokenizer("a")["input_ids"][-1:] == eos
     return tokens[:-1] if adds_eos else tokens

@@ -91,7 +91,9 @@ class Row:
         before = self.prompt if self.continues_prompt and isinstance(self.prompt, list) else []
         keeps_special |= bool(self.grammar and self.grammar.starts_with_reasoning)  # such as the one that ends it
         pieces = PieceDecoder(self.tokenizer, before, keeps_special, keeps_space=self.grammar is not None)
-        return TextCursor(pieces, self.stop, self.params.eos, is_constrained=self.grammar is not None)
+        return TextCursor(
+            pieces, self.stop, self.params.eos, self.params.added_tokens, is_constrained=self.grammar is not None
+        )
 
     def completions(self) -> list[Completion]:
         if self.samples is None:

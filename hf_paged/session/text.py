@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -91,13 +91,18 @@ class Piece(NamedTuple):
 
 
 class TextCursor:
-    """One sample's text and finish reason. An EOS token is no part of the text."""
+    """One sample's text and finish reason. An EOS token is in the text only if it is ordinary, such as a full stop."""
 
     def __init__(
-        self, pieces: PieceDecoder, stop: StopTexts | None, eos: tuple[int, ...], is_constrained: bool
+        self,
+        pieces: PieceDecoder,
+        stop: StopTexts | None,
+        eos: Container[int],
+        added: Container[int],
+        is_constrained: bool,
     ) -> None:
         self._pieces, self._stops, self._eos = pieces, stop.texts if stop else (), eos
-        self._is_constrained = is_constrained
+        self._added, self._is_constrained = added, is_constrained  # the tokenizer's added tokens are not ordinary
         self.hidden: re.Pattern[str] | None = None  # special tokens kept for a parser, which no stop string matches
         self._held, self._entries = "", deque[TokenEntry]()
         self._num_shown = 0  # characters
@@ -108,7 +113,9 @@ class TextCursor:
             return Piece("", [], None)
         self.num_tokens += len(tokens)
         has_eos = bool(tokens) and tokens[-1] in self._eos
-        shown_tokens, reason = tokens[: len(tokens) - has_eos], reason or ("stop" if has_eos else None)
+        reason = reason or ("stop" if has_eos else None)
+        hides_eos = has_eos and (self._is_constrained or tokens[-1] in self._added)
+        shown_tokens = tokens[: len(tokens) - hides_eos]
         if logprobs:
             text, entries = with_entries(self._pieces, shown_tokens, logprobs, self._num_shown + len(self._held))
             self._entries += entries
@@ -117,7 +124,7 @@ class TextCursor:
             self._held += self._pieces.push(*shown_tokens)
         if reason:
             self._held += self._pieces.rest()
-        if has_eos and logprobs:
+        if hides_eos and logprobs:
             self._entries.append(TokenEntry(tokens[-1], self._num_shown + len(self._held), logprobs[-1]))
         if not self._stops:
             return self._release(len(self._held), reason)

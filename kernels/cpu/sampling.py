@@ -11,10 +11,9 @@ from hf_paged.core.blocks import ceil_div
 from hf_paged.kernels.cpu.launch import Workspace, address, alias, in_memory, num_threads
 from hf_paged.kernels.cpu.native import args
 from hf_paged.kernels.cpu.toolchain.loader import Kernel
-from hf_paged.kernels.interface import Draws
+from hf_paged.kernels.interface import MAX_TEMPERATURE, Draws
 
 MIN_PARALLEL_SCORES = 2**16
-MAX_TEMPERATURE = torch.finfo(torch.float32).max  # past it, stock's division makes all scores equal
 
 
 def choose(kernel: Kernel, dtype: torch.dtype, scores: Tensor, draws: Draws | None = None) -> Tensor | None:

@@ -21,6 +21,7 @@ from hf_paged.patches.model.survey import NotPageable
 from hf_paged.patches.model.view import make_view, walk
 
 BASE = "__base__"  # PEFT's name for no adapter
+SOME_TOKENS = "an adapter gets only some of the tokens, as in an expert or a mixer"
 PLAIN_LORA = "Use plain LoRA on the linear layers to mix adapters at full speed"
 
 
@@ -55,8 +56,11 @@ def check_mixable(model: nn.Module) -> None:
             raise NotPageable(f"an adapter has a {kind.__name__} that is not plain LoRA", PLAIN_LORA)
 
 
-def mix_adapters(view: nn.Module) -> None:
+def mix_adapters(view: Any, mixers: list[nn.Module], selects_logits: bool) -> None:
     """The view's linear layers must be copies."""
+    if any(list(compat.adapter_layers(walk(mixer))) for mixer in mixers):
+        raise NotPageable(SOME_TOKENS, PLAIN_LORA)
+    head = view.get_output_embeddings() if selects_logits else None
     layers, names = list(compat.adapter_layers(walk(view))), adapter_names(view)
     active = set() if layers[0].disable_adapters else set(layers[0].active_adapters)
     gates = [[name in active if choice is None else name == choice for name in names] for choice in choices(view)]
@@ -67,7 +71,7 @@ def mix_adapters(view: nn.Module) -> None:
             device = linear.weight.device
             if device not in tables:
                 tables[device] = torch.tensor(gates, dtype=torch.float32, device=device)
-            linear.forward = GatedForward(linear.forward, _Gates(tables[device]), names.index(name))
+            linear.forward = GatedForward(linear.forward, _Gates(tables[device], layer is head), names.index(name))
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +79,7 @@ class _Gates:
     """Gives `[rows, adapters]` for the step's tokens, or for those whose logits are wanted."""
 
     table: Tensor  # `[choices, adapters]`
+    of_logits: bool
     is_pure = True  # within a step, so that a program calls it once
 
     def __call__(self, count: int) -> Tensor:
@@ -82,17 +87,17 @@ class _Gates:
         if not isinstance(handler, PagedHandler):
             return self.table[:1].repeat(count, 1)
         adapters, wanted = handler.batch.adapters, handler.batch.logit_indices
-        if count != len(adapters):
-            if count != max(1, len(wanted)):
-                raise NotPageable("an adapter gets only some of the tokens, as in an expert or a mixer", PLAIN_LORA)
+        if self.of_logits:
             adapters = adapters[wanted] if len(wanted) else adapters[:1]
+        if count != len(adapters):
+            raise NotPageable(SOME_TOKENS, PLAIN_LORA)
         return self.table.index_select(0, adapters.to(self.table.device))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Gates) and self.table.device == other.table.device  # as in two views of one model
+        return isinstance(other, _Gates) and repr(self) == repr(other)  # as in two views of one model
 
     def __repr__(self) -> str:
-        return f"gates on {self.table.device}"
+        return f"gates of {'logits' if self.of_logits else 'tokens'} on {self.table.device}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -51,14 +51,14 @@ def assemble(
     mixers = _find_mixers(model, options, audit, tolerance)
     new_view = functools.partial(_paged_view, model, mixers, mixes_adapters)
     view = new_view(may_get_program)
-    applies_softcap = compat.attention_name(model.config.get_text_config(decoder=True)) != "sdpa"
+    attention = str(compat.attention_name(model.config.get_text_config(decoder=True)))
     input_ids = ordinary_tokens(model, 3)[None].to(input_device(model))
     positions = torch.arange(3, device=input_ids.device)[None]
 
     selects = compat.selects_logits(model)
     is_spread = len({parameter.device for parameter in model.parameters() if not parameter.is_meta}) > 1
     last = {"logits_to_keep": [1] if is_spread else positions[0, 1:2]} if selects else {}
-    survey, before = Survey(applies_softcap, has_dropout), _random_state(model)
+    survey, before = Survey(attention != "sdpa", has_dropout, "flash" not in attention), _random_state(model)
     output = audit.run(lambda: run_view(view, survey, input_ids, positions, use_cache=False, **last))
     if not survey.calls and (not mixers or any(hasattr(layer, "keys") for layer in stock_layers(model))):
         raise NotPageable("it does not use Transformers' attention interface")
@@ -146,7 +146,7 @@ def _paged_view(
         if module is not model.get_input_embeddings():
             module.forward = MediaForward(module.forward, depth)
     if mixes_adapters:
-        adapters.mix_adapters(view)
+        adapters.mix_adapters(view, [modules[mixer.place] for mixer in mixers], compat.selects_logits(model))
     return view
 
 

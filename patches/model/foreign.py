@@ -22,11 +22,12 @@ FRAMEWORKS = (
     *("torch", "transformers", "accelerate", "peft", "trl", "kernels", "hf_paged"),
     *("torchao", "bitsandbytes", "compressed_tensors", "optimum", "contextlib", "functools"),
 )
+FLASH_ATTENTION = "transformers.modeling_flash_attention_utils"  # which calls a package, or a kernel from the Hub
 # What these call is no part of a model. The rest of the standard library counts as such too.
 UTILITIES = [
     *("numpy", "triton", "huggingface_hub", "safetensors", "tokenizers", "packaging", "regex", "tqdm"),
     *("fla", "causal_conv1d", "mamba_ssm"),  # kernels for mixers
-    "transformers.modeling_flash_attention_utils",  # which calls a FlashAttention package, or a kernel from the Hub
+    FLASH_ATTENTION,
     *("typing_extensions", "importlib_metadata", "_frozen_importlib", "_frozen_importlib_external"),
 ]
 # Whose hooks take any batch.

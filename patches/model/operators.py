@@ -8,7 +8,7 @@ import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from itertools import islice, takewhile
+from itertools import islice
 from types import CodeType, FrameType
 from typing import Any, Self
 
@@ -161,9 +161,8 @@ def _foreign_caller() -> FrameType | None:
         frame = frame.f_back
     if frame is None or not foreign.is_foreign_code(frame.f_code, frame.f_globals):
         return None
-    callers = (str(caller.f_globals.get("__name__")) for caller, _ in traceback.walk_stack(frame))
-    inside_model = takewhile(lambda module: not module.startswith("hf_paged."), callers)
-    return None if any(map(foreign.is_utility, inside_model)) else frame
+    callers = (caller.f_globals.get("__name__") for caller, _ in traceback.walk_stack(frame))
+    return None if foreign.FLASH_ATTENTION in callers else frame
 
 
 @functools.lru_cache(4096)

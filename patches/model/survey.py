@@ -36,6 +36,7 @@ class Survey:
 
     applies_softcap: bool
     applies_dropout: bool  # in the calls that it records. Its own attention has none
+    reads_masks: bool = True  # if not, as with FlashAttention, the model's own attention has only a declared window
     calls: list[AttentionCall] = field(default_factory=list)
     layers: list[tuple[LayerSpec, int | None]] = field(default_factory=list)  # each with its window
     limits: dict[int, str] = field(default_factory=dict)  # lengths past which we would differ from stock, and why
@@ -45,7 +46,7 @@ class Survey:
 
     def fresh(self) -> "Survey":
         """One for further forwards, that already knows these masks."""
-        return Survey(self.applies_softcap, self.applies_dropout, _windows=self._windows)
+        return Survey(self.applies_softcap, self.applies_dropout, self.reads_masks, _windows=self._windows)
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
         if query.ndim != 4 or len(query) != 1 or not query.shape[2] == key.shape[2] == value.shape[2]:
@@ -76,8 +77,11 @@ class Survey:
         if rule not in self._windows:
             self._windows[rule] = self._window(rule, query.device)
         window = self._windows[rule]
-        if (declared := arguments.get("sliding_window")) and declared != window:
-            self.limits[declared] = "its mask and its attention disagree about the sliding window"
+        declared = arguments.get("sliding_window") or None
+        if declared != window and (declared or not self.reads_masks):
+            self.limits[min(filter(None, (declared, window)))] = (
+                "its mask and its attention disagree about the sliding window"
+            )
         scale = query.shape[3] ** -0.5 if arguments["scaling"] is None else float(arguments["scaling"])
         softcap = arguments.get("softcap") if self.applies_softcap else None
         dropout = float(arguments["dropout"] or 0.0) if self.applies_dropout else 0.0

@@ -94,7 +94,7 @@ class Verdicts:
             with self.world.bounded():
                 try:
                     mixing = probe_mixing(self.model, self.options, self.world, Audit(self.inventory()))
-                    verdict.mixing = replace(mixing, placement=packed.address_watch)
+                    verdict.mixing = replace(mixing, address_watch=packed.address_watch)
                 except NotPageable as refusal:
                     verdict.mixing = Refusal(f"the rows have their own adapters, and {refusal}")
         return verdict.mixing

@@ -12,6 +12,7 @@ from hf_paged.core.blocks import BlockPool, BlockTables, CacheSpec, Recurrent, a
 from hf_paged.core.scheduler import Scheduler
 from hf_paged.core.states import StateTables
 from hf_paged.core.types import NO_BLOCK, MoveKind, Sequence, SequenceGroup
+from tests.support.sweeps import SLOW
 
 prompts = st.lists(st.integers(0, 1), min_size=1, max_size=14)
 STATE, WHOLE = Recurrent(), Recurrent(resumes=False)
@@ -251,4 +252,6 @@ def test_a_swapped_group_does_not_copy_a_block_that_the_same_step_has_yet_to_wri
 
 
 TestScheduler = SchedulerMachine.TestCase
-TestScheduler.settings = settings(max_examples=800, stateful_step_count=40, derandomize=True, deadline=None)
+TestScheduler.settings = settings(
+    max_examples=800 if SLOW else 200, stateful_step_count=40, derandomize=True, deadline=None
+)

@@ -4,6 +4,8 @@ from hf_paged.engine.ranks import rank_timeout
 from tests.distributed import rank_checks
 from tests.distributed.launching import torchrun
 
+pytestmark = pytest.mark.xdist_group("ranks")  # one worker sets up the module's fixture
+
 
 @pytest.fixture(scope="module")
 def verdicts(folder):

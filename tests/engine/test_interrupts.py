@@ -18,10 +18,10 @@ from hf_paged.engine import model_runner
 from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.engine.memory.gathered import GatheredRows
 from tests.support.models import assert_route, batch, byte_tokenizer, padded, pair, prompts, submit, text_model, tiny
+from tests.support.sweeps import SLOW
 
 ENDLESS = {"eos_token_id": 999}
-SLOW = os.environ.get("HF_PAGED_SLOW_TESTS") == "1"
-# Each with its route, and how many function entries the quick run passes over at a time.
+# Each with its route, and how many call sites the quick run passes over at a time.
 CALLS = {
     "greedy": (padded(prompts(5) * 2) | {"max_new_tokens": 2}, "continuous", 1),
     "overlapped": (batch(5, 2) | {"max_new_tokens": 3, "repetition_penalty": 1.3}, "continuous", 7),
@@ -31,13 +31,33 @@ CALLS = {
 }
 
 
+def is_ours(frame):
+    return any(each.f_globals.get("__name__", "").startswith("hf_paged") for each in (frame, frame.f_back) if each)
+
+
+def first_entries(work):
+    """Of the function entries that `interrupted_at` counts, the first from each call site."""
+    entries, sites = itertools.count(), {}
+
+    def trace(frame, event, _):
+        if is_ours(frame):
+            sites.setdefault((frame.f_code, frame.f_back.f_code, frame.f_back.f_lineno), next(entries))
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(previous)
+    return list(sites.values())
+
+
 def interrupted_at(entry, work):
     """Raise as the `entry`-th function is entered by our own code, or is our own. Say if there were as many."""
     entries, raised = itertools.count(), []
 
     def trace(frame, event, _):
-        modules = (each.f_globals.get("__name__", "") for each in (frame, frame.f_back) if each)
-        if any(module.startswith("hf_paged") for module in modules) and next(entries) == entry:
+        if is_ours(frame) and next(entries) == entry:
             raised.append(KeyboardInterrupt())  # which keeps the frames alive, as a notebook does
             raise raised[0]
 
@@ -70,7 +90,11 @@ def test_an_interrupt_at_each_function_entry(kind, part, monkeypatch):
         assert torch.equal(other.output(), expected_beside)
 
     with ThreadPoolExecutor(1) as thread, torch.enable_grad():
-        for entry in itertools.count(part, 2 * (1 if SLOW else stride)):
+        go_on(submit(paged, **beside))
+        other = submit(paged, **beside)
+        sites = first_entries(partial(paged.generate, **call))
+        go_on(other)
+        for entry in itertools.count(part, 2) if SLOW else sites[part * stride :: 2 * stride]:
             other = submit(paged, **beside)
             raised = interrupted_at(entry, partial(paged.generate, **call))
             assert torch.is_grad_enabled()
@@ -133,6 +157,7 @@ def test_the_interpreter_exits_with_endless_work_left():
     script = f"""
 import asyncio, contextlib, threading, hf_paged
 from tests.support.models import byte_tokenizer, text_model
+from tests.support.sweeps import SLOW
 generator = hf_paged.TextGenerator(text_model(), byte_tokenizer(), max_new_tokens=10**6, eos_token_id=999)
 routes = [{{}}, {ROUTES["lockstep"]}, {ROUTES["cache"]}, {{"use_cache": False, "max_time": 1e6}}]
 streams = [generator.stream("a", **route) for route in routes]

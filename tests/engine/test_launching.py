@@ -10,6 +10,7 @@ from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.engine.request_table import PendingTokens
 from tests import differential
 from tests.support.models import batch, check, pair
+from tests.support.sweeps import share
 
 ENDLESS = {"eos_token_id": 999, "max_new_tokens": 16}
 
@@ -30,7 +31,7 @@ def test_buckets_are_few_and_large_enough(steps, most):
 
 
 def test_drawn_calls_with_planning_ahead(overlapped):
-    for seed in range(100, 125):
+    for seed in share(range(100, 125)):
         differential.run_setup(seed)
     assert overlapped
 

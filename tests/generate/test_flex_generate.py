@@ -1,7 +1,5 @@
 """`backend="flex"` through `generate`. Compiling is slow, so the default tests compile one model."""
 
-import os
-
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -11,9 +9,9 @@ import hf_paged
 from hf_paged.kernels import flex
 from tests.support.marks import compiles
 from tests.support.models import batch, check, pair, tiny
+from tests.support.sweeps import slow
 
 pytestmark = compiles
-slow = pytest.mark.skipif(os.environ.get("HF_PAGED_SLOW_TESTS") != "1", reason="set HF_PAGED_SLOW_TESTS=1")
 GEMMA = {"model_type": "gemma2", "sliding_window": 6, "attn_logit_softcapping": 2.0, "attention": "eager"}
 
 

@@ -14,6 +14,7 @@ from hf_paged.kernels.reference import ReferenceBackend
 from tests import changing, differential
 from tests.support import ties
 from tests.support.models import EOS, FAMILIES, assert_route, batch, check, padded, pair, prompts, tiny
+from tests.support.sweeps import share
 
 SCORED = {"return_dict_in_generate": True, "output_logits": True}
 BACKENDS = [
@@ -25,9 +26,11 @@ BACKENDS = [
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_tokens_and_logits(family, backend):
-    if backend == "triton":
-        pytest.importorskip("triton")
+def test_tokens_and_logits(family, backend, monkeypatch):
+    if backend == "triton":  # whose self-check has tests of its own, and takes the interpreter long
+        monkeypatch.setattr(
+            pytest.importorskip("hf_paged.kernels.triton.backend").TritonBackend, "self_check_steps", lambda *_: []
+        )
     stock, paged = pair(tiny(family, **FAMILIES[family]), backend=backend, max_batch_tokens=9)
     arguments = batch(2, 13, 6) | {"max_new_tokens": 4 if backend == "triton" else 12}
     check(stock, paged, "continuous", backend, **arguments)
@@ -39,7 +42,7 @@ def test_block_sizes(block_size):
     check(*pair(block_size=block_size), **batch(40, 3), max_new_tokens=20)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", share(range(40)))
 def test_drawn_calls(seed):
     assert ties.TIE not in differential.run_setup(seed)
 
@@ -52,7 +55,7 @@ def test_drawn_calls_notice_a_call_that_leaves_the_kernels(monkeypatch):
         assert "it is tired" in str(failure.value.__cause__)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", share(range(60)))
 def test_drawn_changes(seed):
     assert ties.TIE not in changing.run_sequence(seed)
 

@@ -229,6 +229,7 @@ def test_drafts_must_pay_for_the_search_and_for_the_lost_overlap(monkeypatch, se
     stock, paged = pair(speculate="auto")
     check(stock, paged, **batch(9), suppress_tokens=[*range(96)], max_new_tokens=100)
     stats = hf_paged.stats(paged)
+    print(stats)
     assert stats.steps < 30 if drafts else stats.drafted_tokens <= speculation.MAX_DRAFTS  # before any measurement
     assert search < 0.1 or len(searches) <= 4
 

@@ -218,6 +218,16 @@ def test_a_replay_that_differs_is_not_used(bad_graphs, kept, monkeypatch, recwar
     assert sum("a replay differs" in str(warning.message) for warning in recwarn) == (not kept)
 
 
+def test_a_row_of_nan_is_no_fault_of_a_graph():
+    model = tiny(tie_word_embeddings=False)
+    model.model.embed_tokens.weight.data[5] = torch.nan
+    stock, paged = pair(model)
+    inputs = on_gpu(4, 4, 4)
+    inputs["input_ids"][0, -1] = 5
+    check(stock, paged, **inputs, **ENDLESS)
+    assert {bucket.is_decode for bucket in graphs_of(paged)} == {True, False}
+
+
 def test_another_thread_may_draw_during_a_capture(machine):
     stock, paged = pair()
     draws = []

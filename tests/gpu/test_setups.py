@@ -13,6 +13,7 @@ from peft import LoraConfig, get_peft_model
 import hf_paged
 from hf_paged.kernels.triton.passes import Plan
 from hf_paged.patches.runtime import unwrap
+from tests import sweep
 from tests.gpu.support import ENDLESS, check, graphs_of, on_gpu, pair
 from tests.support import models
 from tests.support.flash_attn import use_flash_attention
@@ -31,6 +32,34 @@ def test_flash_attention_2(family, monkeypatch):
     stock, paged = pair(use_flash_attention(tiny(family, **FAMILIES[family]).half(), monkeypatch))
     check(stock, paged, **on_gpu(9, 3, 14), **FEW_TOKENS)
     assert_fused_and_replayed(paged)
+
+
+def test_a_window_that_flash_attention_is_not_told_of(monkeypatch):
+    model = tiny("phimoe", sliding_window=64, num_local_experts=2, num_experts_per_tok=2)
+    stock, paged = pair(use_flash_attention(model.half(), monkeypatch))
+    check(stock, paged, **on_gpu(20), **FEW_TOKENS)
+    check(stock, paged, "cache", None, **on_gpu(150), **FEW_TOKENS)
+
+
+def with_two_adapters(model, targets):
+    torch.manual_seed(1)
+    config = LoraConfig(r=4, lora_alpha=32, target_modules=targets, init_lora_weights=False)
+    model = get_peft_model(model, config, adapter_name="a")
+    model.add_adapter("b", copy.deepcopy(config))
+    return model.eval()
+
+
+def test_adapters_on_the_head_in_a_bucket_with_as_many_rows_as_tokens():
+    stock, paged = pair(with_two_adapters(tiny(), ["q_proj", "lm_head"]))
+    check(stock, paged, **on_gpu(4, 3, 5, 4), **FEW_TOKENS, adapter_names=["a", "b", "__base__", "b"])
+    assert any(bucket.rows == bucket.tokens and not bucket.is_decode for bucket in graphs_of(unwrap(paged)))
+
+
+def test_adapters_within_a_mixer_are_not_mixed():
+    stock, paged = pair(with_two_adapters(sweep.shrink("lfm2")[0], ["in_proj"]))
+    arguments = on_gpu(3, 7, 5) | FEW_TOKENS | {"adapter_names": ["a", "b", "__base__"]}
+    assert torch.equal(paged.generate(**arguments), stock.generate(**arguments))
+    assert hf_paged.stats(paged).route in ("cache", "stock")
 
 
 @pytest.mark.parametrize("interprets", [False, True])

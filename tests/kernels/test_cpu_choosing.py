@@ -9,6 +9,7 @@ import hf_paged
 from hf_paged.engine.decoding.sample import argmax, widened
 from hf_paged.engine.decoding.sampler import INVALID, sample
 from hf_paged.kernels.cpu import backend as cpu_backend
+from hf_paged.kernels.cpu import sampling
 from hf_paged.kernels.cpu.backend import CpuBackend
 from hf_paged.kernels.interface import Draws, Warpers
 from tests.support.models import assert_route, batch, tiny
@@ -109,9 +110,9 @@ def test_a_temperature_past_float32_makes_all_tokens_equal_as_in_stock():
 
 
 def test_a_launch_takes_all_the_threads_or_one(monkeypatch):
-    teams, real = [], cpu_backend.Workspace
-    monkeypatch.setattr(cpu_backend, "num_threads", lambda: 4)
-    monkeypatch.setattr(cpu_backend, "Workspace", lambda threads, size: teams.append(threads) or real(threads, size))
+    teams, real = [], sampling.Workspace
+    monkeypatch.setattr(sampling, "num_threads", lambda: 4)
+    monkeypatch.setattr(sampling, "Workspace", lambda threads, size: teams.append(threads) or real(threads, size))
     for rows in (1, 2, 3, 5):
         assert CpuBackend().sampling_kernel(torch.float32)(torch.eye(rows, 50_000)).tolist() == list(range(rows))
     assert teams == [1, 4, 4, 4]

@@ -104,6 +104,8 @@ def test_a_warm_start_neither_compiles_nor_imports_numba() -> None:
 import subprocess, sys, torch
 from hf_paged.kernels.cpu import fusions
 from hf_paged.kernels.cpu.toolchain import library
+
+pytestmark = pytest.mark.xdist_group("builds")  # one worker sets up the module's fixture
 subprocess.Popen = None
 library.load(library.host(), torch.float32)
 assert "numba" not in sys.modules

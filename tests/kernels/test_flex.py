@@ -1,6 +1,5 @@
 """The FlexAttention backend. Compiling is slow, so the default tests share one layer: two compilations in all."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,14 +14,13 @@ from hf_paged.kernels.conformance import check_backend, make_problem
 from hf_paged.kernels.flex import FlexBackend
 from hf_paged.kernels.interface import LayerKV, LayerSpec, Scoring
 from tests.support.marks import compiles
+from tests.support.sweeps import slow
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BACKEND = FlexBackend()
 SPEC = LayerSpec(6, 2, 32, 16, torch.float32, DEVICE)
 SCORING = Scoring(0.25, softcap=2.0)
 MIXED = [(1, 70), (45, 45), (1, 1), (9, 75), (1, 32)]
-
-slow = pytest.mark.skipif(os.environ.get("HF_PAGED_SLOW_TESTS") != "1", reason="set HF_PAGED_SLOW_TESTS=1")
 
 
 @compiles

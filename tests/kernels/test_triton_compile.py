@@ -30,8 +30,10 @@ from hf_paged.kernels.fused import FUNCTIONS  # noqa: E402
 from hf_paged.kernels.interface import Batch, LayerKV, LayerSpec, Scoring  # noqa: E402
 from hf_paged.kernels.triton import backend, fusions, launcher, passes, pool, sdpa, tiling  # noqa: E402
 from tests.kernels import operations  # noqa: E402
+from tests.support.sweeps import SLOW  # noqa: E402
 
-SLOW = os.environ.get("HF_PAGED_SLOW_TESTS") == "1"
+pytestmark = pytest.mark.xdist_group("compiler")  # one worker sets up the module's fixture
+
 WITH_TENSOR_CORES = [arch for arch in SHARED_MEMORY if arch >= 80]
 HEAD_SIZES = (64, 128, 256, 512)
 FEW_BYTES = 64  # of spills in a thread, tolerated outside the default cases

@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+import typing_extensions
 from accelerate.hooks import ModelHook, add_hook_to_module
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -496,3 +497,20 @@ def test_compile_never_traces_our_code(what, enable_first):
         check(stock, paged, "stock", **padded(prompts(4, 3), "right"), max_new_tokens=1)
         assert graphs
         assert_route(paged, "stock")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_librarys_decorator_does_not_hide_code_that_picks_tokens_by_place():
+    @typing_extensions.deprecated("old")
+    def steer(x):
+        x = x.clone()
+        x[:, 50:] *= -3
+        return x
+
+    class Steered(torch.nn.Sequential):
+        def forward(self, x):
+            return steer(self[0](x))
+
+    model = tiny()
+    model.model.layers[0].mlp = Steered(model.model.layers[0].mlp).eval()
+    check(*pair(model), "cache", None, **batch(30, 30, 30), max_new_tokens=4)

@@ -46,7 +46,7 @@ def test_bytes_and_spaces_of_sentencepiece():
         offsets = server.complete("a</s>b", echo=True, logprobs=0).choices[0].logprobs.text_offset
         assert offsets == sorted(offsets)
     scores = TextGenerator(model, tokenizer).score(["a ", "a", "a\n"], ["b", " b", "b"])
-    assert scores[0] == scores[1] and [len(score.token_logprobs) for score in scores] == [1, 1, 1]
+    assert scores[0] == scores[1] and [len(score.token_logprobs) for score in scores] == [1, 1, 2]
 
 
 @pytest.mark.parametrize("token", [TOKENIZER("é").input_ids[0], 1])

@@ -128,7 +128,7 @@ def test_rows_with_their_own_warpers_are_sampled_in_one_call(backend, monkeypatc
 
 @pytest.mark.parametrize("route", ["auto", "cache"])
 @pytest.mark.parametrize("kind", TOKENIZERS)
-@pytest.mark.parametrize(("limit", "text", "reason"), [(20, " w x", "stop"), (2, None, "length")])
+@pytest.mark.parametrize(("limit", "text", "reason"), [(20, " w x.", "stop"), (2, None, "length")])
 def test_every_front_end_gives_the_same_text_and_reason(kind, route, limit, text, reason):
     """The text starts with a space, and ends at an EOS token that is an ordinary one."""
     tokenizer = tokenizer_of(kind, "<s> $A")
@@ -144,6 +144,15 @@ def test_every_front_end_gives_the_same_text_and_reason(kind, route, limit, text
         completion = generator.generate("q", details=True)
         assert (completion.text, completion.finish_reason) == (text, reason)
         assert "".join(generator.stream("q")) == generator({"prompt": ["q"]})["completion"][0] == text
+
+
+def test_an_eos_is_not_in_the_text_if_it_is_an_added_token_or_ends_a_grammar():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<end>"])
+    ids, stop = tokenizer("qa<end>").input_ids, tokenizer(".").input_ids
+    generator = generator_of(tokenizer, max_new_tokens=5)
+    assert generator.generate("q", eos_token_id=ids[-1], **writes(ids)) == "a"
+    assert generator.generate("q", eos_token_id=stop, regex="b") == "b"
 
 
 @pytest.mark.parametrize("prompt", ["the", CHAT, ""])

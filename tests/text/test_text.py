@@ -192,7 +192,7 @@ def test_other_media_in_a_chat_is_refused(message):
 
 def test_empty_media_fields_of_a_dataset_are_no_media():
     message = {"role": "user", "content": [{"type": "text", "text": "Hi", "image": None}], "images": []}
-    assert make().generate([message]) == stock_completion([message])
+    assert make().generate([message]) == stock_completion([{"role": "user", "content": "Hi"}])
 
 
 def test_pieces_never_split_a_character():

@@ -48,8 +48,9 @@ class Buckets:
             num_tokens = num_rows = round_up(num_tokens, 4)
         elif num_tokens <= MAX_MIXED_TOKENS:
             num_tokens = round_up(max(num_tokens, TILE), 2)
-            # One more row takes the padding. An empty one costs only its logits, so rows go by powers of four.
-            num_rows = min(4 ** ceil_div(len(rows).bit_length(), 2), num_tokens)
+            # One more row takes the padding. An empty one costs only its logits, so few rows go by powers of four.
+            coarse = 4 ** ceil_div(len(rows).bit_length(), 2)
+            num_rows = min(coarse if coarse <= 4 * TILE else round_up(len(rows) + 1, 2), num_tokens)
         else:
             return None
         longest = self._block_size * max([len(table) for chunk in rows for table in chunk.sequence.tables])

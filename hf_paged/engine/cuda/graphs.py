@@ -147,8 +147,9 @@ class StepGraphs:
         return True
 
     def _count_failure(self, model: Model, error: Exception) -> None:
-        del self.graphs[model]  # with dropout, they draw from a state that the failure has locked
         self._failures[model] = self._failures.get(model, 0) + 1
+        if model.has_dropout or self._failures[model] == MAX_FAILURES:  # a failure locks the state that they draw from
+            del self.graphs[model]
         if self._failures[model] == MAX_FAILURES:
             message = f"hf_paged: decoding without CUDA graphs, as capturing one failed: {error}"
             warnings.warn(message.splitlines()[0], RuntimeWarning, stacklevel=2)
@@ -172,6 +173,9 @@ def _tell(cause: str) -> None:
 
 def _check_replay(replayed: Tensor, eager: Tensor) -> None:
     actual, expected = replayed.float(), eager.float()
-    errors = torch.where(actual == expected, 0.0, actual - expected).norm(dim=-1)
-    if not (errors / expected.nan_to_num(0, 0, 0).norm(dim=-1)).median() <= TOLERANCE.get(replayed.dtype, 1e-3):
+    errors = torch.where((actual == expected) | (actual.isnan() & expected.isnan()), 0.0, actual - expected).norm(
+        dim=-1
+    )
+    sizes = expected.nan_to_num(0, 0, 0).norm(dim=-1).clamp_min(1e-30)
+    if not (errors / sizes).median() <= TOLERANCE.get(replayed.dtype, 1e-3):
         raise RuntimeError("a replay differs from the eager step")

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from hf_paged.engine.cuda.transfer import upload
 from hf_paged.errors import InvalidScoresError
-from hf_paged.kernels.interface import Draws, SamplingKernel, Warpers
+from hf_paged.kernels.interface import MAX_TEMPERATURE, Draws, SamplingKernel, Warpers
 
 INVALID = -1  # stands for a token where the scores held NaN or +inf, or nothing but -inf
 SEGMENT = 128  # tokens. A count of them fits in a byte
@@ -38,7 +38,7 @@ def sample(scores: Tensor, draws: Draws, sampling_kernel: SamplingKernel | None 
     if scores.device.type not in ("cpu", "cuda"):  # which may have no float64
         scores = scores.cpu()
     width, size = scores.shape[1], ROWS_AT_ONCE.get(scores.device.type, len(scores))
-    warpers = [each._replace(top_k=0) if each.top_k >= width else each for each in draws.warpers]
+    warpers = [each._replace(top_k=0) if _keeps_all(each, width) else each for each in draws.warpers]
     table = upload(
         [(bits / 2**53, *own) for bits, own in zip(draws.bits, warpers, strict=True)], scores.device, torch.float64
     )
@@ -47,6 +47,11 @@ def sample(scores: Tensor, draws: Draws, sampling_kernel: SamplingKernel | None 
         rows = slice(start, start + size)
         parts.append(_sample_rows(scores[rows], warpers[rows], table[rows]))
     return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _keeps_all(warpers: Warpers, width: int) -> bool:
+    """Whether top-k does. A temperature past float32 makes all scores tie, as in stock."""
+    return warpers.top_k >= width or warpers.temperature > MAX_TEMPERATURE
 
 
 def _sample_rows(scores: Tensor, warpers: list[Warpers], table: Tensor) -> Tensor:
