@@ -219,7 +219,7 @@ def test_measured_costs_or_the_number_of_rows_rule_out_drafts_in_a_full_batch(mo
 
 
 @pytest.mark.parametrize(("search", "host", "drafts"), [(1e-5, 0, True), (0.1, 0, False), (1e-5, 0.1, False)])
-def test_drafts_must_pay_for_the_search_and_for_the_lost_overlap(monkeypatch, search, host, drafts):
+def test_drafts_must_pay_for_the_measured_search_and_lost_overlap(monkeypatch, search, host, drafts):
     """A step takes 10 ms by a clock that only the search moves, and nearly every guess is right."""
     searches, record, chances = [], Speculator.record_time, NGramDrafter.chances
     monkeypatch.setattr(model_runner, "OVERLAPPED_DEVICES", {"cpu"})
@@ -229,7 +229,6 @@ def test_drafts_must_pay_for_the_search_and_for_the_lost_overlap(monkeypatch, se
     stock, paged = pair(speculate="auto")
     check(stock, paged, **batch(9), suppress_tokens=[*range(96)], max_new_tokens=100)
     stats = hf_paged.stats(paged)
-    print(stats)
     assert stats.steps < 30 if drafts else stats.drafted_tokens <= speculation.MAX_DRAFTS  # before any measurement
     assert search < 0.1 or len(searches) <= 4
 
