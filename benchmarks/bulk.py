@@ -1,4 +1,4 @@
-"""Bulk jobs: the cost of schemas, multiple choice under lm-eval, and the speed and memory of `hf-paged generate`."""
+"""Bulk jobs: the cost of schemas and of own temperatures, multiple choice under lm-eval, and `hf-paged generate`."""
 
 import contextlib
 import copy
@@ -57,6 +57,24 @@ def schemas(arguments: Any) -> dict[str, Any]:
     for own, result in ended:
         jsonschema.validate(json.loads(result.text), own["json_schema"])
     return {"of the free rate": statistics.median(ratios), "valid": len(ended), "cut": len(chats) - len(ended)}
+
+
+def temperatures(arguments: Any) -> dict[str, Any]:
+    model, tokenizer = report.load(arguments)
+    report.enable(model)
+    chats = workloads.as_chats(workloads.instructions(arguments.data))
+    shared: dict[str, Any] = {"do_sample": True, "top_p": 0.9, "max_new_tokens": 64, "eos_token_id": -1, "seed": 0}
+
+    def seconds(spread: float) -> float:
+        hf_paged.release(model)
+        settings = [{"temperature": 0.7 + spread * (row / len(chats) - 0.5)} for row in range(len(chats))]
+        start = time.perf_counter()  # a new generator, which has yet to prepare its settings
+        hf_paged.TextGenerator(model, tokenizer, **shared).generate(chats, settings)
+        return time.perf_counter() - start
+
+    seconds(0.0)
+    ratios = [seconds(0.0) / seconds(0.4) for _ in range(arguments.rounds)]
+    return {"of the rate with equal ones": statistics.median(ratios), "rounds": ratios}
 
 
 def choices(arguments: Any) -> dict[str, Any]:
@@ -135,7 +153,13 @@ def memory(arguments: Any) -> dict[str, Any]:
 
 
 def main() -> None:
-    measures = {"memory": memory, "schemas": schemas, "choices": choices, "command": command}
+    measures = {
+        "memory": memory,
+        "schemas": schemas,
+        "temperatures": temperatures,
+        "choices": choices,
+        "command": command,
+    }
     parser = report.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=list(measures), default=list(measures))
     parser.add_argument("--rounds", type=int, default=3)

@@ -160,7 +160,7 @@ def on_a_clock(engine: Any, text: list[int]) -> Iterator[list[float]]:
         accept(self, decision, may_run_ahead)
 
     with (
-        mock.patch("hf_paged.engine.request.Download", Download),
+        mock.patch("hf_paged.engine.request_table.Download", Download),
         mock.patch.object(RequestTable, "accept", take),
         mock.patch.object(sample, "random_bits", lambda seed, row, position: text[(997 * row + position) % len(text)]),
         mock.patch.object(sample, "sample", lambda scores, draws, sampling_kernel: torch.tensor(draws.bits)),

@@ -29,6 +29,8 @@ from hf_paged.session.rows import Row
 from hf_paged.session.scoring import Pair, model_for_scoring, score_by_forwards, score_on_engine
 
 JOIN_SECONDS = 10.0  # bounded, since a finalizer may be the one that waits
+# Each delta costs a server and its client time that a busy engine could use. So they come less often in a large batch.
+SECONDS_PER_SEQUENCE, MAX_INTERVAL = 0.004, 0.25
 
 
 class Delta(NamedTuple):
@@ -62,6 +64,7 @@ class Stream:
         self.prompt_logprobs: dict[Row, list[Logprob]] = {}
         self.num_cached, self.taken = 0, RouteTaken()
         self.first_token_at: float | None = None
+        self._due_at = 0.0  # of the next deltas
 
     def paced(self) -> Task[list[Delta]]:
         """For a reader who has the model too. Nothing is computed until it asks, and it may edit the weights."""
@@ -117,6 +120,9 @@ class Stream:
                 if not (deltas := [delta for row in list(running) for delta in self._poll(row, running, is_paced)]):
                     yield next(iter(running.values())).handle
                     continue
+                self._due_at = time.monotonic() + min(
+                    MAX_INTERVAL, SECONDS_PER_SEQUENCE * self._runtime.glance().running
+                )
                 for submission in running.values() if is_paced else ():
                     submission.handle.stop_sharing()  # a reader may edit the weights and restore them unseen
                 yield Result(deltas, self._runtime, self.taken)
@@ -134,6 +140,8 @@ class Stream:
         if request.num_generated and self.first_token_at is None:
             self.first_token_at = time.monotonic()
         is_done = request.is_done
+        if not is_done and not is_paced and time.monotonic() < self._due_at:
+            return []
         if self._is_incremental and (not is_done or request.error):  # tokens come before an error that follows them
             deltas = self._unsent(row, ((tokens, None, logprobs) for tokens, logprobs in submission.so_far()))
             if deltas:
