@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from benchmarks import report, workloads
 from benchmarks.engines import run_paged
 
 Figures = dict[str, float]
+USERS = 60  # at once, beside direct `generate`
 
 
 def commands(arguments: Any) -> dict[str, list[str]]:
@@ -94,17 +96,20 @@ def _has_text(line: str) -> bool:
 
 
 def overhead(arguments: Any, chats: list[Any]) -> dict[str, list[float]]:
+    """Each round has prompts of its own, so every prefix cache is cold. The first only warms each process up."""
     model, tokenizer = report.load(arguments)
     report.enable(model)
-    workload = workloads.build("instruct", tokenizer, arguments.data)
-    run_paged(model, workloads.build("single", tokenizer, arguments.data))
+    workload, command = workloads.build("instruct", tokenizer, arguments.data), commands(arguments)["hf_paged"]
     rates: dict[str, list[float]] = {"generate": [], "HTTP": [], "HTTP, streamed": []}
-    for _ in range(arguments.rounds):
-        rates["generate"].append(run_paged(model, workload).rate)
-        for name in list(rates)[1:]:
-            with started(commands(arguments)["hf_paged"], arguments.model) as url:
-                work = load(url, arguments.model, chats, len(chats), workload.max_new_tokens, name != "HTTP")
+    with started(command, arguments.model) as whole, started(command, arguments.model) as streamed:
+        for start in range(0, len(chats), USERS):
+            own = chats[start : start + USERS]
+            prompts = tokenizer.apply_chat_template(own, add_generation_prompt=True, return_dict=True)["input_ids"]
+            rates["generate"].append(run_paged(model, replace(workload, prompts=prompts)).rate)
+            for name, url in (("HTTP", whole), ("HTTP, streamed", streamed)):
+                work = load(url, arguments.model, own, USERS, workload.max_new_tokens, url == streamed)
                 rates[name].append(asyncio.run(work)["tokens/s"])
+    rates = {name: own[1:] for name, own in rates.items()}
     shares = {name: statistics.median(np.divide(own, rates["generate"])) for name, own in rates.items()}
     rows = [[name, f"{statistics.median(own):.0f}", f"{shares[name]:.0%}"] for name, own in rates.items()]
     print(report.table(["", "tokens/s", "of direct generate"], rows))
@@ -139,7 +144,7 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=64, help="beside the peers")
     parser.add_argument("--cb-tokens", type=int, default=256, help="in a step of Transformers' continuous batching")
     arguments = parser.parse_args()
-    counts = {"overhead": 64, "peers": 32 * len(arguments.users)}
+    counts = {"overhead": USERS * (1 + arguments.rounds), "peers": 32 * len(arguments.users)}
     chats = {name: workloads.as_chats(workloads.instructions(arguments.data, count)) for name, count in counts.items()}
     report.save(arguments, {name: measures[name](arguments, chats[name]) for name in arguments.only})
 

@@ -4,6 +4,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from itertools import groupby
 from typing import Any
 
@@ -15,7 +16,7 @@ from hf_paged.engine.decoding.logprobs import Logprob
 from hf_paged.engine.memory.pressure import halves
 from hf_paged.errors import CapacityError, Refusal, RowError, is_out_of_memory
 from hf_paged.patches.compat import CACHE_NAMES
-from hf_paged.patches.generate.call import generation_setting
+from hf_paged.patches.generate.call import eos_tokens, generation_setting
 from hf_paged.patches.generate.processors import built_in_name
 from hf_paged.patches.generate.progress import Progress
 from hf_paged.patches.generate.row_options import RowOptions, generate_with
@@ -64,7 +65,7 @@ class PaddedBatches:
         self.model, self.base = submitter.model, submitter.runtime.model
         self.has_callbacks = any(settings.get(name) for name in CALLBACKS)
         self.has_criteria = bool(settings.get("stopping_criteria") or self._setting("stop_strings"))
-        self.eos: list[int] = torch.as_tensor(self._setting("eos_token_id", []), device="cpu").flatten().tolist()
+        self.eos = eos_tokens(self.base, settings)
         # Ended rows are filled with a special token, which decoding drops, so that no text is mistaken for padding.
         specials = [token for token in settings["tokenizer"].all_special_ids if token < vocabulary_size(self.base)]
         self.given_pad = pad = self._setting("pad_token_id")
@@ -91,6 +92,8 @@ class PaddedBatches:
 
     def _after_failure(self, batch: list[int], error: Exception) -> list[list[int]]:
         """Return the batches to try in its place."""
+        if isinstance(error, CancelledError):
+            raise error
         if isinstance(error, _StopsAllRows):
             return [[number] for number in batch]
         lacks_memory = (isinstance(error, CapacityError) or is_out_of_memory(error)) and not self.has_callbacks

@@ -5,9 +5,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
-
-from hf_paged.patches.generate.call import generation_setting
+from hf_paged.patches.generate.call import eos_tokens, generation_setting
 from hf_paged.patches.generate.submitter import Submitter, Template
 from hf_paged.patches.model import adapters
 from hf_paged.patches.model.inventory import PLAIN
@@ -106,11 +104,12 @@ class Resolver:
         return True
 
     def _call(self, own: dict[str, Any]) -> CheckedCall:
-        arguments, objects = self._arguments | own, list[Any]()
+        arguments, objects = _snapshot(self._arguments | own), list[Any]()
         self.submitter.reaches_our_generate(arguments)  # which brings PEFT's generation config to the model
         # Not `vocabulary_size`: some ids index the logits, whose number may differ from the input embeddings'.
         vocab_size = getattr(self._model.config.get_text_config(decoder=True), "vocab_size", None)
-        key = _key([_without_limit(arguments), vars(self._model.generation_config), vocab_size], objects)
+        defaults = _key(vars(self._model.generation_config), objects)
+        key = _key(_without_limit(arguments), objects), defaults, vocab_size
         if call := self._calls.get(key) or self._kept.get(key):
             return _keep(self._calls, key, call)
         arguments |= {"tokenizer": self.grammars.tokenizer, "return_dict_in_generate": False}
@@ -119,7 +118,8 @@ class Resolver:
         call = CheckedCall(arguments, self.submitter.template(arguments))
         if vocab_size:
             settings_module.check_token_ids(arguments, vocab_size)
-        if call.template and not objects:
+        # Another thread may have edited the generation config meanwhile.
+        if call.template and not objects and defaults == _key(vars(self._model.generation_config), []):
             _keep(self._kept, key, call)
         return _keep(self._calls, key, call)
 
@@ -127,7 +127,7 @@ class Resolver:
         return generation_setting(self._model, arguments, name, default)
 
     def _eos(self, arguments: dict[str, Any]) -> tuple[int, ...]:
-        ids = torch.as_tensor(self._setting(arguments, "eos_token_id", []), device="cpu").flatten().tolist()
+        ids = eos_tokens(self._model, arguments)
         return tuple(token for token in ids if 0 <= token < self.grammars.vocab_size)
 
     def _grammar(self, settings: Settings, arguments: dict[str, Any]) -> Grammar | None:
@@ -154,6 +154,13 @@ def _without_limit(settings: dict[str, Any]) -> dict[str, Any]:
     """One valid `max_new_tokens` stands for all."""
     limit = settings.get("max_new_tokens")
     return settings | {"max_new_tokens": 1} if type(limit) is int and limit > 0 else settings
+
+
+def _snapshot(value: Any) -> Any:
+    """A copy of its lists and dicts, which their owner may edit later."""
+    if type(value) is dict:
+        return {key: _snapshot(item) for key, item in value.items()}
+    return type(value)(map(_snapshot, value)) if type(value) in (list, tuple) else value
 
 
 def _key(value: Any, objects: list[Any]) -> Hashable:

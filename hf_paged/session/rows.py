@@ -63,7 +63,7 @@ class Row:
         """Return None if the row needs a slower route."""
         if (template := self.params.call.template) is None or not isinstance(self.prompt, list):
             return submitter.submit(self.inputs() | self.arguments, self.options)
-        limit = self.max_new_tokens or template.call.config.max_new_tokens
+        limit = self.max_new_tokens or template.max_new_tokens
         return submitter.submit_tokens(self.prompt, template, limit, self.options)
 
     def finish(self, samples: list[Sample]) -> None:

@@ -47,7 +47,8 @@ class Session:
         self._model_kwargs, self._paged_options = dict(model_kwargs or {}), dict(paged_options or {})
         self._loaded: tuple[Any, PreTrainedTokenizerBase] | None = None
         self._checked: tuple[float, PreparedModel | Refusal | None] = 0.0, None
-        self._kept, self._driver = KeptCalls(), AsyncDriver()
+        self._known: tuple[object, Grammars, KeptCalls] | None = None  # for the tokenizer as it is
+        self._driver = AsyncDriver()
         self._renew_locks()
         call_after_fork(self._renew_locks)
 
@@ -137,7 +138,7 @@ class Session:
                 prepared = self._checked[1]
         submitter = Submitter(model, prepared)
         submitter.mixes_adapters = mixes_adapters
-        return RowBatch(Resolver(submitter, self._grammars, self._kept, shared), self._encode, self._driver)
+        return RowBatch(Resolver(submitter, *self._for_tokenizer(), shared), self._encode, self._driver)
 
     def complete(self, inputs: Sequence[RowInput], shared: Mapping[str, Any], rank: int | None = None) -> list[Row]:
         (rows,) = tasks.run(self._complete(inputs, shared, rank))
@@ -184,9 +185,13 @@ class Session:
             raise ValueError("a stream is one sequence: use generate for beams or several samples")
         return batch.stream([row]).texts()
 
-    @cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars(self.tokenizer)
+    def _for_tokenizer(self) -> tuple[Grammars, KeptCalls]:
+        """Both start afresh when it gets new tokens. Those are quick to list, and its whole length is not."""
+        tokenizer = self.tokenizer
+        added = frozenset(getattr(tokenizer, "added_tokens_decoder", ())), tuple(tokenizer.all_special_ids)
+        if (known := self._known) is None or known[0] != added:
+            known = self._known = added, Grammars(tokenizer), KeptCalls()
+        return known[1], known[2]
 
     def _encode(self, given: RowInput, template_kwargs: Mapping[str, Any]) -> list[int] | ImagePrompt:
         if isinstance(given.prompt, TokenIds):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import Cache, GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
@@ -69,3 +70,9 @@ def generation_setting(model: PreTrainedModel, arguments: dict[str, Any], name: 
     configs = arguments.get("generation_config"), model.generation_config
     values = [arguments.get(name), *(getattr(config, name, None) for config in configs)]
     return next((value for value in values if value is not None), default)
+
+
+def eos_tokens(model: PreTrainedModel, arguments: dict[str, Any]) -> list[int]:
+    """To `generate`, an argument of None means that there are none."""
+    tokens = arguments.get("eos_token_id", generation_setting(model, arguments, "eos_token_id"))
+    return [] if tokens is None else torch.as_tensor(tokens, device="cpu").flatten().tolist()

@@ -34,6 +34,7 @@ class Template:
 
     arguments: dict[str, Any]
     call: GenerateCall
+    max_new_tokens: int  # that it was prepared with
 
 
 def one_row(prompt: list[int], device: torch.device | str = "cpu") -> dict[str, Any]:
@@ -98,7 +99,9 @@ class Submitter:
         has_objects = any(given.get(name) is not None for name in ("logits_processor", "stopping_criteria"))
         if has_objects or runtime.world.size > 1 or not serves_any_prompt(call.processors, call.config):
             return None
-        return Template(given, call)
+        # Each row has its own length, which `submit_tokens` checks. So the shortest stands for all.
+        call.config.max_length, call.config.max_new_tokens, limit = 2, 1, call.config.max_new_tokens
+        return Template(given, call, limit)
 
     def plan(self, template: Template, options: RowOptions | None) -> tuple[Route, SamplingParams] | None:
         """The route and the parameters of a template's rows, once for each check of the model. None off the engine."""

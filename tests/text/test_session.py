@@ -73,6 +73,38 @@ def test_kept_settings_follow_the_generation_config():
     assert generator.generate("one").token_ids == first
 
 
+def test_kept_settings_are_not_the_callers_own_objects():
+    generator, bias = generator_of(byte_tokenizer(), max_new_tokens=2, details=True), {(7,): 99.0}
+    assert generator.generate("a", sequence_bias=bias).token_ids == [7, 7]
+    bias[7,] = -99.0
+    assert generator.generate("a", sequence_bias={(7,): 99.0}).token_ids == [7, 7]
+
+
+def test_kept_settings_follow_the_tokenizer():
+    tokenizer = byte_tokenizer()
+    generator = TextGenerator(tiny(vocab_size=260), tokenizer, max_new_tokens=3, sequence_bias={(259,): 99.0})
+    generator.generate("a", eos_token_id=259)
+    tokenizer.add_tokens(["<end>"])
+    assert generator.generate("a", eos_token_id=259) == ""
+
+
+def test_a_long_first_call_does_not_fix_the_route_of_later_ones():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    generator = TextGenerator(text_model(rope_parameters=rope, max_position_embeddings=32), byte_tokenizer())
+    generator.generate("a", max_new_tokens=40)
+    assert_route(generator._source, "cache", None)
+    generator.generate(["a", "bc"], [{"seed": 1, "logprobs": 0}] * 2, max_new_tokens=3)
+    assert_route(generator._source, "continuous")
+
+
+@pytest.mark.parametrize("route", ["auto", "cache"])
+def test_an_eos_of_none_is_no_eos(route):
+    tokenizer = byte_tokenizer()
+    ids = tokenizer("qa</s>b").input_ids
+    generator = generator_of(tokenizer, route, max_new_tokens=3, eos_token_id=None, **writes(ids))
+    assert ["".join(generator.stream("q")), *generator.generate(["q", "xq"])] == ["ab"] * 3
+
+
 @pytest.mark.parametrize(
     "settings",
     [
