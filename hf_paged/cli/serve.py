@@ -42,6 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     listener.listen(server.config.backlog)
     _tell(f"serving on http://{f'[{host}]' if ':' in host else host}:{port}/v1")
     server.run([listener])
+    gc.unfreeze()  # or some libraries would report their objects as leaked
     return 0
 
 

@@ -32,35 +32,35 @@ class Assistant:
         self._own: dict[SequenceGroup, SequenceGroup] = {}  # by the group that it follows
         self._guesses: dict[SequenceGroup, Guess] = {}
 
-    def chances(self, slots: list[DraftSlot]) -> list[list[float]]:
-        for request, chunk, _ in slots:
+    def chances(self, draft_slots: list[DraftSlot]) -> list[list[float]]:
+        for request, chunk, _ in draft_slots:
             if guess := self._guesses.pop(chunk.group, None):
                 guess.judge(request.decoder.outputs[chunk.group.rows[0]])
         self._idle_steps += 1
         if not self._idle_steps % IDLE_STEPS:
             self._acceptance.record(1.0)
             self.step_seconds *= 0.8
-        return [[self._acceptance.chance] * slot.room for slot in slots]
+        return [[self._acceptance.chance] * draft_slot.room for draft_slot in draft_slots]
 
-    def draft(self, slots: list[DraftSlot]) -> list[list[int]]:
-        if not slots:
+    def draft(self, draft_slots: list[DraftSlot]) -> list[list[int]]:
+        if not draft_slots:
             return []
-        has_prefill, started_at = any(each.chunk.group not in self._own for each in slots), time.perf_counter()
-        decoder = _DraftDecoder(self.engine.edit(lambda: {self._catch_up(each): each for each in slots}))
+        has_prefill, started_at = any(each.chunk.group not in self._own for each in draft_slots), time.perf_counter()
+        decoder = _DraftDecoder(self.engine.edit(lambda: {self._catch_up(each): each for each in draft_slots}))
         handle = self.engine.submit(Request([], decoder, self.batch_key))
         try:
             handle.result()
         except Exception as error:
             logger.warning("hf_paged: going on without the assistant_model, which has failed: %s", error)
-            for slot in slots:
-                slot.request.drafter = None
+            for draft_slot in draft_slots:
+                draft_slot.request.drafter = None
             self.keep_only(())
-            return [[] for _ in slots]
+            return [[] for _ in draft_slots]
         if not has_prefill:
-            seconds = (time.perf_counter() - started_at) / max(slot.room for slot in slots)
+            seconds = (time.perf_counter() - started_at) / max(draft_slot.room for draft_slot in draft_slots)
             self.step_seconds = min(seconds, 1.2 * self.step_seconds or seconds)
         self._idle_steps = 0
-        for group, (request, chunk, _) in decoder.slots.items():
+        for group, (request, chunk, _) in decoder.draft_slots.items():
             start = len(request.decoder.outputs[chunk.group.rows[0]])
             self._guesses[chunk.group] = Guess(start, decoder.drafts[group], repeat(self._acceptance))
         return list(decoder.drafts.values())
@@ -73,9 +73,9 @@ class Assistant:
             self.engine.trim_if_idle()
         return bool(self._own)
 
-    def _catch_up(self, slot: DraftSlot) -> SequenceGroup:
+    def _catch_up(self, draft_slot: DraftSlot) -> SequenceGroup:
         """Give a row's own sequence the row's tokens, in place of the drafts that were not accepted."""
-        followed, tokens = slot.chunk.group, slot.chunk.sequence.tokens
+        followed, tokens = draft_slot.chunk.group, draft_slot.chunk.sequence.tokens
         if followed not in self._own:
             self._own[followed] = SequenceGroup([Sequence([], self.salt or os.urandom(32), len(tokens))])
         group = self._own[followed]
@@ -91,10 +91,10 @@ class Assistant:
 class _DraftDecoder(Decoder):
     """Chooses as each row's own decoder will: with its processors, its grammar and its very draws."""
 
-    def __init__(self, slots: dict[SequenceGroup, DraftSlot]) -> None:
+    def __init__(self, draft_slots: dict[SequenceGroup, DraftSlot]) -> None:
         super().__init__(0)
-        self.slots, self.drafts = slots, {group: list[int]() for group in slots}
-        self.unfinished = dict.fromkeys(slots)
+        self.draft_slots, self.drafts = draft_slots, {group: list[int]() for group in draft_slots}
+        self.unfinished = dict.fromkeys(draft_slots)
 
     def start(self, request: Request, max_rows: int) -> list[SequenceGroup]:
         for group in self.unfinished:
@@ -105,7 +105,7 @@ class _DraftDecoder(Decoder):
     def decide(cls, items: list[LogitsSlice], logits: Tensor, in_parts: InParts) -> Decision:
         decoder, choices = cast(_DraftDecoder, items[0].request.decoder), []
         for _, (group, *_), logit_rows in items:
-            request, chunk, _ = decoder.slots[group]
+            request, chunk, _ = decoder.draft_slots[group]
             served = cast(SampleDecoder, request.decoder)
             choices.append(Choice(served, group, chunk.group.rows[0], logit_rows[0], tuple(decoder.drafts[group])))
         kinds, chosen = choose_tokens(choices, logits, in_parts)
@@ -119,7 +119,7 @@ class _DraftDecoder(Decoder):
     def _add(self, group: SequenceGroup, token: int) -> Update:
         if token >= 0:
             self.drafts[group].append(token)
-            if len(self.drafts[group]) < self.slots[group].room:
+            if len(self.drafts[group]) < self.draft_slots[group].room:
                 return Append(group, token)
         del self.unfinished[group]
         return Park(group)

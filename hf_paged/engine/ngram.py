@@ -24,12 +24,12 @@ class NGramDrafter:
         self._guesses: dict[int, Guess] = {}  # by row
         self._texts: dict[int, str] = {}  # by row: its prompt, and its output when it was last read
 
-    def chances(self, slots: list[DraftSlot]) -> list[list[float]]:
-        guesses = [self._guess(request, chunk.group.rows[0], room) for request, chunk, room in slots]
+    def chances(self, draft_slots: list[DraftSlot]) -> list[list[float]]:
+        guesses = [self._guess(request, chunk.group.rows[0], room) for request, chunk, room in draft_slots]
         return [[kind.chance for kind in guess.kinds] for guess in guesses]
 
-    def draft(self, slots: list[DraftSlot]) -> list[list[int]]:
-        return [self._guesses[chunk.group.rows[0]].tokens[:room] for _, chunk, room in slots]
+    def draft(self, draft_slots: list[DraftSlot]) -> list[list[int]]:
+        return [self._guesses[chunk.group.rows[0]].tokens[:room] for _, chunk, room in draft_slots]
 
     def keep_only(self, groups: Container[SequenceGroup]) -> bool:
         return False

@@ -71,10 +71,10 @@ class Drafter(Protocol):
 
     step_seconds: float  # that one more draft for all its rows takes
 
-    def chances(self, slots: list[DraftSlot]) -> list[list[float]]:
+    def chances(self, draft_slots: list[DraftSlot]) -> list[list[float]]:
         """For each draft that it could give a row: the chance that it is right, if those before it are."""
 
-    def draft(self, slots: list[DraftSlot]) -> list[list[int]]:
+    def draft(self, draft_slots: list[DraftSlot]) -> list[list[int]]:
         """For some of the rows that it was just asked about."""
 
     def keep_only(self, groups: Container[SequenceGroup]) -> bool:

@@ -96,9 +96,11 @@ class Speculator:
         for drafter, wanted in chosen.items():
             self.needs_tokens = True
             self._holders.add(drafter)
-            known = [slot for slot in wanted if slot.chunk.sequence.tokens[slot.chunk.start] >= 0]
-            for slot, drafts in zip(known, drafter.draft(known), strict=True):
-                longer[slot.chunk.group] = self.scheduler.add_drafts(slot.chunk, drafts)
+            known = [
+                draft_slot for draft_slot in wanted if draft_slot.chunk.sequence.tokens[draft_slot.chunk.start] >= 0
+            ]
+            for draft_slot, drafts in zip(known, drafter.draft(known), strict=True):
+                longer[draft_slot.chunk.group] = self.scheduler.add_drafts(draft_slot.chunk, drafts)
         return replace(plan, chunks=tuple(longer.get(chunk.group, chunk) for chunk in chunks))
 
     def record_time(self, chunks: tuple[Chunk, ...], seconds: float, host_seconds: float) -> None:
@@ -114,10 +116,12 @@ class Speculator:
     def _offers(self, chunks: tuple[Chunk, ...], cost: StepCost) -> list[Offer]:
         """The best value first."""
         offers = []
-        for drafter, slots in self._draft_slots(chunks).items():
-            each = cost.per_token + drafter.step_seconds / len(slots)
-            for slot, chances in zip(slots, drafter.chances(slots), strict=True):
-                offers += [(chance, each, drafter, slot) for chance in accumulate(chances[: slot.room], mul)]
+        for drafter, draft_slots in self._draft_slots(chunks).items():
+            each = cost.per_token + drafter.step_seconds / len(draft_slots)
+            for draft_slot, chances in zip(draft_slots, drafter.chances(draft_slots), strict=True):
+                offers += [
+                    (chance, each, drafter, draft_slot) for chance in accumulate(chances[: draft_slot.room], mul)
+                ]
         return sorted(offers, key=lambda offer: -offer[0] / offer[1])
 
     def _choose(
@@ -126,18 +130,18 @@ class Speculator:
         """Take drafts while each raises the step's expected tokens for each second. They must pay the overhead too."""
         tokens, seconds = float(rows), cost.seconds(rows) + overhead
         plain_rate, counts = rows / cost.seconds(rows), defaultdict[tuple[Drafter, DraftSlot], int](int)
-        for chance, each, drafter, slot in offers[: self.scheduler.room_for_drafts(rows)]:
+        for chance, each, drafter, draft_slot in offers[: self.scheduler.room_for_drafts(rows)]:
             if chance / each <= tokens / seconds:
                 break
             tokens, seconds = tokens + chance, seconds + each
-            counts[drafter, slot] += 1
+            counts[drafter, draft_slot] += 1
         chosen = defaultdict(list)
-        for (drafter, slot), count in counts.items() if tokens / seconds >= MIN_GAIN * plain_rate else ():
-            chosen[drafter].append(slot._replace(room=count))
+        for (drafter, draft_slot), count in counts.items() if tokens / seconds >= MIN_GAIN * plain_rate else ():
+            chosen[drafter].append(draft_slot._replace(room=count))
         return chosen
 
     def _draft_slots(self, chunks: tuple[Chunk, ...]) -> dict[Drafter, list[DraftSlot]]:
-        slots = defaultdict(list)
+        draft_slots = defaultdict(list)
         for chunk in chunks:
             request = self.requests.request_of[chunk.group]
             if request.drafter is not None and len(chunk.group.rows) == 1:
@@ -146,8 +150,8 @@ class Speculator:
                 )
                 limit = min(limit, request.batch_key.model.max_positions or limit)
                 if (room := min(request.max_drafts or MAX_DRAFTS, limit - chunk.end)) > 0:
-                    slots[request.drafter].append(DraftSlot(request, chunk, room))
-        return slots
+                    draft_slots[request.drafter].append(DraftSlot(request, chunk, room))
+        return draft_slots
 
 
 class Acceptance:

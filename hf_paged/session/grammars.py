@@ -3,7 +3,8 @@
 import copy
 import functools
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Self
@@ -31,7 +32,7 @@ class Grammar:
     vocabulary: Any
     eos: tuple[int, ...]  # after its end, only these tokens are allowed
     source: str
-    checks_duplicates: bool
+    is_valid: Callable[[str], bool] | None  # of a whole text, where the matcher allows too much
 
     def after(self, prompt: Sequence[int]) -> "RowGrammar":
         """If the prompt ends in an open `<think>`, the grammar starts after the reasoning, unless it covers that."""
@@ -84,10 +85,9 @@ class RowGrammar:
         if end._reasoning is not None or not (end._matcher.is_accepting() or end._matcher.is_stopped()):
             return False
         grammar = self._grammar
-        if grammar.checks_duplicates:
-            text = grammar.text(answer[: len(answer) - (answer[-1] in grammar.eos)])
-            return schemas.has_no_duplicates(text, grammar.source)
-        return True
+        if grammar.is_valid is None or not answer:
+            return True
+        return grammar.is_valid(grammar.text(answer[: len(answer) - (answer[-1] in grammar.eos)]))
 
     def _after_reasoning(self, tokens: list[int]) -> list[int]:
         count = 0
@@ -124,17 +124,19 @@ class Grammars:
         vocabulary, kind = self._vocabulary(eos), _llguidance().LLMatcher
         try:
             if name == "regex":
-                grammar = kind.grammar_from_regex(text)
+                grammar, is_valid = kind.grammar_from_regex(text), None
             else:
-                schema = schemas.compilable(json.loads(text), closes='"allOf"' not in text)
-                grammar = kind.grammar_from_json_schema(json.dumps(schema), JSON_LAYOUT)
+                schema = json.loads(text)
+                rewritten = json.dumps(schemas.compilable(schema, schemas.may_close(schema)))
+                grammar, is_valid = kind.grammar_from_json_schema(rewritten, JSON_LAYOUT), schemas.checker(schema)
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"{name} cannot be compiled: {error}") from None
         matcher = kind(vocabulary, grammar, log_level=0)
         matcher.compute_bitmask()  # which finds a grammar that nothing fits
         if matcher.is_error():
-            raise ValueError(f"{name} cannot be compiled: {' '.join(matcher.get_error().split()):.300}")
-        return Grammar(matcher, vocabulary, eos, text, name == "json_schema" and '"uniqueItems"' in text)
+            cause = re.sub("Enable 'coerce_one_of'.*", "Use anyOf instead", " ".join(matcher.get_error().split()))
+            raise ValueError(f"{name} cannot be compiled: {cause:.300}")
+        return Grammar(matcher, vocabulary, eos, text, is_valid)
 
     def _read_vocabulary(self, eos: tuple[int, ...]) -> Any:
         """llguidance takes any added token in angle brackets for a special one, which no text could hold."""
@@ -161,6 +163,7 @@ class Grammars:
 
 def _llguidance() -> Any:
     try:
+        import jsonschema  # noqa: F401
         import llguidance.hf
     except ImportError as error:
         raise ImportError("json_schema and regex need two more packages: pip install llguidance jsonschema") from error

@@ -1,7 +1,7 @@
 """Rewrites a JSON schema into what llguidance compiles exactly, and checks afterwards what it cannot."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 COMBINING = ("anyOf", "oneOf", "$ref", "minProperties")  # beside these, or with `allOf`, `properties` are only some
@@ -62,8 +62,34 @@ def _keep_numbers_exact(schema: dict[str, Any]) -> None:
             raise ValueError(f"{value} is above 2**53, where numbers are rounded. Ask for it as a string")
 
 
-def has_no_duplicates(text: str, schema: str) -> bool:
-    """A grammar cannot compare the items of an array."""
-    import jsonschema
+def may_close(schema: Any) -> bool:
+    """Not if any part of it adds properties to another schema."""
+    if not isinstance(schema, dict):
+        return not isinstance(schema, list) or all(map(may_close, schema))
+    adds = "allOf" in schema or ("$ref" in schema and not schema.keys().isdisjoint(("required", "properties")))
+    return not adds and all(map(may_close, schema.values()))
 
-    return bool(jsonschema.Draft202012Validator(json.loads(schema)).is_valid(json.loads(text)))
+
+def checker(schema: Any) -> Callable[[str], bool]:
+    """A grammar cannot compare the items of an array, and lets a number reach some exclusive bounds.
+
+    Patterns and multiples are left to the grammar, since Python has other patterns and inexact fractions.
+    """
+    import jsonschema
+    import referencing.exceptions
+
+    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    # With fewer keywords, several of a `oneOf` may fit. llguidance compiles only those that exclude each other.
+    left_out = ("pattern", "patternProperties", "additionalProperties", "multipleOf")
+    kind = jsonschema.validators.extend(
+        kind, dict.fromkeys(left_out, lambda *_: ()) | {"oneOf": kind.VALIDATORS["anyOf"]}
+    )
+    validator = kind(schema, registry=referencing.Registry())  # which fetches nothing
+
+    def is_valid(text: str) -> bool:
+        try:
+            return bool(validator.is_valid(json.loads(text)))
+        except (AttributeError, TypeError, ValueError, RecursionError, referencing.exceptions.Unresolvable):
+            return True  # such as a schema that mixes two drafts, which the grammar has understood
+
+    return is_valid

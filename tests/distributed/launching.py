@@ -32,12 +32,13 @@ def stock_completions(folder, prompts):
     model, tokenizer = (kind.from_pretrained(folder / "model") for kind in (AutoModelForCausalLM, AutoTokenizer))
     inputs = tokenizer(prompts, return_tensors="pt", padding=True, padding_side="left")
     output = model.generate(**inputs, max_new_tokens=8)
-    return tokenizer.batch_decode(output[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+    texts = tokenizer.batch_decode(output, skip_special_tokens=True)
+    return [text.removeprefix(prompt) for text, prompt in zip(texts, prompts, strict=True)]
 
 
 def recipe(heading):
     """The Python block under a heading of the docs."""
-    section = (ROOT / "docs" / "scaling.md").read_text().split(f"\n## {heading}\n")[1]
+    section = (ROOT / "docs/internals/scaling.md").read_text().split(f"\n## {heading}\n")[1]
     return re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
 
 

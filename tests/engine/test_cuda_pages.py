@@ -139,9 +139,9 @@ def test_a_driver_without_the_calls_is_refused(driver):
         pair(backend="virtual")
 
 
-def test_missing_bindings_name_the_extra(monkeypatch):
+def test_missing_bindings_name_the_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
-    with pytest.raises(hf_paged.UnsupportedError, match=r"hf-paged\[virtual\]"):
+    with pytest.raises(hf_paged.UnsupportedError, match="pip install cuda-bindings"):
         virtual.SparseArena(1, PAGE, GPU)
 
 

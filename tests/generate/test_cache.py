@@ -71,9 +71,11 @@ def test_a_hand_written_loop(options):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
-def test_it_is_read_in_place(backend, monkeypatch):
+def test_it_is_read_in_place(backend, monkeypatch, request):
     if backend == "triton" and (torch.cuda.is_available() or not pytest.importorskip("triton")):
         pytest.skip("needs Triton's interpreter")
+    if backend == "triton":
+        request.getfixturevalue("skips_tritons_self_check")
     monkeypatch.setattr(GatheredRows, "read", None)
     stock, paged = pair(backend=backend)
     both = Both(stock, paged)

@@ -26,11 +26,11 @@ BACKENDS = [
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_tokens_and_logits(family, backend, monkeypatch):
-    if backend == "triton":  # whose self-check has tests of its own, and takes the interpreter long
-        monkeypatch.setattr(
-            pytest.importorskip("hf_paged.kernels.triton.backend").TritonBackend, "self_check_steps", lambda *_: []
-        )
+def test_tokens_and_logits(family, backend, request):
+    if backend == "triton":
+        request.getfixturevalue("skips_tritons_self_check")
+        if family not in share(FAMILIES, 3):
+            pytest.skip("set HF_PAGED_SLOW_TESTS=1")
     stock, paged = pair(tiny(family, **FAMILIES[family]), backend=backend, max_batch_tokens=9)
     arguments = batch(2, 13, 6) | {"max_new_tokens": 4 if backend == "triton" else 12}
     check(stock, paged, "continuous", backend, **arguments)

@@ -21,7 +21,7 @@ from tests.kernels.operations import DTYPES, PLAIN, Maker, assert_close, check, 
 
 @pytest.fixture(params=[1, 2], ids="{} threads".format)
 def threads(request, monkeypatch):
-    monkeypatch.setattr("hf_paged.kernels.cpu.fusions.num_threads", lambda: request.param)
+    monkeypatch.setattr("hf_paged.kernels.cpu.launcher.num_threads", lambda: request.param)
     monkeypatch.setattr("hf_paged.kernels.cpu.launcher.MIN_PARALLEL_WORK", 0)
 
 
@@ -96,7 +96,7 @@ def test_any_table_keeps_its_buffers_and_threads_apart(seed, count):
         return list(dict.fromkeys([made[-1], made[rng.integers(2, len(made))]]))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hf_paged.kernels.cpu.fusions.num_threads", lambda: 2)
+        patch.setattr("hf_paged.kernels.cpu.launcher.num_threads", lambda: 2)
         check(native(), count, build, slack=10)
 
 
@@ -214,7 +214,7 @@ def test_threads_step_back_while_cores_are_taken(monkeypatch, launches, usable):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("count", [1, 7, 8, 40, 300])
 def test_fewer_threads_give_the_same_bits(monkeypatch, dtype, count):
-    monkeypatch.setattr("hf_paged.kernels.cpu.fusions.num_threads", lambda: 3)
+    monkeypatch.setattr("hf_paged.kernels.cpu.launcher.num_threads", lambda: 3)
     make = Maker(dtype, count)
     x = make.rows(320)
     run = make.compile(native(dtype), make.linear(x, 448), make.linear(x, 64, transposed=True), make.linear(x, 7))

@@ -21,6 +21,7 @@ from hf_paged.kernels.interface import Scoring
 from tests.kernels.cpu_support import MIXED, check_linear, native, spec_for
 from tests.kernels.operations import Maker, both_projections_of_experts, check, check_blocks, every_combination
 
+pytestmark = pytest.mark.xdist_group("builds")  # one worker sets up the module's fixture
 HOST = library.host()
 RUNNABLE = {
     "16 lanes": (dataclasses.replace(HOST, lanes=16, registers=32, pairs=True), torch.bfloat16),
@@ -104,8 +105,6 @@ def test_a_warm_start_neither_compiles_nor_imports_numba() -> None:
 import subprocess, sys, torch
 from hf_paged.kernels.cpu import fusions
 from hf_paged.kernels.cpu.toolchain import library
-
-pytestmark = pytest.mark.xdist_group("builds")  # one worker sets up the module's fixture
 subprocess.Popen = None
 library.load(library.host(), torch.float32)
 assert "numba" not in sys.modules

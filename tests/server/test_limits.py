@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -183,7 +184,7 @@ def test_the_command_lets_requests_end_within_a_bound(tmp_path):
             assert len("".join(chunk.choices[0].text for chunk in short)) == 200
             with pytest.raises(openai.APIError, match="shutting down"):
                 list(endless)
-            assert process.wait(60) == 0 and "Traceback" not in process.stderr.read()
+            assert process.wait(60) == 0 and not re.search("Traceback|leaked", process.stderr.read())
         finally:
             process.kill()
 

@@ -260,6 +260,27 @@ def test_an_array_with_duplicates_does_not_stop(choices, reason):
     assert (json.loads(completion.text), completion.finish_reason) == ([own[0] for own in choices], reason)
 
 
+def test_a_number_on_an_exclusive_bound_does_not_stop():
+    tokenizer, schema = byte_tokenizer(), {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}
+    generator = generator_of(tokenizer, json_schema=schema, max_new_tokens=9, **writes(tokenizer("q0</s>").input_ids))
+    completion = generator.generate("q", details=True)
+    assert completion.finish_reason == "length" or json.loads(completion.text) > 0
+
+
+def test_a_reference_may_get_more_properties():
+    base = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+    schema = {"$defs": {"A": base}, "$ref": "#/$defs/A", "properties": {"b": {"const": 2}}, "required": ["b"]}
+    tokenizer = byte_tokenizer()
+    ends = {"sequence_bias": [[tokenizer("}").input_ids, 50.0]], "max_new_tokens": 30}
+    assert json.loads(generator_of(tokenizer, json_schema=schema, **ends).generate("q")) == {"a": 1, "b": 2}
+
+
+def test_a_pydantic_class_has_the_fingerprint_of_its_schema():
+    model, tokenizer = text_model(), byte_tokenizer()
+    generators = (TextGenerator(model, tokenizer, json_schema=each) for each in (Record, Record.model_json_schema()))
+    assert len(set(map(datasets.fingerprint.Hasher.hash, generators))) == 1
+
+
 def test_a_grammar_that_fails_names_its_own_cause():
     tokenizer = byte_tokenizer()
     settings = {"sequence_bias": [[tokenizer("v").input_ids, 50.0]], "max_new_tokens": 90}
