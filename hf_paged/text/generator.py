@@ -146,7 +146,8 @@ class TextGenerator(Versioned):
     def __getstate__(self) -> dict[str, Any]:
         """What `datasets` fingerprints and sends to workers: the settings and the weights, but nothing that runs."""
         state = {name: value for name, value in vars(self).items() if name not in RUNNING}
-        if hasattr(schema := self._generate_kwargs.get("json_schema"), "model_json_schema"):
+        schema: Any = self._generate_kwargs.get("json_schema")
+        if hasattr(schema, "model_json_schema"):
             # A pydantic class pickles differently in each process.
             state["_generate_kwargs"] = self._generate_kwargs | {"json_schema": schema.model_json_schema()}
         if not isinstance(self._source, str):

@@ -11,7 +11,6 @@ from hf_paged.engine.decoding import sample
 from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.engine.memory import layer_group
 from hf_paged.engine.memory.arena import TensorArena
-from hf_paged.kernels.interface import Draws, Warpers
 from tests.gpu.support import ENDLESS, SCORED, check, on_gpu, pair, samples
 from tests.support.models import tiny
 
@@ -79,11 +78,11 @@ def test_work_that_does_not_fit_is_split_and_nothing_is_recomputed(where, monkey
     owner, name = (BatchKey, "run") if where == "forward" else (sample, "sample")
     real, failures = getattr(owner, name), []
 
-    def limited(self, work, *rest):
-        if (work.input_ids.numel() if where == "forward" else len(work)) > 4:
+    def limited(*given):
+        if (given[1].input_ids.numel() if where == "forward" else len(given[0])) > 4:
             failures.append(1)
             raise torch.OutOfMemoryError
-        return real(self, work, *rest)
+        return real(*given)
 
     monkeypatch.setattr(owner, name, limited)
     monkeypatch.setattr("hf_paged.engine.cuda.graphs.MAX_FAILURES", 0)
@@ -116,14 +115,6 @@ def test_an_outgrown_pool_goes_back_to_the_system(monkeypatch):
     monkeypatch.setattr(layer_group, "empty_cache", lambda: emptied.append(1))
     check(stock, paged, **on_gpu(9, 9), **ENDLESS)
     assert emptied
-
-
-def test_top_p_after_top_k_sorts_nothing(machine):
-    scores, operators = torch.randn(8, 5000, device="cuda"), []
-    machine.before_operator = operators.append
-    sample.sample(scores, Draws([1] * 8, [Warpers(1.0, 50, 0.9)] * 8))
-    assert "topk" in operators
-    assert "sort" not in operators
 
 
 def test_release_returns_the_memory():

@@ -1,6 +1,7 @@
 """The host waits for the device at most twice a step, whatever the batch and its rules."""
 
 import pytest
+import torch
 from transformers import pipeline
 
 import hf_paged
@@ -32,10 +33,12 @@ def test_a_call(mode, rows, machine):
     stock, paged = pair(text_model(num_hidden_layers=1), max_batch_tokens=2 * rows + 4, prefix_cache=False)
     arguments = on_gpu(*[3 + row % 5 for row in range(rows)]) | MODES[mode] | {"max_new_tokens": 6}
     if "do_sample" in arguments:
+        torch.manual_seed(0)  # so that the second call meets the same buckets, since a capture syncs
         paged.generate(**arguments)
     else:
         check(stock, paged, **arguments)
     machine.syncs.clear()
+    torch.manual_seed(0)
     with syncs_by_step() as steps:
         paged.generate(**arguments)
     assert_route(paged, "continuous", "triton")
