@@ -70,7 +70,7 @@ def watched(generator_type, folder):
         def __call__(self, batch):
             result = super().__call__(batch)
             self.num_batches += 1
-            model = self._loaded[0]
+            model = self._session.base
             entry = {"pid": os.getpid(), "model": id(model), "cached": hf_paged.stats(model).cached_tokens}
             with (folder / "batches.jsonl").open("a") as log:
                 log.write(json.dumps(entry | {"rows": len(batch["prompt"])}) + "\n")
