@@ -12,7 +12,8 @@ from hf_paged.engine.engine import Engine
 from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.kernels.cpu.launch import Workspace
 from hf_paged.kernels.cpu.launcher import TableLauncher
-from hf_paged.patches.model.fingerprint import AddressWatch
+from hf_paged.patches.guard.guard import ModelGuard
+from hf_paged.patches.model.addresses import AddressWatch
 from hf_paged.patches.runtime import Runtime
 
 STAGES = {
@@ -24,7 +25,8 @@ STAGES = {
     "The rest of a step": (Engine, "_step"),
     "The check for a changed model": (Runtime, "prepare_after_check"),
     "The check for patches of generate": (Runtime, "check_generate"),
-    "The check for moved weights, at each step": (AddressWatch, "at_step"),
+    "The check for moved weights, at each step": (AddressWatch, "read"),
+    "The pass over the weights": (ModelGuard, "read_values"),
 }
 REST = "The rest of the call"
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from hf_paged import api
 from hf_paged.core.blocks import ceil_div
 from hf_paged.errors import UnsupportedError
-from hf_paged.patches.model.assembly import ordinary_tokens
-from hf_paged.patches.model.limits import learned_positions
-from hf_paged.patches.model.probe import TOLERANCE, TOLERANCE_FP32, precision, relative_error
+from hf_paged.patches.model.tokens import ordinary_tokens
+from hf_paged.patches.probe.limits import learned_positions
+from hf_paged.patches.probe.probe import TOLERANCE, TOLERANCE_FP32, precision, relative_error
 from hf_paged.patches.route import refuse_early
 from hf_paged.patches.runtime import require_runtime
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+NO_REMEDY = "No setting changes that, and only speed is lost"
 OUT_OF_MEMORY = re.compile(  # what is raised as a plain RuntimeError: by CPUs, Windows, MPS, CUDA's libraries and XPU
     "can't allocate memory|not enough memory|out of memory|_ALLOC_FAILED|OUT_OF_DEVICE_MEMORY"
 )
@@ -51,6 +52,17 @@ class RowCapacityError(RowError, CapacityError):
 
 class InvalidScoresError(RowError, RuntimeError):
     """No token can be sampled for this row."""
+
+
+class NotPageable(Exception):
+    """Says why a model cannot run on the paged kernels, and what its user can do."""
+
+    def __init__(self, cause: str, remedy: str = NO_REMEDY, rests_on_weights: bool = False) -> None:
+        self.cause, self.remedy = cause, remedy
+        self.rests_on_weights = rests_on_weights  # so that other weights deserve another probe
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.remedy}"
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class Stats:
     steps: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    probes: int = 0
 
     def __repr__(self) -> str:
         return (
@@ -36,6 +37,6 @@ class Stats:
             f"peak_running={self.peak_running},\n"
             f"      prompt_tokens={self.prompt_tokens}, cached_tokens={self.cached_tokens}, "
             f"computed_tokens={self.computed_tokens}, generated_tokens={self.generated_tokens},\n"
-            f"      preemptions={self.preemptions}, swapped_blocks={self.swapped_blocks},\n"
+            f"      preemptions={self.preemptions}, swapped_blocks={self.swapped_blocks}, probes={self.probes},\n"
             f"      steps={self.steps}, drafted_tokens={self.drafted_tokens}, accepted_tokens={self.accepted_tokens})"
         )

@@ -6,6 +6,7 @@ import logging
 import textwrap
 import traceback
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
@@ -13,6 +14,7 @@ import torch
 
 from hf_paged.errors import UnsupportedError, is_out_of_memory
 from hf_paged.kernels.conformance import check_backend, check_copy, check_dropout, check_fusions, check_sampling_kernel
+from hf_paged.kernels.draws import OwnGenerator
 from hf_paged.kernels.fused import Fusions
 from hf_paged.kernels.interface import Backend, LayerSpec, Scoring
 
@@ -113,10 +115,9 @@ def _obstacle(name: str, spec: LayerSpec, block_size: int, scoring: Scoring) -> 
     try:
         if cause := _why_unsupported(name, spec):
             return cause
-        gpus = [spec.device] if spec.device.type == "cuda" else []
         with (
             torch.autocast(spec.device.type, enabled=False),
-            torch.random.fork_rng(gpus, bool(scoring.dropout)),
+            OwnGenerator() if scoring.dropout else nullcontext(),
             torch._C.DisableTorchFunction(),  # the probe has a mode on that takes dropout out
         ):
             _self_check(name, spec, block_size, scoring)

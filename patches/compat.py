@@ -7,7 +7,7 @@ are found by looking, not by version number.
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel, generation
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
+from hf_paged.kernels.draws import OwnGenerator
 from hf_paged.kernels.fused import FLOATS, PLAIN_TENSORS
 
 M = TypeVar("M", bound=nn.Module)
@@ -86,6 +87,18 @@ def is_quantized_linear(layer: nn.Module) -> bool:
 def stored(table: Any) -> dict[str, Any]:
     """A module's parameters or buffers where they lie. compressed-tensors wraps those dicts, to move them on use."""
     return getattr(table, "offloaded_values", table)
+
+
+def offloaded_tensors(module: nn.Module) -> Iterator[Tensor]:
+    """Load, one at a time, the tensors that Accelerate's hook brings in for a forward of this module."""
+    hook = vars(module).get("_hf_hook")
+    for each in getattr(hook, "hooks", [hook]) if hook is not None else ():
+        if getattr(each, "offload", False):
+            own = (
+                *module.named_parameters(recurse=each.place_submodules),
+                *module.named_buffers(recurse=each.place_submodules),
+            )
+            yield from (each.weights_map[name] for name, tensor in own if tensor.is_meta)
 
 
 def finish_loading(model: PreTrainedModel) -> None:
@@ -161,6 +174,16 @@ def adapter_layers(modules: list[nn.Module]) -> list[Any]:
     return [m for m in modules if type(m).__module__.startswith("peft.") and hasattr(m, "_disable_adapters")]
 
 
+def lora_outputs(modules: list[nn.Module]) -> list[Tensor]:
+    """The matrices of plain LoRA that start as zeros."""
+    plain = (
+        m
+        for m in adapter_layers(modules)
+        if type(m).__module__.startswith("peft.tuners.lora.") and not getattr(m, "lora_variant", True)
+    )
+    return [parameter for layer in plain for parameter in layer.lora_B.parameters()]
+
+
 def activate_adapters(layer: Any, names: list[str]) -> None:
     """For a copy of one of those. PEFT's own setters would change the parameters that it shares too."""
     vars(layer).update(_active_adapter=names, _disable_adapters=not names)
@@ -181,6 +204,16 @@ def reorders_its_cache(model: PreTrainedModel) -> bool:
 def sharding(model: PreTrainedModel) -> tuple[int, Any]:
     """The number of tensor-parallel ranks, and the device mesh if there is one."""
     return model._tp_size or 1, model._device_mesh
+
+
+def other_sharding(model: PreTrainedModel) -> str | None:
+    """A way of sharding under which a rank cannot choose its own forwards, or does not hold every layer."""
+    config = getattr(model.config, "distributed_config", None)
+    if sharding(model)[1] is not None:
+        for size, name in (("fsdp_size", "FSDP"), ("dp_replicate_size", "FSDP"), ("pp_size", "pipeline parallelism")):
+            if (getattr(config, size, None) or 1) > 1:
+                return name
+    return None
 
 
 def has_pipeline_forward(kind: type, stock: type) -> bool:
@@ -245,7 +278,7 @@ def ranks_sampled_beams() -> bool:
         **{"num_beams": 1, "batch_size": 1, "vocab_size": size},
     }
     known = inspect.signature(step).parameters
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+    with OwnGenerator(), torch.device("cpu"):
         scores = step(GenerationMixin(), **{name: value for name, value in arguments.items() if name in known})[0]
     return bool((scores.diff() <= 0).all())
 

@@ -12,6 +12,7 @@ from hf_paged.options import Options
 from hf_paged.patches import pipeline
 from hf_paged.patches.forward import make_forward
 from hf_paged.patches.generate.entry import generate
+from hf_paged.patches.guard.structure import Depth
 from hf_paged.patches.model.foreign import PREVIOUS, is_paged_forward
 from hf_paged.patches.route import prepare_model
 from hf_paged.patches.runtime import Installed, Runtime, installed
@@ -42,7 +43,7 @@ def install(model: PreTrainedModel, options: Options) -> None:
     patch = PagedGenerate(model, options, old.previous if old else vars(model).get("generate"))
     had_forward = _has_our_forward(model)
     try:
-        prepare_model(patch.runtime)  # compile, probe, and refuse a backend that cannot run here
+        prepare_model(patch.runtime, depth=Depth.ENABLE)  # compile, probe, and refuse a backend that cannot run here
     except BaseException:
         pipeline.unwatch(patch)
         if not had_forward:

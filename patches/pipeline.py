@@ -23,6 +23,7 @@ from hf_paged.patches.generate import tasks
 from hf_paged.patches.generate.continuous import ContinuousCall
 from hf_paged.patches.generate.in_order import in_order
 from hf_paged.patches.generate.progress import Progress
+from hf_paged.patches.generate.submission import Owner
 from hf_paged.patches.generate.submitter import Submitter
 from hf_paged.patches.runtime import Installed, Runtime, installed, unwrap
 
@@ -77,7 +78,7 @@ class _Forwards:
         return len(self.batches)
 
     def __iter__(self) -> Iterator[Any]:
-        dataset, submitter = self.batches.dataset, Submitter(self.pipe.model)
+        dataset, submitter = self.batches.dataset, Submitter(self.pipe.model, owner=Owner(is_read_ahead=True))
         total = len(self) if isinstance(getattr(dataset, "loader", dataset), Sized) else None
         calls = ((batch, functools.partial(self._submit, submitter, batch)) for batch in self.batches)
         has_images = isinstance(self.pipe, ImageTextToTextPipeline)

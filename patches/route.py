@@ -14,7 +14,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-from hf_paged.errors import BadRowError, Refusal, UnsupportedError
+from hf_paged.errors import NO_REMEDY, BadRowError, Refusal, UnsupportedError
 from hf_paged.patches import compat
 from hf_paged.patches.cache.access import CacheFacts, facts_of, is_cache_of
 from hf_paged.patches.cache.paged_cache import PagedCache
@@ -22,10 +22,10 @@ from hf_paged.patches.compat import LOOPS
 from hf_paged.patches.generate.call import GenerateCall
 from hf_paged.patches.generate.media import TOKEN_TYPES, Embedder, Prompts
 from hf_paged.patches.generate.processors import why_not_row_by_row
+from hf_paged.patches.guard.structure import Depth
 from hf_paged.patches.model.foreign import is_foreign, is_paged_forward
 from hf_paged.patches.model.packed import PackedModel
 from hf_paged.patches.model.padding import padded_positions, token_mask
-from hf_paged.patches.model.survey import NO_REMEDY
 from hf_paged.patches.model.view import uncompiled
 from hf_paged.patches.runtime import PreparedModel, RouteTaken, Runtime
 
@@ -90,12 +90,14 @@ def refuse_early(runtime: Runtime, arguments: dict[str, Any], is_custom: bool) -
     return Refusal(reason) if reason else None
 
 
-def prepare_model(runtime: Runtime, after_refuse_early: bool = False) -> PreparedModel | Refusal:
+def prepare_model(
+    runtime: Runtime, after_refuse_early: bool = False, depth: Depth = Depth.CALL
+) -> PreparedModel | Refusal:
     """Return the model as it runs on the kernels now, unless the options rule those out."""
     if runtime.options.route == "cache":
         return Refusal(ASKED_FOR_CACHE)
     compat.finish_loading(runtime.model)
-    return runtime.prepare_after_check() if after_refuse_early else runtime.prepare()
+    return runtime.prepare_after_check(depth) if after_refuse_early else runtime.prepare(depth)
 
 
 def choose_route(
@@ -216,7 +218,8 @@ def _why_cache(runtime: Runtime, call: GenerateCall, prepared: PreparedModel) ->
         raise BadRowError(row, "is empty: give every row at least one token that is not masked, such as BOS")
     if not mask[:, -1].all():
         return "the batch is padded on the right. Load the tokenizer with padding_side='left'"
-    arguments, length = call.model_arguments, config.max_length + mask.shape[1] - call.input_ids.shape[1]
+    arguments = call.model_arguments | {"labels": None}  # a `Trainer` gives those, and `generate` leaves them out
+    length = config.max_length + mask.shape[1] - call.input_ids.shape[1]
     if call.images or call.embeddings is not None:
         arguments = _as_for_text(call, prepared.packed)
     return _why_not_packable(prepared.packed, arguments, mask, mask.shape[1], length)
@@ -245,7 +248,7 @@ def _why_stock_assists(runtime: Runtime, call: GenerateCall, prepared: PreparedM
 
 def _as_for_text(call: GenerateCall, packed: PackedModel) -> dict[str, Any]:
     """A call's arguments, less those that the `Media` of its prompts will stand for."""
-    arguments = call.model_arguments | {"inputs_embeds": None}
+    arguments = call.model_arguments | {"inputs_embeds": None, "labels": None}
     for name in TOKEN_TYPES if call.images else ():
         if (types := arguments.get(name)) is not None and types.shape == call.mask.shape and not types[:, -1].any():
             del arguments[name]
@@ -290,8 +293,7 @@ def _why_lockstep(runtime: Runtime, call: GenerateCall) -> str | None:
 def _prepare_forward(cache: CacheFacts, arguments: dict[str, Any], num_positional: int) -> PreparedModel | Refusal:
     if reason := cache.why_gathered or _why_forward_gathers(cache, arguments, num_positional):
         return Refusal(reason)
-    weights = cache.in_generate.weights if cache.in_generate else None
-    model = cache.runtime.prepare(weights, reruns_foreign_code=weights is None and cache.engine is None)
+    model = cache.runtime.prepare(Depth.STEP if cache.in_generate or cache.engine else Depth.CALL)
     if isinstance(model, Refusal):
         return model
     if cache.engine not in (None, model.engine):

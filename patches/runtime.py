@@ -1,7 +1,6 @@
 """All that hf_paged holds for one enabled model in one process, and how to find it from what a user hands us."""
 
 import dataclasses
-import hashlib
 import os
 import threading
 import weakref
@@ -19,20 +18,21 @@ from hf_paged.core.types import Counters
 from hf_paged.engine.assistant import Assistant
 from hf_paged.engine.cuda.capture import empty_cache
 from hf_paged.engine.engine import Engine
-from hf_paged.engine.forward_batch import BatchKey
+from hf_paged.engine.forward_batch import AutocastState, BatchKey
 from hf_paged.engine.memory.budget import Account, configured_budget
 from hf_paged.engine.memory.gathered import GatheredPool
 from hf_paged.engine.model_runner import ModelRunner
+from hf_paged.engine.sharing import tagged
 from hf_paged.errors import PagedError, Refusal, UnsupportedError
 from hf_paged.fork import call_after_fork, go_serial_if_forked
 from hf_paged.options import Options
 from hf_paged.patches import compat
+from hf_paged.patches.guard.guard import ModelGuard
+from hf_paged.patches.guard.structure import Depth
 from hf_paged.patches.model import foreign
-from hf_paged.patches.model.fingerprint import Fingerprint
 from hf_paged.patches.model.inventory import Inventory
 from hf_paged.patches.model.packed import PackedModel
-from hf_paged.patches.model.probe import Batching, try_batching
-from hf_paged.patches.model.watch import Verdicts
+from hf_paged.patches.probe.batching import Batching, try_batching
 from hf_paged.patches.sharding import world_of
 from hf_paged.pickles import Versioned
 from hf_paged.statistics import Stats
@@ -43,6 +43,13 @@ LOCAL_OPTIONS: dict[str, Any] = {"max_kv_memory": None, "progress": False}  # th
 _creating: dict[int, threading.Lock] = {}  # by process: a fork may inherit a held lock
 
 
+class ModelState(NamedTuple):
+    """Equal whenever the same tokens give the same KV."""
+
+    values: int
+    autocast: AutocastState
+
+
 @dataclass(frozen=True)
 class PreparedModel:
     """A model that runs on the kernels, as it is at this moment and on this thread."""
@@ -50,11 +57,20 @@ class PreparedModel:
     packed: PackedModel
     engine: Engine
     batch_key: BatchKey
-    state: object  # equal whenever the same tokens give the same KV
-    weights: Fingerprint
-    salt: bytes | None  # for its requests; None if they share no prefix
+    guard: ModelGuard
+    state: ModelState  # as far as it shows without reading the weights
+    num_passes: int  # that the guard had taken by then
+    salt: bytes | None  # for its requests, before their tag; None if they share no prefix
     may_share_prefixes: bool  # False if foreign code was not tried, so that what it computes now must not be shared
     fused: float  # the share of the weights that fused kernels read
+
+    def read_state(self) -> ModelState:
+        """The exact state. It costs a pass over the weights, unless one was taken since this model was prepared."""
+        return self.state._replace(values=self.guard.read_values(self.num_passes))
+
+    def salt_in(self, state: ModelState) -> bytes | None:
+        """For sequences that outlive their requests."""
+        return self.salt and tagged(state.values, self.salt)
 
     @property
     def takes_drafts(self) -> bool:
@@ -97,10 +113,8 @@ class Runtime:
         self.gathered = GatheredPool(options, self.account, self.counters)
         self._engine: Engine | None = None
         self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()  # older ones live while a call or a cache uses them
-        self._verdicts = Verdicts(model, options, self.world)
+        self.guard = ModelGuard(model, options, self.world)
         self._missing: str | None = None  # a private name of Transformers; empty if none is, None until checked
-        self._state: tuple[PackedModel, Fingerprint, int] | None = None
-        self._epoch = 0
         self._assistant: tuple[Runtime, object, Assistant] | None = None  # the last one, with its state
         self._batchings: weakref.WeakKeyDictionary[Inventory, Batching] = weakref.WeakKeyDictionary()
         self._renew_lock()
@@ -148,56 +162,35 @@ class Runtime:
             )
         return None
 
-    def prepare(
-        self, weights: Fingerprint | None = None, reruns_foreign_code: bool = True, despite_hooks: bool = False
-    ) -> PreparedModel | Refusal:
-        """Return the model as it runs on the kernels now.
+    def prepare(self, depth: Depth = Depth.CALL, despite_hooks: bool = False) -> PreparedModel | Refusal:
+        """Return the model as it runs on the kernels now."""
+        return self.check_generate() or self.prepare_after_check(depth, despite_hooks)
 
-        Give `weights` if they were read a moment ago. `reruns_foreign_code` costs a model with foreign code a forward.
-        """
-        return self.check_generate() or self.prepare_after_check(weights, reruns_foreign_code, despite_hooks)
-
-    def prepare_after_check(
-        self, weights: Fingerprint | None = None, reruns_foreign_code: bool = True, despite_hooks: bool = False
-    ) -> PreparedModel | Refusal:
+    def prepare_after_check(self, depth: Depth = Depth.CALL, despite_hooks: bool = False) -> PreparedModel | Refusal:
         """As `prepare`, for a caller that has just called `check_generate`."""
-        prepared = self._prepare(weights, reruns_foreign_code, despite_hooks)
-        if isinstance(prepared, Refusal) and self._engine and self._engine.reclaimer.busy and self.world.size == 1:
-            self._state = None  # other calls are computing blocks on the model as it is now
-        return prepared
-
-    def _prepare(
-        self, weights: Fingerprint | None, reruns_foreign_code: bool, despite_hooks: bool
-    ) -> PreparedModel | Refusal:
+        guard = self.guard
         with self._lock:
-            inventory = self._verdicts.inventory()
-            hook = self.world.any(inventory.hook)
-            if hook is None:
-                verdict, weights = self._verdicts.current(inventory, weights, reruns_foreign_code)
-            elif despite_hooks and (found := self._verdicts.find(inventory)):
-                verdict, weights = found, self._verdicts.fingerprint(found)
-            else:
-                return Refusal(hook)
-            packed = verdict.result
+            values, packed = guard.values, guard.check(depth, despite_hooks)
             if isinstance(packed, Refusal):
+                if self._engine and self._engine.reclaimer.busy and self.world.size == 1:
+                    guard.distrust()  # other calls are computing blocks on the model as it is now
                 return packed
-            assert weights is not None
-            engine = self._engine_for(packed)
-            self._forget_prefixes_if_changed(engine, packed, weights)
-            autocast = packed.current_autocast()
-            fused = packed.fuse(autocast) if hook is None else 0.0
+            engine, autocast = self._engine_for(packed), packed.current_autocast()
+            if self.world.size > 1 and guard.values != values:
+                engine.release()  # one rank may have done so alone
+            fused = 0.0 if despite_hooks else packed.fuse(autocast)
             shares = self.options.prefix_cache and not packed.has_dropout
-            salt = hashlib.sha256(repr((self._epoch, autocast)).encode()).digest() if shares else None
-        may_share_prefixes = reruns_foreign_code or verdict.behaviour is None
-        batch_key, state = BatchKey(packed, autocast), (packed, weights, autocast)
-        return PreparedModel(packed, engine, batch_key, state, weights, salt, may_share_prefixes, fused)
+            salt = repr((guard.structure, autocast)).encode() if shares else None
+            facts = ModelState(guard.values, autocast), guard.num_passes, salt
+            may_share_prefixes = depth is not Depth.STEP or not guard.has_foreign_code
+        return PreparedModel(packed, engine, BatchKey(packed, autocast), guard, *facts, may_share_prefixes, fused)
 
     def mixing_adapters(self, prepared: PreparedModel | Refusal) -> PreparedModel | Refusal:
         """Return a prepared model in the form in which each row has its own adapter."""
         if isinstance(prepared, Refusal):
             return prepared
         with self._lock:
-            packed, autocast = self._verdicts.mixing(prepared.packed), prepared.batch_key.autocast
+            packed, autocast = self.guard.probes.mixing(prepared.packed), prepared.batch_key.autocast
             if isinstance(packed, Refusal):
                 return packed
             fused = packed.fuse(autocast)
@@ -214,35 +207,24 @@ class Runtime:
             if not prepared.engine.scheduler.tables.takes_drafts or runtime.world.size > 1:
                 return Refusal("it has a recurrent state, or is sharded. Use another, or prompt_lookup_num_tokens")
             if assistant is None or state != prepared.state:
-                assistant = Assistant(prepared.engine, prepared.batch_key, prepared.salt)
+                # An edit that this misses makes worse drafts, and no other tokens.
+                assistant = Assistant(prepared.engine, prepared.batch_key, prepared.salt_in(prepared.state))
             self._assistant = runtime, prepared.state, assistant
             return assistant
 
     @property
     def has_compiled_parts(self) -> bool:
         with self._lock:
-            return self._verdicts.inventory().has_compiled_parts
+            return self.guard.probes.inventory().has_compiled_parts
 
     def batching(self) -> Batching:
         """Find out, once for each state of the model, how its own `generate` bears a batch."""
         with self._lock:
-            if self._verdicts.inventory() not in self._batchings:
+            if self.guard.probes.inventory() not in self._batchings:
                 batching = try_batching(self.model)
-                self._batchings[self._verdicts.inventory()] = batching  # a first forward may leave attributes behind
+                self._batchings[self.guard.probes.inventory()] = batching  # a first forward may leave attributes behind
                 return batching
-            return self._batchings[self._verdicts.inventory()]
-
-    def _forget_prefixes_if_changed(self, engine: Engine, packed: PackedModel, weights: Fingerprint) -> None:
-        """Start a new epoch of prefixes if the model has changed, even if only for a while."""
-        packed.address_watch.note_buffers(weights.buffer_addresses)
-        packed.note_moved_weights()
-        state = packed, weights, packed.address_watch.num_moves
-        if any(self.world.gather(self._state != state)):
-            self._epoch += 1
-            engine.forget_prefixes()
-            if self.world.size > 1:
-                engine.release()  # one rank may have done so alone
-            self._state = state
+            return self._batchings[self.guard.probes.inventory()]
 
     def stats(self) -> Stats:
         in_use = self.gathered.blocks_in_use()
@@ -250,7 +232,13 @@ class Runtime:
             in_use += engine.count_blocks()
         last = self.last_call.taken._asdict()
         counts = dataclasses.asdict(self.counters)
-        return Stats(**last, **counts, blocks_in_use=in_use, committed_bytes=self.account.committed())
+        return Stats(
+            **last,
+            **counts,
+            probes=self.guard.probes.count,
+            blocks_in_use=in_use,
+            committed_bytes=self.account.committed(),
+        )
 
     def glance(self) -> Load:
         """Count without waiting for a step to end, which is good enough for display."""
@@ -263,7 +251,7 @@ class Runtime:
 
     def release(self) -> None:
         with self._lock:
-            self._state = None  # blocks that live sequences hold must not be found again either
+            self.guard.distrust()  # blocks that live sequences hold must not be found again either
             if self._assistant is not None:
                 self._assistant[0].release()
             self._assistant = None
@@ -279,7 +267,9 @@ class Runtime:
         if self._engine is None or self._engine.runner.layers != packed.layers:
             if self._engine is not None:
                 self._engine.release()
-            self._engine = Engine(ModelRunner(packed.layers, self.options, self.account, self.world), self.counters)
+            self._engine = Engine(
+                ModelRunner(packed.layers, self.options, self.account, self.world), self.counters, self.guard
+            )
             self._engines.add(self._engine)
             tokens, rows = self._engine.scheduler.max_batch_tokens, self.options.running_limit
             self.account.working_bytes = packed.working_bytes(tokens, rows)

@@ -22,16 +22,6 @@ def is_sharded(model: PreTrainedModel) -> bool:
     return size > 1 and mesh is not None
 
 
-def other_sharding(model: PreTrainedModel) -> str | None:
-    """A way of sharding under which a rank cannot choose its own forwards, or does not hold every layer."""
-    config = getattr(model.config, "distributed_config", None)
-    if compat.sharding(model)[1] is not None:
-        for size, name in (("fsdp_size", "FSDP"), ("dp_replicate_size", "FSDP"), ("pp_size", "pipeline parallelism")):
-            if (getattr(config, size, None) or 1) > 1:
-                return name
-    return None
-
-
 def world_of(model: PreTrainedModel) -> World:
     if compat.missing_names(model) or not is_sharded(model):
         return World()

@@ -15,6 +15,7 @@ from benchmarks.paper.workloads import Query
 from hf_paged.core.types import StepPlan
 from hf_paged.engine.engine import Handle
 from hf_paged.errors import Refusal
+from hf_paged.patches.generate.submission import Owner
 from hf_paged.patches.generate.submitter import Submitter, one_row
 
 
@@ -29,7 +30,7 @@ class RealServer:
 
     def __init__(self, model: Any, deadline: float = float("inf"), num_beams: int = 1, **options: Any) -> None:
         hf_paged.enable(model, prefix_cache=False, progress=False, speculate=False, **options)
-        self.submitter, self.deadline = Submitter(model), deadline
+        self.submitter, self.deadline = Submitter(model, owner=Owner(is_read_ahead=True)), deadline
         prepared = self.submitter.runtime.prepare()
         if isinstance(prepared, Refusal):
             raise hf_paged.UnsupportedError(prepared.reason)
@@ -49,7 +50,6 @@ class RealServer:
 
     def add(self, query: Query) -> tuple[Sequence[int], float]:
         began = time.perf_counter()
-        self.submitter.recheck_model()
         call = self.submitter.submit(one_row(query.prompt) | self.settings | {"max_new_tokens": query.output_length})
         if call is None:
             raise hf_paged.UnsupportedError("this model does not take the continuous route")

@@ -80,8 +80,8 @@ class Setup:
 class SimulatedModel:
     vocab_size, max_positions, has_dropout, num_axes, mixes_adapters = sys.maxsize, None, False, 0, False
 
-    def addresses(self) -> list[int]:
-        return []
+    def addresses(self) -> int:
+        return 0
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
         raise NotImplementedError("the simulated runner computes nothing")

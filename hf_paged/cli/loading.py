@@ -31,7 +31,7 @@ def load_session(arguments: argparse.Namespace, progress: bool) -> Session:
     processor = None if loading.has_text_form(model) else arguments.model
     paged_options = {"max_kv_memory": arguments.max_kv_memory, "progress": progress}
     paged_options["speculate"] = False if arguments.no_speculation else "auto"
-    session = Session(model.eval(), tokenizer, processor, paged_options=paged_options)
+    session = Session(model.eval(), tokenizer, processor, paged_options=paged_options, is_private=True)
     session.load()
     return session
 

@@ -289,6 +289,11 @@ class BlockTables:
                 [NO_BLOCK] * first + [pool.share(block) for block in found[layer_group][first:count]]
             )
 
+    def count_indexed(self, sequence: Sequence) -> int:
+        """About how many of a sequence's tokens `match_prefix` would find."""
+        hashes = self._hashes(sequence, self._max_hit(sequence) // self.spec.block_size)
+        return self.spec.block_size * sum(digest in self.pools[0].block_of for digest in hashes)
+
     def _can_start_after(self, digest: bytes) -> bool:
         return True
 

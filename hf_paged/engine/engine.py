@@ -20,6 +20,7 @@ from hf_paged.engine.reclaim import Reclaimer
 from hf_paged.engine.recovery import Recovery
 from hf_paged.engine.request import Decision, Decoder, FinishReason, LogitsSlice, Request
 from hf_paged.engine.request_table import RequestTable
+from hf_paged.engine.sharing import Guard, Sharing
 from hf_paged.engine.speculation import Speculator
 from hf_paged.engine.turns import Turns, exclusive
 from hf_paged.errors import BadRowError, RowTooLongError, is_out_of_memory
@@ -31,12 +32,14 @@ R = TypeVar("R")
 class Engine:
     """Schedules and runs the requests of one model."""
 
-    def __init__(self, runner: ModelRunner, counters: Counters) -> None:
+    def __init__(self, runner: ModelRunner, counters: Counters, guard: Guard | None = None) -> None:
+        """Without a `guard`, the weights are taken never to change."""
         self.runner = runner
         self.world = runner.world
         limits = runner.max_batch_tokens, runner.options.running_limit
         self.scheduler = Scheduler(runner.kv_cache.tables, *limits, runner.should_swap, counters)
         self.requests = RequestTable(self.scheduler, self.world)
+        self.sharing = Sharing(self.requests, guard, runner.devices[0].type)
         self.recovery = Recovery(runner, self.requests)
         self.reclaimer = Reclaimer(runner, self.requests, self.recovery, self.edit)
         self.speculator = Speculator(self.requests, runner.devices[0].type, runner.overlaps)
@@ -115,12 +118,6 @@ class Engine:
         return self.scheduler.tables.num_in_use
 
     @exclusive
-    def forget_prefixes(self) -> None:
-        for pool in self.scheduler.tables.pools:
-            for block in list(pool.cached):
-                pool.forget(block)
-
-    @exclusive
     def release(self) -> None:
         """Forget cached prefixes, and give back all memory that no sequence holds."""
         self.runner.release(self.scheduler)
@@ -142,6 +139,7 @@ class Engine:
 
     @exclusive
     def _start(self, request: Request) -> None:
+        self.sharing.note_arrival(request)
         self.requests.start(request)
         if request.decoder.past_lengths is None:
             self.scheduler.counters.prompt_tokens += sum(map(len, request.prompts))
@@ -160,6 +158,7 @@ class Engine:
     def _schedule(self) -> StepPlan:
         self.reclaimer.is_paused = False
         self.requests.free_dropped()
+        self.sharing.before_planning()
         self.scheduler.max_batch_tokens = min(self.runner.max_batch_tokens, self.runner.pressure.forwards.limit)
         started = time.perf_counter()
         plan = self.scheduler.schedule()
@@ -174,6 +173,7 @@ class Engine:
         if failures := self.requests.invalid_chunks(plan.chunks):
             self.recovery.withdraw(plan, failures)
             return None
+        self.sharing.before_forward(plan)
         self._started_at = time.perf_counter()
         try:
             logits = self.runner.run(plan.chunks, self.requests.pending_tokens)
@@ -289,13 +289,6 @@ class Handle:
             self.request.error = self.request.error or CancelledError()
             self.engine.drop_later(self.request.groups)  # queued first, so that a second Ctrl-C cannot leak blocks
         self.engine.trim_if_idle(wait)
-
-    def stop_sharing(self) -> None:
-        """Keep what the request computes from now on out of the prefix index."""
-        self.request.publishes = False
-        for group in list(self.request.groups):
-            for sequence in group.sequences:
-                sequence.publishes = False
 
     def switch_model(self, batch_key: BatchKey) -> None:
         """Go on with another model over the KV so far."""

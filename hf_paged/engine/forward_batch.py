@@ -69,8 +69,8 @@ class Model(Protocol):
     def has_dropout(self) -> bool:
         """If so, each row draws its own, and shares no KV with a row that has the same tokens."""
 
-    def addresses(self) -> list[int]:
-        """Where its parameters lie now. It is the same list for as long as none has moved."""
+    def addresses(self) -> int:
+        """A number that stays the same for as long as none of its parameters moves."""
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
         """Return `[len(batch.logit_indices), vocabulary]`."""

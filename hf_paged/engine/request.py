@@ -27,13 +27,15 @@ class Request:
     batch_key: BatchKey
     salt: bytes | None = None  # requests with the same salt share prefixes; with None, it shares with no other
     owner: Hashable = field(default_factory=object)  # owners get equal shares of the running batch
-    publishes: bool = True  # whether its blocks go into the prefix index
+    is_streamed: bool = False  # if the user's code runs between its tokens
+    is_read_ahead: bool = False  # if that code runs even before its first, as between a pipeline's results
     media: dict[int, Media] = field(default_factory=dict)  # of the prompts that have any, by their index
     adapters: dict[int, int] = field(default_factory=dict)  # likewise, for a model that mixes adapters
     drafter: "Drafter | None" = None  # for a `SampleDecoder`
     max_drafts: int | None = None
     # Written by the engine
     groups: dict[SequenceGroup, None] = field(default_factory=dict)  # those that have not finished
+    publishes: bool = True  # whether its blocks go into the prefix index
     num_generated: int = 0
     num_cached: int = 0  # of its first prompt's tokens, once that has ended or forked
     error: BaseException | None = None

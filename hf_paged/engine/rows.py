@@ -1,7 +1,7 @@
 """Sequences that outlive their requests: the rows of a `PagedCache`, and those of the probe."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import compress
 from typing import Self
@@ -25,7 +25,6 @@ class ForcedRows:
         self.engine = engine
         self.edit = engine.edit
         self.groups = groups
-        self._if_lost: Exception | None = None
 
     @classmethod
     def of(cls, engine: Engine, salt: bytes | None, tokens: list[list[int]]) -> Self:
@@ -39,14 +38,19 @@ class ForcedRows:
         return [group.sequences[0] for group in self.groups]
 
     def extend(
-        self, batch_key: BatchKey, tokens: list[list[int]], num_wanted: list[int], publishes: bool = True
+        self,
+        batch_key: BatchKey,
+        tokens: list[list[int]],
+        num_wanted: list[int],
+        publishes: bool = True,
+        before_recomputing: Callable[[], Exception | None] = lambda: None,
     ) -> list[Tensor | None]:
         """Append tokens to each row, and return the logits of the last `num_wanted` of them, if there are any."""
         lengths, handle = [len(sequence.tokens) for sequence in self.sequences], None
         try:
             sources = self._append(tokens, num_wanted, publishes, forks=not batch_key.model.has_dropout)
             is_computed = [bool(new) and sources[row] == row for row, new in enumerate(tokens)]
-            decoder = ForcedDecoder(list(compress(self.groups, is_computed)), lengths, self._if_lost)
+            decoder = ForcedDecoder(list(compress(self.groups, is_computed)), lengths, before_recomputing)
             handle = self.engine.submit(Request(tokens, decoder, batch_key))
             handle.result()
             logits = self.edit(lambda: _stack(decoder.logits))
@@ -78,9 +82,8 @@ class ForcedRows:
         return sources
 
     @exclusive
-    def forbid_recomputing(self, error: Exception) -> None:
-        """Keep this KV from others, and raise `error` if it is lost: the model has changed since it computed it."""
-        self._if_lost = error
+    def leave_index(self) -> None:
+        """Neither find nor offer prefixes from now on."""
         for sequence in self.sequences:
             sequence.salt, sequence.hashes = None, []
 
@@ -93,9 +96,7 @@ class ForcedRows:
     @exclusive
     def copy(self) -> "ForcedRows":
         """Return a copy-on-write fork."""
-        clone = ForcedRows(self.engine, self._fork(range(len(self.groups))))
-        clone._if_lost = self._if_lost
-        return clone
+        return ForcedRows(self.engine, self._fork(range(len(self.groups))))
 
     @exclusive
     def truncate(self, lengths: list[int]) -> None:

@@ -24,10 +24,10 @@ from hf_paged.patches.generate.stock_loop import run_stock_generate
 from hf_paged.patches.generate.submission import Sample
 from hf_paged.patches.generate.submitter import Submitter
 from hf_paged.patches.model.adapters import with_adapter
-from hf_paged.patches.model.assembly import vocabulary_size
 from hf_paged.patches.model.foreign import name_of
-from hf_paged.patches.model.limits import learned_positions, rope_limits
-from hf_paged.patches.model.probe import Batching
+from hf_paged.patches.model.tokens import vocabulary_size
+from hf_paged.patches.probe.batching import Batching
+from hf_paged.patches.probe.limits import learned_positions, rope_limits
 from hf_paged.patches.route import Route, announce, prepare_model
 from hf_paged.patches.runtime import PreparedModel
 from hf_paged.session.rows import Row
@@ -242,7 +242,8 @@ def _generate_unbatched(
     if options is None:
         return submitter.model.generate(**arguments), None
     if options.adapter is None:
-        return generate_with(options, runtime.model, submitter.model.generate, **arguments)
+        is_custom = "custom_generate" in arguments or not submitter.reaches_our_generate(arguments)
+        return generate_with(options, runtime.model, submitter.model.generate, is_custom, **arguments)
     prepared, view = (
         submitter.prepared(options.adapter, "pixel_values" not in arguments),
         with_adapter(runtime.model, options.adapter),
@@ -252,7 +253,7 @@ def _generate_unbatched(
     def generate(**given: Any) -> Any:
         return run_stock_generate(runtime, functools.partial(type(view).generate, view), given, given, False)
 
-    return generate_with(options, view, generate, **arguments)
+    return generate_with(options, view, generate, "custom_generate" in arguments, **arguments)
 
 
 def input_device_of(model: Any) -> torch.device:

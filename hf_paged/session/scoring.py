@@ -15,7 +15,7 @@ from hf_paged.patches.generate.progress import Progress
 from hf_paged.patches.generate.submitter import Submitter
 from hf_paged.patches.generate.tasks import Result, Task
 from hf_paged.patches.model.adapters import with_adapter
-from hf_paged.patches.model.assembly import vocabulary_size
+from hf_paged.patches.model.tokens import vocabulary_size
 from hf_paged.patches.route import Route, announce
 from hf_paged.patches.runtime import PreparedModel
 from hf_paged.session.fallback import input_device_of

@@ -18,7 +18,7 @@ from hf_paged.patches.generate.call import generation_setting
 from hf_paged.patches.generate.submitter import Submitter
 from hf_paged.patches.generate.tasks import Result, Signal, Task
 from hf_paged.patches.model.adapters import adapter_names
-from hf_paged.patches.model.assembly import vocabulary_size
+from hf_paged.patches.model.tokens import vocabulary_size
 from hf_paged.patches.route import prepare_model
 from hf_paged.patches.runtime import Load, PreparedModel, installed, require_runtime, unwrap
 from hf_paged.session import loading
@@ -39,8 +39,13 @@ class Session:
         processor: Any = None,
         model_kwargs: Mapping[str, Any] | None = None,
         paged_options: Mapping[str, Any] | None = None,
+        is_private: bool = False,
     ) -> None:
-        """Each of the three is an object or a name. A tokenizer with an image processor counts as the processor."""
+        """Each of the three is an object or a name. A tokenizer with an image processor counts as the processor.
+
+        A model `is_private` if nobody else holds it, as when it is given by name. Its weights then need no watching.
+        """
+        self._is_private = is_private or isinstance(model, str)
         if processor is None and hasattr(tokenizer, "image_processor"):
             tokenizer, processor = None, tokenizer
         self._model, self._tokenizer, self._processor = model, tokenizer, processor  # as they were given
@@ -71,6 +76,7 @@ class Session:
                 self._loaded = model, tokenizer
             if installed(unwrap(self._loaded[0])) is None:
                 enable(self._loaded[0], **self._paged_options)
+                require_runtime(self._loaded[0]).guard.is_private = self._is_private
             return self._loaded
 
     @property

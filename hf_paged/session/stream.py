@@ -18,7 +18,7 @@ from hf_paged.engine.forward_batch import autocast_as, autocast_state
 from hf_paged.engine.request import FinishReason
 from hf_paged.errors import Refusal, UnsupportedError
 from hf_paged.patches.generate.progress import Progress, cancellable
-from hf_paged.patches.generate.submission import Sample, Submission
+from hf_paged.patches.generate.submission import Owner, Sample, Submission
 from hf_paged.patches.generate.submitter import Submitter
 from hf_paged.patches.generate.tasks import Result, Signal, Task
 from hf_paged.patches.model.foreign import active_mode
@@ -69,6 +69,7 @@ class Stream:
     def paced(self) -> Task[list[Delta]]:
         """For a reader who has the model too. Nothing is computed until it asks, and it may edit the weights."""
         _refuse_modes()
+        self._submitter = Submitter(self._submitter.model, owner=Owner(is_streamed=True))  # on the model as it is now
         yield from self._on_engine(is_paced=True)
         if not self._is_done:
             yield Signal.WILL_BLOCK
@@ -123,12 +124,9 @@ class Stream:
                 self._due_at = time.monotonic() + min(
                     MAX_INTERVAL, SECONDS_PER_SEQUENCE * self._runtime.glance().running
                 )
-                for submission in running.values() if is_paced else ():
-                    submission.handle.stop_sharing()  # a reader may edit the weights and restore them unseen
                 yield Result(deltas, self._runtime, self.taken)
-                for submission in running.values() if is_paced else ():
+                if running and is_paced:
                     _refuse_modes()
-                    submission.prepared.packed.note_moved_weights()
         finally:  # perhaps in a finalizer
             for submission in running.values():
                 submission.prepared.engine.drop_later(submission.handle.request.groups)
@@ -155,7 +153,6 @@ class Stream:
     # In Transformers' loop, which pushes its tokens
 
     def _by_generate(self, send: Send) -> None:
-        self._submitter.recheck_model()  # it may have waited long
         if pairs := self._unscored():
             adapter = self.rows[0].params.adapter
             found = score_by_forwards(self._submitter, list(pairs.values()), adapter, *self._scoring_options())

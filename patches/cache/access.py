@@ -98,20 +98,29 @@ def forward_in_place(cache: PagedCache, prepared: PreparedModel, arguments: dict
 def _extend(cache: PagedCache, prepared: PreparedModel, input_ids: Tensor, mask: Tensor, num_kept: int) -> Tensor:
     """Add columns, and return the logits of the last `num_kept`. Those of padding are zero."""
     tokens = unpad(input_ids, mask[:, cache._mask.shape[1] :])
+    # To read the weights at every token would halve the speed. So a short input's KV is not shared.
+    is_read = cache._rows is None or (
+        prepared.salt is not None and input_ids.shape[1] >= prepared.engine.runner.spec.block_size
+    )
+    state = prepared.read_state() if is_read else prepared.state
     if cache._rows is None:
-        rows = ForcedRows.of(prepared.engine, prepared.salt, [[] for _ in tokens])
+        rows, cache._state = ForcedRows.of(prepared.engine, prepared.salt_in(state), [[] for _ in tokens]), state
     else:
         rows, lengths = cache._rows, cache._mask.sum(1).tolist()
         if [len(sequence.tokens) for sequence in rows.sequences] != lengths:  # a forward was interrupted
             rows.truncate(lengths)
-        if cache._state != prepared.state:
-            cache._state = STALE
-            rows.forbid_recomputing(PagedError(STALE))
+        if cache._state not in (state, None):
+            cache._state = None
+            rows.leave_index()
+
+    def check_state() -> PagedError | None:
+        return None if cache._state is not None and cache._state == prepared.read_state() else PagedError(STALE)
+
+    # Within `generate`, foreign code was tried before the prompt. After it, the user's callbacks may have run.
+    is_tried = prepared.may_share_prefixes or (cache._in_generate is not None and cache._rows is None)
     kept = mask[:, -num_kept:]
-    # Within `generate` the model is checked once, and after the prompt the user's callbacks run, and may edit it.
-    is_checked = prepared.may_share_prefixes if cache._in_generate is None else input_ids.shape[1] > 1
-    extended = rows.extend(prepared.batch_key, tokens, kept.sum(1).tolist(), publishes=is_checked)
-    cache._rows, cache._state = rows, cache._state or prepared.state
+    extended = rows.extend(prepared.batch_key, tokens, kept.sum(1).tolist(), is_read and is_tried, check_state)
+    cache._rows = rows
     cache._set_mask(mask)
     logits = torch.cat([logits for logits in extended if logits is not None])
     if kept.all():

@@ -21,7 +21,7 @@ from hf_paged.patches.cache.state_layer import StateLayer
 from hf_paged.patches.compat import STATE_LAYERS, cache_argument
 from hf_paged.patches.model.padding import padded_positions, unpad
 from hf_paged.patches.model.view import without_hooks
-from hf_paged.patches.runtime import PreparedModel, Runtime, require_runtime
+from hf_paged.patches.runtime import ModelState, PreparedModel, Runtime, require_runtime
 
 STALE = (
     "this cache has to recompute its KV, but the model's weights, adapters, hooks or autocast state have changed since "
@@ -44,7 +44,7 @@ class PagedCache(DynamicCache):
                 self.layers[index] = StateLayer.of(layer, self)
         self._rows: ForcedRows | None = None
         self._mask = torch.empty(0, 0, dtype=torch.bool, device="cpu")  # the columns that are tokens, while in place
-        self._state: Any = None  # of the model that filled it; STALE once that was more than one
+        self._state: ModelState | None = None  # of the model that filled it; None once that was more than one
         self._in_generate: PreparedModel | None = None  # on route `lockstep`: the model as the call found it
         self._gathers_for: str | None = None  # why it takes route `cache`, once it does
 
@@ -136,7 +136,8 @@ class PagedCache(DynamicCache):
 
     def _adopt(self, prepared: PreparedModel, tokens: list[list[int]], mask: Tensor) -> ForcedRows:
         """Hold these tokens without their KV. It is computed, mostly from the prefix cache, if the cache is used."""
-        self._rows, self._state = ForcedRows.of(prepared.engine, prepared.salt, tokens), prepared.state
+        self._state = prepared.read_state()
+        self._rows = ForcedRows.of(prepared.engine, prepared.salt_in(self._state), tokens)
         self._set_mask(mask)
         return self._rows
 
@@ -155,7 +156,7 @@ class PagedCache(DynamicCache):
         if self._runtime.options.kv_budget:
             raise UnsupportedError("under kv_budget, a cache has no padded keys and values to give. Drop kv_budget")
         prepared = self._runtime.prepare(despite_hooks=True)
-        if isinstance(prepared, Refusal) or prepared.state != self._state:
+        if isinstance(prepared, Refusal) or prepared.read_state() != self._state:
             raise PagedError(STALE)
         input_ids = torch.zeros(mask.shape, dtype=torch.long, device="cpu")
         input_ids[mask] = torch.tensor(

@@ -2,7 +2,6 @@
 
 import time
 from collections import abc
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,8 @@ from hf_paged.patches.generate.call import GenerateCall
 from hf_paged.patches.generate.media import Prompts
 from hf_paged.patches.generate.processors import sampling_params
 from hf_paged.patches.generate.row_options import RowOptions, seeded
-from hf_paged.patches.generate.submission import Submission
+from hf_paged.patches.generate.submission import Owner, Submission
+from hf_paged.patches.guard.structure import Depth
 from hf_paged.patches.model.padding import unpad
 from hf_paged.patches.route import Route
 from hf_paged.patches.runtime import PreparedModel, Runtime
@@ -34,7 +34,7 @@ def submit_call(
     runtime: Runtime,
     route: Route,
     call: GenerateCall,
-    owner: Hashable = None,
+    owner: Owner | None = None,
     options: RowOptions | None = None,
     adapters: abc.Sequence[str | None] = (),
 ) -> "ContinuousCall":
@@ -95,16 +95,13 @@ class ContinuousCall(Submission):
     def _stream(self, streamer: BaseStreamer) -> None:
         is_foreign = self.call.has_foreign_streamer
         for event in self.handle.events():
-            if is_foreign:  # it may edit the weights and restore them unseen
-                self.handle.stop_sharing()
             streamer.put(torch.tensor([event.token], device="cpu"))
-            self.prepared.packed.note_moved_weights()
             if is_foreign and not self.handle.done and self.runtime.world.size == 1:
                 self._follow_model()
 
     def _follow_model(self) -> None:
         """Go on with the model as it is now, over the KV so far, as stock would after a streamer has changed it."""
-        now = self.runtime.prepare(self.prepared.weights, reruns_foreign_code=False)
+        now = self.runtime.prepare(Depth.STEP)
         now = self.runtime.mixing_adapters(now) if self.prepared.packed.mixes_adapters else now
         if isinstance(now, Refusal) or now.engine is not self.prepared.engine:
             cause = now.reason if isinstance(now, Refusal) else "its keys and values have another shape or place"

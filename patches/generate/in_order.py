@@ -41,9 +41,8 @@ def in_order(
     try:
         while source or queue:
             active = [call for call in active if not call.handle.done]
-            # Each round of new calls checks the model for changes, so they come several at a time.
+            # Each round of new calls costs a pass over the weights, so they come several at a time.
             num_wanted = width + width // 8 - len(active) if len(active) < width else 0
-            submitter.recheck_model()
             for _ in range(min(num_wanted, look_ahead * width - len(queue))):
                 is_held_up = media_bytes > MAX_MEDIA_BYTES or (reads_lazily and queue and queue[0].call is None)
                 if source is None or is_held_up:
@@ -62,7 +61,6 @@ def in_order(
                 yield Signal.PAUSE
             if queue and (head := queue[0].call) is not None:
                 engine = head.prepared.engine
-                head.prepared.packed.note_moved_weights()
                 yield head.handle
                 submitter.show(progress)
             while queue and _is_done(queue[0]):

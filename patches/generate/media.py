@@ -8,13 +8,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_paged.engine.media import Embeddings, Media
-from hf_paged.errors import Refusal
-from hf_paged.patches.model.assembly import input_device, ordinary_tokens
+from hf_paged.errors import NotPageable, Refusal
 from hf_paged.patches.model.embeddings import check_embeddings
 from hf_paged.patches.model.images import ImageEncoder, Unfit
 from hf_paged.patches.model.padding import padded_positions
-from hf_paged.patches.model.survey import NotPageable
-from hf_paged.patches.runtime import PreparedModel
+from hf_paged.patches.model.tokens import input_device, ordinary_tokens
+from hf_paged.patches.runtime import ModelState, PreparedModel
 
 TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")  # which mark the tokens of images
 
@@ -28,7 +27,7 @@ class Embedder:
     """Keeps the features of images from one call to the next, for as long as the model stays the same."""
 
     def __init__(self) -> None:
-        self._state: object = None
+        self._state: ModelState | None = None
         self._encoder: ImageEncoder | None = None
 
     def embed(
@@ -45,8 +44,8 @@ class Embedder:
             filler = int(ordinary_tokens(model, 1))
             if not images:
                 return _from_embeddings(model, arguments["inputs_embeds"], mask, filler)
-            if self._encoder is None or self._state != prepared.state:
-                self._state, self._encoder = prepared.state, ImageEncoder(model, packed)
+            if self._encoder is None or self._state != prepared.read_state():
+                self._state, self._encoder = prepared.read_state(), ImageEncoder(model, packed)
             return _from_images(self._encoder, arguments, mask, images, filler)
         except NotPageable as refusal:
             reason = f"the model is given {kind}, and {refusal}"

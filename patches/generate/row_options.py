@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from hf_paged.engine.decoding.logprobs import Logprob, read_logprobs, reduce_log
 from hf_paged.engine.decoding.penalties import CountPenalty, FollowGrammar, History, RowHistory
 from hf_paged.engine.decoding.sample import SamplingParams
 from hf_paged.engine.ranks import World
-from hf_paged.patches.model.view import gpus
+from hf_paged.kernels.draws import OwnGenerator
 
 Processor = Callable[[History, Tensor], Tensor]
 
@@ -61,20 +62,20 @@ def seeded(params: SamplingParams, options: RowOptions | None, world: World, **c
 
 
 def generate_with(
-    options: RowOptions, model: Any, generate: Callable[..., Any], **arguments: Any
+    options: RowOptions, model: Any, generate: Callable[..., Any], is_custom: bool, /, **arguments: Any
 ) -> tuple[Tensor, list[list[Logprob]] | None]:
     """Run a call through Transformers' loop. Return its sequences, and the log-probabilities of each one's steps."""
     start = 1 if model.config.is_encoder_decoder else arguments["input_ids"].shape[1]
     loop = _InLoop(options, start)
-    if options.processors:
+    if options.processors or options.seed is not None:
         arguments["logits_processor"] = LogitsProcessorList([loop.process, *(arguments.get("logits_processor") or ())])
-    if options.stop is not None:
+    if options.stop is not None or options.seed is not None:
         arguments["stopping_criteria"] = StoppingCriteriaList([loop.stop, *(arguments.get("stopping_criteria") or ())])
     if options.logprobs is not None:
         arguments |= {"return_dict_in_generate": True, "output_logits": True}
-    with torch.random.fork_rng(devices=gpus(model), enabled=options.seed is not None):
-        if options.seed is not None:
-            torch.manual_seed(options.seed)
+    with closing(loop):
+        if is_custom:  # it may call no processor
+            loop.start_drawing()
         output = generate(**arguments)
     if options.logprobs is None:
         return output, None
@@ -88,23 +89,38 @@ def generate_with(
 
 @dataclass
 class _InLoop:
-    """Gives the engine's processors and criteria their rows, from the tokens of Transformers' loop."""
+    """Gives the engine's processors and criteria their rows, from the tokens of Transformers' loop.
+
+    That loop draws between its processors and its criteria. There alone, a seed's own generator stands in for torch's.
+    """
 
     options: RowOptions
     start: int
 
     def __post_init__(self) -> None:
         self._constraint = functools.cache(self.options.constraint)
+        self._generator = None if self.options.seed is None else OwnGenerator(self.options.seed)
+        self._drawing = ExitStack()
+
+    def start_drawing(self) -> None:
+        self.close()
+        if self._generator is not None:
+            self._drawing.enter_context(self._generator)
+
+    def close(self) -> None:
+        self._drawing.close()
 
     def process(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         history, scores = self._history(input_ids), scores.clone()
         for processor in self.options.processors:
             scores = processor(history, scores)
+        self.start_drawing()
         return scores
 
     def stop(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
-        assert self.options.stop is not None
-        return torch.tensor(self.options.stop(self._history(input_ids)), device=input_ids.device)
+        self.close()
+        stops = self.options.stop(self._history(input_ids)) if self.options.stop else [False] * len(input_ids)
+        return torch.tensor(stops, device=input_ids.device)
 
     def _history(self, input_ids: Tensor) -> History:
         constraint, start = self._constraint(len(input_ids)), self.start

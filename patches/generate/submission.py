@@ -1,6 +1,7 @@
 """A prepared call as one request of the engine."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from hf_paged.engine.decoding.beams import BeamDecoder, BeamSettings
@@ -24,6 +25,14 @@ class Sample(NamedTuple):
     logprobs: list[Logprob] | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Owner:
+    """Whoever submits some calls. Together they get one share of the batch."""
+
+    is_streamed: bool = False  # as in a `Request`
+    is_read_ahead: bool = False
+
+
 class Submission:
     """Dropping it aborts the request."""
 
@@ -37,10 +46,12 @@ class Submission:
         else:
             self.decoder = SampleDecoder(params, call.repeats, may_run_ahead=not call.has_foreign_streamer)
 
-    def submit(self, prompts: Prompts, owner: Hashable = None, adapters: Sequence[str | None] = ()) -> None:
+    def submit(self, prompts: Prompts, owner: Owner | None = None, adapters: Sequence[str | None] = ()) -> None:
         """`adapters` has each prompt's, if the prepared model mixes them."""
         prepared, call, (tokens, media) = self.prepared, self.call, prompts
-        request = Request(tokens, self.decoder, prepared.batch_key, prepared.salt, owner or object(), media=media)
+        owner = owner or Owner(is_streamed=call.has_foreign_streamer)
+        request = Request(tokens, self.decoder, prepared.batch_key, prepared.salt, owner, media=media)
+        request.is_streamed, request.is_read_ahead = owner.is_streamed, owner.is_read_ahead
         request.adapters = dict(enumerate(map(prepared.packed.adapter_choices.index, adapters)))
         if isinstance(self.decoder, SampleDecoder) and prepared.takes_drafts and not call.has_foreign_streamer:
             request.drafter, request.max_drafts = self._drafter(), call.config.prompt_lookup_num_tokens

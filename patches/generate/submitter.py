@@ -17,7 +17,7 @@ from hf_paged.patches.generate.media import Embedder, Prompts
 from hf_paged.patches.generate.processors import sampling_params, serves_any_prompt
 from hf_paged.patches.generate.progress import Progress, observed
 from hf_paged.patches.generate.row_options import RowOptions, seeded
-from hf_paged.patches.generate.submission import Submission
+from hf_paged.patches.generate.submission import Owner, Submission
 from hf_paged.patches.model.foreign import is_foreign
 from hf_paged.patches.route import Route, announce, choose_route, prepare_model, refuse_early
 from hf_paged.patches.runtime import PreparedModel, installed, require_runtime
@@ -45,23 +45,21 @@ def one_row(prompt: list[int], device: torch.device | str = "cpu") -> dict[str, 
 class Submitter:
     """Submits calls without waiting for them. They have one owner, so together they get one share of the batch."""
 
-    def __init__(self, model: Any, prepared: PreparedModel | Refusal | None = None) -> None:
+    def __init__(self, model: Any, prepared: PreparedModel | Refusal | None = None, owner: Owner | None = None) -> None:
         """`model` is the one whose `generate` the user would call. Give `prepared` if it has just been checked."""
         self.model = model
         self.runtime = require_runtime(model)
-        self._prepared = prepared
+        self._prepared, self._prepared_at = prepared, -1
         self.mixes_adapters = False  # so that calls with no adapter of their own share a step with those that have
-        self._owner, self._embedder = object(), Embedder()
+        self._owner, self._embedder = owner or Owner(), Embedder()
         self._running: list[Request] = []
         self._num_finished = self._finished_tokens = 0
         self._plans: dict[tuple[Template, bool, str | None], tuple[Route, SamplingParams] | None] = {}
 
-    def recheck_model(self) -> None:
-        """Have the next call check the model for changes. Calls share a check until then."""
-        self._prepared, self._plans = None, {}
-
     def prepared(self, adapter: str | None = None, may_mix: bool = True) -> PreparedModel | Refusal:
-        """Return the model for a call with this adapter."""
+        """Return the model for a call with this adapter. Calls share a check, until a reader may have had a result."""
+        if self._owner.is_read_ahead and self._prepared_at != (now := self.runtime.counters.steps + self._num_finished):
+            self._prepared, self._prepared_at = None, now
         self._prepared = plain = self._prepared or prepare_model(self.runtime)
         self.mixes_adapters |= adapter is not None
         if not may_mix or not self.mixes_adapters:
@@ -104,7 +102,7 @@ class Submitter:
         return Template(given, call, limit)
 
     def plan(self, template: Template, options: RowOptions | None) -> tuple[Route, SamplingParams] | None:
-        """The route and the parameters of a template's rows, once for each check of the model. None off the engine."""
+        """The route and the parameters of a template's rows, worked out once. None off the engine."""
         runtime, call, adapter = self.runtime, template.call, options.adapter if options else None
         if options and options.logprobs is not None and call.config.num_beams > 1:
             return None

@@ -13,11 +13,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from hf_paged.errors import NotPageable
 from hf_paged.patches import compat
 from hf_paged.patches.model.attention import current_handler
 from hf_paged.patches.model.foreign import name_of
 from hf_paged.patches.model.packed import PagedHandler
-from hf_paged.patches.model.survey import NotPageable
 from hf_paged.patches.model.view import make_view, walk
 
 BASE = "__base__"  # PEFT's name for no adapter

@@ -88,11 +88,12 @@ def run_view(
     return run_with(handler, lambda: view(**inputs | arguments), view)
 
 
-def run_with(handler: AttentionHandler, forward: Callable[[], T], view: nn.Module | None = None) -> T:
+def run_with(handler: AttentionHandler | None, forward: Callable[[], T], view: nn.Module | None = None) -> T:
     """Run in a context of its own, so that not even an interrupt leaves the handler set for the user's forwards."""
 
     def handled() -> T:
-        current_handler.set(handler)
+        if handler is not None:
+            current_handler.set(handler)
         current_view.set(view)
         return forward()
 

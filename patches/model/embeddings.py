@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from hf_paged.engine.forward_batch import autocast_as
-from hf_paged.errors import is_out_of_memory
+from hf_paged.errors import NotPageable, is_out_of_memory
 from hf_paged.patches import compat
 from hf_paged.patches.model.attention import run_view, run_with, with_media
 from hf_paged.patches.model.dropout import without_dropout
 from hf_paged.patches.model.packed import PackedModel
-from hf_paged.patches.model.survey import NotPageable, Survey
+from hf_paged.patches.model.survey import Survey
 from hf_paged.patches.model.view import leaving_no_trace
 
 

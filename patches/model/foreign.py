@@ -30,6 +30,7 @@ UTILITIES = [
     FLASH_ATTENTION,
     *("typing_extensions", "importlib_metadata", "_frozen_importlib", "_frozen_importlib_external"),
 ]
+HARMLESS_MODES = ("torch.utils._device", "hf_paged.kernels.draws")
 # Whose hooks take any batch.
 HOOK_AUTHORS = ("transformers", "accelerate", "trl", "torch.distributed", "optimum.quanto.nn")
 
@@ -157,7 +158,7 @@ def active_mode() -> str | None:
         return None
     modes = torch.overrides._get_current_function_mode_stack()
     modes += torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-    return next((type(mode).__name__ for mode in modes if type(mode).__module__ != "torch.utils._device"), None)
+    return next((type(mode).__name__ for mode in modes if type(mode).__module__ not in HARMLESS_MODES), None)
 
 
 def is_paged_forward(forward: Any) -> bool:

@@ -19,10 +19,10 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from hf_paged.engine.cuda.transfer import upload
 from hf_paged.engine.forward_batch import ForwardBatch
+from hf_paged.errors import NotPageable
 from hf_paged.kernels.interface import Batch, StateSpec
 from hf_paged.patches.model.attention import current_handler
 from hf_paged.patches.model.packed import PagedHandler
-from hf_paged.patches.model.survey import NotPageable
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

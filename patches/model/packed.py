@@ -15,8 +15,8 @@ from hf_paged.errors import PagedError
 from hf_paged.kernels.fused import Step
 from hf_paged.kernels.interface import LayerSpec, SamplingKernel, Scoring, StateSpec
 from hf_paged.patches.compat import switch_experts
+from hf_paged.patches.model.addresses import AddressWatch
 from hf_paged.patches.model.attention import attention_dtype, current_handler, run_view, run_with
-from hf_paged.patches.model.fingerprint import AddressWatch
 
 FEW_TOKENS = 8  # for which it pays to copy the weights of each token's experts
 CHANGED = "the model now calls its attention differently than when it was probed: leave it as it is during a call"
@@ -114,12 +114,8 @@ class PackedModel:
         if self.compiler:
             self.compiler.turn_off()
 
-    def addresses(self) -> list[int]:
+    def addresses(self) -> int:
         return self.address_watch.read()
-
-    def note_moved_weights(self) -> None:
-        """Call this after a user's code has run between two steps: it may have replaced weights or added hooks."""
-        self.address_watch.read()
 
     def working_bytes(self, num_tokens: int, num_rows: int) -> int:
         """Guess, generously, what a step holds at once: four of its widest activations, and four copies of scores.
@@ -133,7 +129,7 @@ class PackedModel:
         return 4 * (num_tokens * widest * self.layers[0].spec.dtype.itemsize + num_rows * per_row)
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
-        handler = PagedHandler(self.calls, batch, self.address_watch.at_step())
+        handler = PagedHandler(self.calls, batch, self.addresses())
         if self.expert_configs:
             switch_experts(self.expert_configs, batch.input_ids.shape[1] <= FEW_TOKENS)
         wanted, count = batch.logit_indices, len(batch.host_logit_indices)
@@ -150,12 +146,12 @@ class PackedModel:
 class PagedHandler:
     """Does the attention of one step on the paged kernels."""
 
-    def __init__(self, calls: tuple[AttentionCall, ...], batch: ForwardBatch, addresses: list[int]) -> None:
+    def __init__(self, calls: tuple[AttentionCall, ...], batch: ForwardBatch, addresses: int) -> None:
         self.calls = calls
         self.batch = batch
         self.embedded = batch.embedded
         self.count = 0
-        if batch.scratch.get(id(calls), (None,))[0] is not addresses:
+        if batch.scratch.get(id(calls), (None,))[0] != addresses:
             batch.scratch[id(calls)] = addresses, {}
         self.step = Step(batch.layer, batch.scratch[id(calls)][1])
 

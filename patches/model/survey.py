@@ -7,27 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hf_paged.errors import NotPageable
 from hf_paged.kernels.interface import LayerSpec, Scoring
 from hf_paged.kernels.reference import dense_attention
 from hf_paged.patches.model.attention import MaskRule, attention_dtype
 from hf_paged.patches.model.packed import AttentionCall
 
-NO_REMEDY = "No setting changes that, and only speed is lost"
 FAR = 1 << 17  # a window that is not declared is looked for up to this size
 HONOURED = {"attention_mask", "dropout", "scaling", "softcap", "s_aux", "sliding_window", "is_causal"}
 # Arguments of the forward that models pass on to an attention which has no use for them.
 PASSED_THROUGH = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}
-
-
-class NotPageable(Exception):
-    """Says why a model cannot run on the paged kernels, and what its user can do."""
-
-    def __init__(self, cause: str, remedy: str = NO_REMEDY, rests_on_weights: bool = False) -> None:
-        self.cause, self.remedy = cause, remedy
-        self.rests_on_weights = rests_on_weights  # so that other weights deserve another probe
-
-    def __str__(self) -> str:
-        return f"{self.cause}. {self.remedy}"
 
 
 @dataclass

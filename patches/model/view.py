@@ -6,6 +6,7 @@ that shares that config are never switched, so another thread can run them at an
 
 import copy
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from hf_paged.engine.call_watcher import watch_calls
 from hf_paged.patches import compat
 from hf_paged.patches.compat import shallow_copy
 from hf_paged.patches.model import foreign
-from hf_paged.patches.model.inventory import MAX_ITEMS, cell_content
+from hf_paged.patches.model.inventory import MAX_DEPTH, MAX_ITEMS, cell_content
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -83,7 +84,6 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.random.fork_rng(devices=gpus(model), enabled=is_training(model)))
         # A rotary embedding may grow its table for a long text, and shrink it for a short one such as ours.
         for module in walk(model):
             if module._buffers and not (module._modules or module._parameters):
@@ -99,10 +99,6 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
 
 def is_training(model: nn.Module) -> bool:
     return any(module.training for module in model.modules())
-
-
-def gpus(model: nn.Module) -> list[torch.device]:
-    return list({parameter.device for parameter in model.parameters() if parameter.is_cuda})
 
 
 def uncompiled(function: Any) -> Any:
@@ -132,20 +128,20 @@ class _Copier:
             state.update({name: self._redirect(value) for name, value in state.items() if name not in MODULE_TABLES})
         return self.clones[id(model)]
 
-    def _redirect(self, value: Any, depth: int = 3) -> Any:
+    def _redirect(self, value: Any, depth: int = MAX_DEPTH) -> Any:
         if not self.keeps_compile and foreign.is_compiled(value):
             return self._redirect(value._orig_mod if isinstance(value, nn.Module) else uncompiled(value))
         if id(value) in self.clones:
             return self.clones[id(value)]
         # Accelerate and others replace `forward` with a function that is bound to the module.
         if isinstance(value, MethodType) and id(value.__self__) in self.clones:
-            return MethodType(value.__func__, self.clones[id(value.__self__)])
+            return MethodType(self._redirect(value.__func__, depth), self.clones[id(value.__self__)])
         if isinstance(value, functools.partial) and value.args and id(value.args[0]) in self.clones:
             return functools.partial(value.func, self.clones[id(value.args[0])], *value.args[1:], **value.keywords)
+        if type(value) is FunctionType and depth and not self.keeps_compile:
+            return self._rebound(value, depth)
         if self.attention is None:
             return value
-        if type(value) is FunctionType and depth and foreign.is_foreign_code(value.__code__, value.__globals__):
-            return self._rebound(value, depth)
         if isinstance(value, PreTrainedConfig):
             config = self.clones[id(value)] = copy.copy(value)
             vars(config).update({name: self._redirect(item) for name, item in vars(value).items()})
@@ -170,7 +166,11 @@ class _Copier:
 
         closure = tuple(map(cell, function.__closure__ or ()))
         defaults = tuple(map(redirect, function.__defaults__ or ()))
+        keywords = {name: redirect(value) for name, value in (function.__kwdefaults__ or {}).items()}
+        old = *(function.__closure__ or ()), *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        if all(map(operator.is_, old, (*closure, *defaults, *keywords.values()))):
+            return function
         clone = FunctionType(function.__code__, function.__globals__, function.__name__, defaults, closure)
-        clone.__kwdefaults__ = {name: redirect(value) for name, value in (function.__kwdefaults__ or {}).items()}
+        clone.__kwdefaults__ = keywords
         clone.__dict__ = function.__dict__
         return clone

@@ -4,6 +4,7 @@ import functools
 import gc
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from types import MethodType
 from typing import Any, cast
@@ -15,6 +16,7 @@ from hf_paged.engine.call_watcher import without_collection
 from hf_paged.engine.forward_batch import AutocastState
 from hf_paged.engine.memory.layer_group import Layer
 from hf_paged.errors import is_out_of_memory
+from hf_paged.kernels.draws import OwnGenerator
 from hf_paged.kernels.fused import PLAIN_TENSORS, Attention, Fusions, MismatchError, Rows, Weight, expert_linear
 from hf_paged.kernels.interface import LayerSpec
 from hf_paged.patches import compat
@@ -24,7 +26,7 @@ from hf_paged.patches.model.embeddings import MediaForward
 from hf_paged.patches.model.foreign import is_foreign_class
 from hf_paged.patches.model.mixers import MixerForward, mixer_of
 from hf_paged.patches.model.packed import AttentionCall, PackedForward
-from hf_paged.patches.model.view import leaving_no_trace, walk
+from hf_paged.patches.model.view import is_training, leaving_no_trace, walk
 from hf_paged.patches.program import assembler
 from hf_paged.patches.program.graph import LOGITS, TOKENS, Graph, find_graphs
 from hf_paged.patches.program.int8 import Int8Parts, RecordedInt8, int8_weights, is_int8_linear
@@ -123,6 +125,7 @@ class Compiler:
         kind = self.device.type
         with (
             leaving_no_trace(root),
+            OwnGenerator() if is_training(root) else nullcontext(),
             torch.autocast(kind, dict(autocast).get(kind), bool(autocast), cache_enabled=False),
         ):
             for module, clone, own in zip(self.modules, walk(root), weights, strict=True):

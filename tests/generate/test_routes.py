@@ -12,7 +12,7 @@ from transformers import DynamicCache, GenerationConfig
 
 import hf_paged
 from hf_paged.patches.compat import LOOPS
-from hf_paged.patches.model.probe import relative_error
+from hf_paged.patches.probe.probe import relative_error
 from hf_paged.patches.route import KNOWN_FIELDS
 from tests import sweep
 from tests.differential import Recorder

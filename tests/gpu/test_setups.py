@@ -149,7 +149,7 @@ def test_rollouts_replay_the_same_graphs_between_optimizer_steps(setup, machine,
 @pytest.mark.parametrize("fuses", [True, False])
 def test_graphs_under_autocast_read_the_weights_as_they_are_now(setup, fuses, monkeypatch):
     if not fuses:  # autocast then casts the weights itself
-        monkeypatch.setattr("hf_paged.patches.model.assembly.select_fusions", lambda *_: None)
+        monkeypatch.setattr("hf_paged.patches.probe.assembly.select_fusions", lambda *_: None)
     _, *habits = GRPO[setup]
     stock, paged = (policy(*GRPO[setup], enables) for enables in (False, True))
     held, prompts = [], on_gpu(4, 7)

@@ -17,7 +17,6 @@ from transformers import DynamicCache
 from transformers.models.llama import modeling_llama
 
 import hf_paged
-from hf_paged.patches.model.fingerprint import samples
 from tests.support.models import (
     VOCAB,
     assert_route,
@@ -182,16 +181,6 @@ def test_edits_of_a_model_that_was_made_in_inference_mode(place):
         check(*models, **batch(21))
         both(models, lambda model: model.get_input_embeddings().weight[prompts(21)[0][2], place].add_(5))
         check_logits(*models, **batch(21))
-
-
-@pytest.mark.parametrize(
-    "shape", [(1,), (7,), (12, 8), (8, 12), (9, 9), (5, 2), (2, 5), (3, 4, 6), (1, 6), (6, 1), ()], ids=str
-)
-def test_a_sample_meets_every_row_and_column(shape):
-    places = torch.cat(samples(torch.arange(torch.Size(shape).numel()).view(shape)))
-    columns = next((length for length in reversed(shape) if length > 1), 1)
-    assert set((places % columns).tolist()) == set(range(columns))
-    assert set((places // columns).tolist()) == set(range(torch.Size(shape).numel() // columns))
 
 
 class Callback:

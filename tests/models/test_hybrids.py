@@ -17,7 +17,7 @@ from hf_paged.kernels.cpu.launcher import TableLauncher
 from hf_paged.kernels.fused import MismatchError
 from hf_paged.patches.compat import CACHE
 from hf_paged.patches.model.mixers import MixerForward
-from hf_paged.patches.model.probe import relative_error
+from hf_paged.patches.probe.probe import relative_error
 from tests import sweep
 from tests.support.models import assert_route, assert_same, batch, check, padded, pair, prompts, with_logits
 

@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 
 import hf_paged
 from hf_paged.kernels.cpu.launcher import TableLauncher
-from hf_paged.patches.model.probe import relative_error
+from hf_paged.patches.probe.probe import relative_error
 from hf_paged.patches.program import lowering
 from hf_paged.patches.runtime import unwrap
 from tests.support.models import assert_route, assert_same, batch, check, count_fallbacks, fused_modules, pair, tiny

@@ -46,7 +46,7 @@ class Family:
 
 @dataclass
 class ModelGraphs:
-    addresses: list[int]  # of the weights that they read
+    addresses: int  # of the weights that they read
     families: dict[AutocastState, Family] = field(default_factory=dict)
 
 
@@ -89,7 +89,7 @@ class StepGraphs:
 
     def _family(self, batch_key: BatchKey) -> Family:
         addresses = batch_key.model.addresses()
-        if (graphs := self.graphs.get(batch_key.model)) is None or graphs.addresses is not addresses:
+        if (graphs := self.graphs.get(batch_key.model)) is None or graphs.addresses != addresses:
             graphs = self.graphs[batch_key.model] = ModelGraphs(addresses)
         return graphs.families.get(batch_key.autocast) or graphs.families.setdefault(batch_key.autocast, Family())
 

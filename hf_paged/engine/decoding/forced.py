@@ -3,6 +3,7 @@
 Between forwards they are parked. They keep their blocks until other work needs them, and their tokens for good.
 """
 
+from collections.abc import Callable
 from typing import cast
 
 from torch import Tensor
@@ -14,11 +15,13 @@ from hf_paged.engine.request import Decision, Decoder, InParts, LogitsSlice, Par
 class ForcedDecoder(Decoder):
     """Keeps the logits of tokens that the client has chosen, and parks each group once it is computed."""
 
-    def __init__(self, groups: list[SequenceGroup], past_lengths: list[int], if_lost: Exception | None) -> None:
+    def __init__(
+        self, groups: list[SequenceGroup], past_lengths: list[int], before_recomputing: Callable[[], Exception | None]
+    ) -> None:
         super().__init__(0)
         self.unfinished = dict.fromkeys(groups)
         self.past_lengths: list[int] = past_lengths
-        self.if_lost = if_lost
+        self.before_recomputing = before_recomputing  # gives the error, if lost KV cannot be computed again
         self.logits: dict[tuple[int, int], Tensor] = {}  # by row and position; a recomputation gives some twice
 
     def start(self, request: Request, max_rows: int) -> list[SequenceGroup]:
@@ -27,7 +30,7 @@ class ForcedDecoder(Decoder):
         return list(self.unfinished)
 
     def check_chunk(self, chunk: Chunk) -> Exception | None:
-        return self.if_lost if chunk.start < self.past_lengths[chunk.group.rows[0]] else None
+        return self.before_recomputing() if chunk.start < self.past_lengths[chunk.group.rows[0]] else None
 
     @classmethod
     def decide(cls, items: list[LogitsSlice], logits: Tensor, in_parts: InParts) -> Decision:

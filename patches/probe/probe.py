@@ -1,10 +1,9 @@
 """Decides whether a model runs on the paged kernels: by its structure, its code and its numbers. Never by its name."""
 
 import hashlib
-import logging
+import traceback
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from enum import IntEnum, auto
+from contextlib import closing, contextmanager
 from types import CodeType
 from typing import Any, cast
 
@@ -14,24 +13,25 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
 from hf_paged.core.types import Counters
 from hf_paged.engine.engine import Engine
-from hf_paged.engine.forward_batch import BatchKey, autocast_as
+from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.engine.memory.budget import Account
 from hf_paged.engine.model_runner import ModelRunner
 from hf_paged.engine.ranks import World
 from hf_paged.engine.rows import ForcedRows
-from hf_paged.errors import CapacityError, UnsupportedError, is_out_of_memory
+from hf_paged.errors import NO_REMEDY, CapacityError, NotPageable, UnsupportedError, is_out_of_memory
 from hf_paged.kernels.conformance import product_error
 from hf_paged.options import Options
 from hf_paged.patches import compat
 from hf_paged.patches.compat import shallow_copy
 from hf_paged.patches.model import adapters
-from hf_paged.patches.model.assembly import assemble, input_device, ordinary_tokens, stock_layers
 from hf_paged.patches.model.attention import MaskUsedError
-from hf_paged.patches.model.audit import Audit
-from hf_paged.patches.model.dropout import NoDropout, without_dropout
-from hf_paged.patches.model.fingerprint import probed_autocast
 from hf_paged.patches.model.inventory import Inventory
-from hf_paged.patches.model.mixing import (
+from hf_paged.patches.model.packed import PackedModel
+from hf_paged.patches.model.tokens import input_device, ordinary_tokens
+from hf_paged.patches.model.view import make_view
+from hf_paged.patches.probe.assembly import assemble, stock_layers
+from hf_paged.patches.probe.audit import Audit
+from hf_paged.patches.probe.mixing import (
     AUDITED_LENGTH,
     PER_TOKEN,
     check_tokens_stay_apart,
@@ -39,14 +39,9 @@ from hf_paged.patches.model.mixing import (
     has_additions,
     run_each_token_alone,
 )
-from hf_paged.patches.model.operators import Operators
-from hf_paged.patches.model.packed import PackedModel
-from hf_paged.patches.model.quantized import check_per_token, rounds_activations
-from hf_paged.patches.model.survey import NO_REMEDY, NotPageable
-from hf_paged.patches.model.view import leaving_no_trace, make_view, without_hooks
-from hf_paged.patches.sharding import other_sharding
-
-logger = logging.getLogger("hf_paged")
+from hf_paged.patches.probe.operators import Operators
+from hf_paged.patches.probe.quantized import check_per_token, rounds_activations
+from hf_paged.patches.probe.rehearsal import trial
 
 LENGTHS = (7, 4)  # of the two prompts
 NUM_STEPS = 3
@@ -56,8 +51,8 @@ TOLERANCE_FP32 = 2e-3
 CHECK_WEIGHTS = "Check that its weights are loaded and finite, and try it unquantized or in a wider dtype"
 
 
-def probe(model: PreTrainedModel, options: Options, world: World, audit: Audit) -> PackedModel:
-    """Return the model as the engine runs it, or raise `NotPageable`."""
+def probe(model: PreTrainedModel, options: Options, world: World, audit: Audit) -> tuple[PackedModel, str | None]:
+    """Return the model as the engine runs it, and any fault that has cost it its fusions. Or raise `NotPageable`."""
     try:
         return _probe(model, options, world, audit)
     except NotPageable as refusal:
@@ -68,7 +63,7 @@ def probe(model: PreTrainedModel, options: Options, world: World, audit: Audit) 
 
 def probe_mixing(model: PreTrainedModel, options: Options, world: World, audit: Audit) -> PackedModel:
     """For a model that has passed the probe, return it with each row's own adapter, or raise `NotPageable`."""
-    with _refusing_on_failure(), _trial(model, audit.model):
+    with _refusing_on_failure(audit), trial(model, audit.model):
         adapters.check_mixable(model)
         packed = assemble(model, options, audit, _layer_tolerance(model), mixes_adapters=True)
         packed.fuse(packed.current_autocast())
@@ -77,7 +72,7 @@ def probe_mixing(model: PreTrainedModel, options: Options, world: World, audit: 
         views = (model if name is None else adapters.with_adapter(model, name) for name in choices)
         inputs = prompts[:, None].to(input_device(model))
         expected = [
-            _generate(view, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}).logits[0]
+            generate_briefly(view, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}).logits[0]
             for view, ids in zip(views, inputs, strict=True)
         ]
         rows = _private_rows(packed, options, world, len(choices))
@@ -96,14 +91,14 @@ def _layer_tolerance(model: PreTrainedModel) -> float:
     return TOLERANCE.get(precision(model), 5 * TOLERANCE_FP32) / 3
 
 
-def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit) -> PackedModel:
-    with _refusing_on_failure(), _trial(model, audit.model) as dropout:
+def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit) -> tuple[PackedModel, str | None]:
+    with _refusing_on_failure(audit), trial(model, audit.model) as dropout:
         _check_structure(model)
         tolerance = _layer_tolerance(model)
         packed = assemble(model, options, audit, tolerance)
         in_view = set(audit.foreign)
         prompts, inputs = _padded_batch(model, packed)
-        stock = audit.run(lambda: _generate(_eager(model, audit.model), inputs))
+        stock = audit.run(lambda: generate_briefly(_eager(model, audit.model), inputs))
         for code in audit.foreign:
             if code not in in_view and audit.takes_tensors(code):
                 raise _bypassed(code)
@@ -112,21 +107,27 @@ def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit)
             _check_foreign_code(model, audit, inputs, packed)
         elif packed.has_mixers or has_additions(model):
             check_tokens_stay_apart(model, packed)
-        is_fusion_right = _compare_fused(prompts, stock, packed, precision(model), options, world)
+        fault = _compare_fused(prompts, stock, packed, precision(model), options, world)
         if dropout.was_active:  # its programs are recorded at their first use, with the dropout in them
             packed = assemble(model, options, audit, tolerance, has_dropout=True)
-            if not is_fusion_right:
+            if fault:
                 packed.turn_fusion_off()
-    return packed
+    return packed, fault
 
 
 @contextmanager
-def _refusing_on_failure() -> Iterator[None]:
+def _refusing_on_failure(audit: Audit) -> Iterator[None]:
     try:
         yield
     except NotPageable:
         raise
-    except MaskUsedError:
+    except MaskUsedError as error:
+        selves = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+        if audit.culprit and any(
+            each is module and module._modules for each in selves for module in audit.model.modules
+        ):
+            cause = f"{audit.culprit.co_qualname} reaches a module or its old forward through a global or an object"
+            raise NotPageable(cause, "Hold that in a closure or a default argument, or use a subclass") from None
         raise NotPageable("it computes with its attention mask itself") from None
     except Exception as error:
         if isinstance(error, UnsupportedError | CapacityError) or is_out_of_memory(error):
@@ -135,21 +136,14 @@ def _refusing_on_failure() -> Iterator[None]:
         raise NotPageable(f"a forward on packed tokens fails with {type(error).__name__}: {detail}") from None
 
 
-@contextmanager
-def _trial(model: PreTrainedModel, inventory: Inventory) -> Iterator[NoDropout]:
-    autocast = probed_autocast(inventory)
-    with leaving_no_trace(model), autocast_as(autocast, dict(autocast)), without_dropout(model) as dropout:
-        yield dropout
-
-
 def precision(model: PreTrainedModel) -> torch.dtype:
     """The dtype by whose tolerance a model is judged. Activations of 8 bits are as coarse as bfloat16."""
     return torch.bfloat16 if model.dtype not in TOLERANCE and rounds_activations(model) else model.dtype
 
 
-def behaviour(model: PreTrainedModel, inventory: Inventory) -> bytes:
+def trial_logits(model: PreTrainedModel, inventory: Inventory) -> bytes:
     """A digest of the model's own logits for a few fixed tokens."""
-    with _trial(model, inventory):
+    with trial(model, inventory):
         ids = ordinary_tokens(model, min(LENGTHS))[None].to(input_device(model))
         try:
             logits = _eager(model, inventory)(input_ids=ids, use_cache=False, return_dict=True).logits
@@ -158,42 +152,10 @@ def behaviour(model: PreTrainedModel, inventory: Inventory) -> bytes:
         return hashlib.sha256(logits.contiguous().view(torch.uint8).cpu().numpy().data).digest()
 
 
-class Batching(IntEnum):
-    """Which rows can share a batch of the model's own `generate`, and get the logits that each gets alone."""
-
-    ONE_ROW = auto()
-    EQUAL_LENGTHS = auto()
-    PADDED = auto()
-
-
-def try_batching(model: PreTrainedModel) -> Batching:
-    """Compare a row alone with the same row beside another, and then with padding."""
-    with leaving_no_trace(model), without_dropout(model):
-        ids = ordinary_tokens(model, 2 * max(LENGTHS)).view(2, -1).to(input_device(model))
-        view, mask, start = without_hooks(model), torch.ones_like(ids), max(LENGTHS) - min(LENGTHS)
-        mask[1, :start] = 0
-        best = Batching.ONE_ROW
-        with suppress(Exception):  # a batch that fails is one that the model cannot take
-            alone = _generate(view, {"input_ids": ids[1:, start:], "attention_mask": mask[1:, start:]})
-            for batching, first in ((Batching.EQUAL_LENGTHS, start), (Batching.PADDED, 0)):
-                together = _generate(view, {"input_ids": ids[:, first:], "attention_mask": mask[:, first:]})
-                if not _last_rows_agree(together, alone, precision(model)):
-                    break
-                best = batching
-    return best
-
-
-def _last_rows_agree(first: Any, second: Any, dtype: torch.dtype) -> bool:
-    # A near tie may have made them choose different tokens, so a step counts only up to there.
-    same = (first.sequences[-1, -NUM_STEPS:] == second.sequences[-1, -NUM_STEPS:]).cumprod(0)
-    actual, expected = (torch.stack(output.logits[: 1 + int(same.sum())])[:, -1] for output in (first, second))
-    return float(relative_error(actual, expected, dtype in TOLERANCE).max()) <= TOLERANCE.get(dtype, TOLERANCE_FP32)
-
-
 def _check_structure(model: PreTrainedModel) -> None:
     if model.config.is_encoder_decoder:
         raise NotPageable("it is an encoder-decoder model")
-    if sharding := other_sharding(model):
+    if sharding := compat.other_sharding(model):
         raise NotPageable(f"it is sharded by {sharding}", "Use tensor parallelism or a device_map to generate")
     if not compat.uses_dynamic_cache(model):
         raise NotPageable("it keeps its state in a cache of its own")
@@ -229,7 +191,7 @@ def _padded_batch(model: PreTrainedModel, packed: PackedModel) -> tuple[list[lis
     return prompts, {"input_ids": input_ids, "attention_mask": mask}
 
 
-def _generate(model: PreTrainedModel, inputs: dict[str, Tensor]) -> Any:
+def generate_briefly(model: PreTrainedModel, inputs: dict[str, Tensor]) -> Any:
     plain, pad = shallow_copy(model), int(inputs["input_ids"][0, 0])
     plain.generation_config = GenerationConfig(
         max_new_tokens=NUM_STEPS, pad_token_id=pad, return_dict_in_generate=True, output_logits=True
@@ -246,7 +208,7 @@ def _check_foreign_code(model: PreTrainedModel, audit: Audit, inputs: dict[str, 
     for code, _ in many.sites ^ one.sites:
         raise NotPageable(f"{code.co_qualname} treats a prompt and a single token differently", PER_TOKEN)
     with Operators(exempt=foreign_mixers(packed.new_view())) as stock:
-        _generate(_eager(model, audit.model), inputs)
+        generate_briefly(_eager(model, audit.model), inputs)
     for code, _ in stock.sites - many.sites:
         if audit.takes_tensors(code):
             raise _bypassed(code)
@@ -254,8 +216,8 @@ def _check_foreign_code(model: PreTrainedModel, audit: Audit, inputs: dict[str, 
 
 def _compare_fused(
     prompts: list[list[int]], stock: Any, packed: PackedModel, dtype: torch.dtype, options: Options, world: World
-) -> bool:
-    """Return whether the programs are right. One that is wrong costs the model its fusions, and not its route."""
+) -> str | None:
+    """Return what is wrong with the programs, if anything. That costs the model its fusions, and not its route."""
     packed.fuse(packed.current_autocast())
     try:
         _compare(prompts, stock, packed, dtype, options, world)
@@ -264,9 +226,8 @@ def _compare_fused(
             raise
         packed.turn_fusion_off()
         _compare(prompts, stock, packed, dtype, options, world)
-        logger.warning("hf_paged: the model runs unfused, since with fusions %s. Please report this", refusal.cause)
-        return False
-    return True
+        return refusal.cause
+    return None
 
 
 def _compare(

@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_paged.patches.model.survey import NotPageable, Survey
+from hf_paged.errors import NotPageable
+from hf_paged.patches.model.survey import Survey
 
 STATIC_ROPE = {"default", "linear", "yarn", "llama3", "proportional"}
 

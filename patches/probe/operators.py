@@ -18,8 +18,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from hf_paged.errors import NotPageable
+from hf_paged.kernels.draws import draws
 from hf_paged.patches.model import foreign
-from hf_paged.patches.model.survey import NotPageable
 from hf_paged.patches.model.view import running_module
 
 # Operators that pick tokens by their place, when their `dim` is that of the tokens.
@@ -51,7 +52,7 @@ class Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         frame, name = self.foreign_caller(), func.overloadpacket.__name__
-        if frame is not None and torch.Tag.nondeterministic_seeded in func.tags and not _is_attention(func):
+        if frame is not None and draws(func):
             raise draws_random_numbers(frame.f_code)
         result = func(*args, **(kwargs or {}))
         given, outputs = (
@@ -149,15 +150,12 @@ def draws_random_numbers(code: CodeType) -> NotPageable:
     )
 
 
-def _is_attention(func: Any) -> bool:
-    """These count as random whether or not they drop anything."""
-    return "attention" in func.overloadpacket.__name__
-
-
 def _foreign_caller() -> FrameType | None:
     """The frame that asked for the operator under way, if it is foreign."""
     frame: FrameType | None = sys._getframe(2)
-    while frame is not None and str(frame.f_globals.get("__name__")).startswith(("torch.", __package__)):
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(
+        ("torch.", __package__, "hf_paged.patches.model")
+    ):
         frame = frame.f_back
     if frame is None or not foreign.is_foreign_code(frame.f_code, frame.f_globals):
         return None

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
-from hf_paged.patches.model.assembly import input_device, ordinary_tokens
+from hf_paged.errors import NotPageable
 from hf_paged.patches.model.attention import run_view
 from hf_paged.patches.model.foreign import is_foreign_class
 from hf_paged.patches.model.mixers import MixerForward, mixer_of, picked
-from hf_paged.patches.model.operators import Lengths, Operators
 from hf_paged.patches.model.packed import PackedModel
-from hf_paged.patches.model.survey import NotPageable
+from hf_paged.patches.model.tokens import input_device, ordinary_tokens
 from hf_paged.patches.model.view import walk
+from hf_paged.patches.probe.operators import Lengths, Operators
 
 AUDITED_LENGTH = 13  # which is hardly ever the size of another dimension
 PER_TOKEN = "To use the kernels, make it compute each token from that token alone"

@@ -13,24 +13,26 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from hf_paged.core.blocks import Recurrent, attention_kind
 from hf_paged.engine.memory.layer_group import Layer
+from hf_paged.errors import NotPageable
 from hf_paged.kernels.interface import Backend, LayerSpec
 from hf_paged.kernels.selection import select_backend, select_fusions
 from hf_paged.options import Options
 from hf_paged.patches import compat
-from hf_paged.patches.model import adapters, limits, mixer_probe
+from hf_paged.patches.model import adapters
+from hf_paged.patches.model.addresses import AddressWatch
 from hf_paged.patches.model.attention import ATTENTION_NAME, HAS_MIXERS, run_view
-from hf_paged.patches.model.audit import Audit
 from hf_paged.patches.model.embeddings import MediaForward, media_modules
-from hf_paged.patches.model.fingerprint import AddressWatch
 from hf_paged.patches.model.mixers import Mixer, MixerForward
 from hf_paged.patches.model.packed import PackedForward, PackedModel
-from hf_paged.patches.model.survey import NotPageable, Survey
-from hf_paged.patches.model.view import gpus, is_training, make_view, walk
+from hf_paged.patches.model.survey import Survey
+from hf_paged.patches.model.tokens import input_device, ordinary_tokens, vocabulary_size
+from hf_paged.patches.model.view import make_view, walk
+from hf_paged.patches.probe import limits, mixer_probe
+from hf_paged.patches.probe.audit import Audit
+from hf_paged.patches.probe.rehearsal import CALL_EVAL
 from hf_paged.patches.program.compiler import Compiler, may_get_program
 from hf_paged.patches.program.graph import TOKENS
 from hf_paged.patches.sharding import is_sharded
-
-CALL_EVAL = "Call model.eval() to generate"
 
 
 def stock_layers(model: PreTrainedModel) -> list[Any]:
@@ -58,13 +60,12 @@ def assemble(
     selects = compat.selects_logits(model)
     is_spread = len({parameter.device for parameter in model.parameters() if not parameter.is_meta}) > 1
     last = {"logits_to_keep": [1] if is_spread else positions[0, 1:2]} if selects else {}
-    survey, before = Survey(attention != "sdpa", has_dropout, "flash" not in attention), _random_state(model)
+    survey = Survey(attention != "sdpa", has_dropout, "flash" not in attention)
     output = audit.run(lambda: run_view(view, survey, input_ids, positions, use_cache=False, **last))
     if not survey.calls and (not mixers or any(hasattr(layer, "keys") for layer in stock_layers(model))):
+        if audit.culprit is not None:
+            raise NotPageable(f"with {audit.culprit.co_qualname}, no call reaches Transformers' attention interface")
         raise NotPageable("it does not use Transformers' attention interface")
-    # Only in train mode, since another thread's draws would look the same. The audit sees those of foreign code.
-    if is_training(model) and not all(map(torch.equal, before, _random_state(model))):
-        raise NotPageable("in train mode it draws random numbers other than by dropout", CALL_EVAL)
 
     def logits_at(cache_length: int, position_ids: Tensor | None) -> Tensor:
         arguments = {compat.cache_argument(model): _EmptyCache(cache_length), "use_cache": True, **last}
@@ -181,30 +182,3 @@ class _EmptyCache(DynamicCache):
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.length
-
-
-def ordinary_tokens(model: PreTrainedModel, count: int) -> Tensor:
-    """Ordinary token ids, the same on every run."""
-    configs = (model.config, model.config.get_text_config(decoder=True))
-    special = {v for c in configs for name, v in vars(c).items() if "token_i" in name and isinstance(v, int)}
-    ordinary = [token for token in range(min(vocabulary_size(model), 2000)) if token not in special]
-    picks = torch.randint(len(ordinary), (count,), generator=torch.Generator().manual_seed(0), device="cpu")
-    return torch.tensor(ordinary, device="cpu")[picks]
-
-
-def _embeddings(model: PreTrainedModel) -> Tensor:
-    """The table of token embeddings, also within a user's wrapper."""
-    return next(module.weight for module in model.get_input_embeddings().modules() if hasattr(module, "weight"))
-
-
-def vocabulary_size(model: PreTrainedModel) -> int:
-    return _embeddings(model).shape[0]
-
-
-def input_device(model: PreTrainedModel) -> torch.device:
-    device = _embeddings(model).device
-    return torch.device("cpu") if device.type == "meta" else device
-
-
-def _random_state(model: nn.Module) -> list[Tensor]:
-    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus(model))]

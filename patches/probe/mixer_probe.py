@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from hf_paged.errors import NotPageable
 from hf_paged.patches import compat
 from hf_paged.patches.model.attention import run_view, run_with
 from hf_paged.patches.model.mixers import Arguments, Mixer, MixerForward, State, joined, padded_rows, picked, tensors_in
-from hf_paged.patches.model.survey import NotPageable, Survey
+from hf_paged.patches.model.survey import Survey
 from hf_paged.patches.model.view import module_calls, walk
 
 CHUNKS = (2, 9, 1, 1)

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from hf_paged.errors import NotPageable
 from hf_paged.patches import compat
-from hf_paged.patches.model.survey import NotPageable
 
 OUTLIER = 1000.0
 ROUNDING = 1e-3  # of a sum of two outputs against the output of the sum. Float32 is far below, and int8 above

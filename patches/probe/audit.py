@@ -5,7 +5,7 @@ import logging
 import random
 from collections import deque
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from itertools import chain
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -16,17 +16,18 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from hf_paged.engine.call_watcher import watch_calls
+from hf_paged.errors import NotPageable
 from hf_paged.patches.model import foreign
 from hf_paged.patches.model.inventory import PLAIN, Code, Inventory
-from hf_paged.patches.model.operators import draws_random_numbers
-from hf_paged.patches.model.survey import NotPageable
 from hf_paged.patches.model.view import running_module
+from hf_paged.patches.probe.operators import draws_random_numbers
 
 T = TypeVar("T")
 
 # By these, foreign code reports to the world outside.
 OUTPUT_FUNCTIONS = {"print", "write", "writelines", "open", "put", "put_nowait", "send"}
 OUTPUT_MODULES = ("queue", "pickle", "pathlib", "multiprocessing", "asyncio", "socket", "tqdm", "torch.serialization")
+GLOBAL_GENERATORS = {id(vars(random)["_inst"]), id(np.random.mtrand._rand)}  # a draw from torch's is seen by `Sandbox`
 MAX_SAVED_ELEMENTS = 1 << 22  # of a tensor that foreign code might write to
 
 
@@ -56,17 +57,12 @@ class Audit:
         """Run a forward. If foreign code leaves a trace, that is undone, and the model is refused."""
         self.foreign, self._saved, self._saved_ids, self._opaque = {}, [], set(), None
         self.foreign_modules = set()
-        generators = [(read, write, read()) for read, write in _generators(self.model)]
         try:
             return watch_calls(work, self._on_event)
         finally:
             if any([_restore(*saved) for saved in self._saved]):
                 self._refusal = self._refusal or _side_effects(self.culprit)
             self._saved = []
-            for read, write, state in generators if self.foreign else ():
-                if _listed(read()) != _listed(state):
-                    write(state)
-                    self._refusal = self._refusal or draws_random_numbers(list(self.foreign)[-1])
             if self._refusal is not None:
                 raise self._refusal
 
@@ -81,6 +77,8 @@ class Audit:
                 self._enter(frame)
         elif event == "c_call" and argument.__name__ in OUTPUT_FUNCTIONS and frame.f_code in self.foreign:
             self._refuse(_side_effects(frame.f_code))
+        elif event == "c_call" and id(getattr(argument, "__self__", None)) in GLOBAL_GENERATORS:
+            self._refuse(draws_random_numbers(frame.f_code))
 
     def _enter(self, frame: FrameType) -> None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
@@ -88,6 +86,8 @@ class Audit:
             self._refuse(
                 NotPageable("a part of it is a mock, which records its calls", "Patch it with a plain function")
             )
+        if module == "random" and id(frame.f_locals.get("self")) in GLOBAL_GENERATORS and frame.f_back is not None:
+            self._refuse(draws_random_numbers(frame.f_back.f_code))
         if module.startswith(OUTPUT_MODULES):
             self._refuse_if_called_by_foreign_code(frame)
         if foreign.is_utility(module):
@@ -133,6 +133,8 @@ class Audit:
         if state.has_thread_state and self.culprit is not None:
             cause = f"{self.culprit.co_qualname} reads a thread's own state, and one thread runs the rows of all"
             self._refuse(NotPageable(cause, "Keep that state in an ordinary attribute"))
+        if id(np.random.mtrand._rand) in state.seen and self.culprit is not None:  # whose calls no profiler sees
+            self._refuse(draws_random_numbers(self.culprit))
         # Library modules that it merely calls may update themselves, as rotary embeddings do.
         library = [module for module in state.modules[1:] if not foreign.is_foreign_class(type(module))]
         exempt = {id(table) for module in library for table in (vars(module), module._buffers)}
@@ -152,21 +154,6 @@ class Audit:
         """Raised from the profile function, this stops the code before it has done anything."""
         self._refusal = self._refusal or refusal
         raise refusal
-
-
-def _generators(model: Inventory) -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
-    """How to read and write the state of each global random generator."""
-    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
-    return [
-        (random.getstate, random.setstate),
-        (np.random.get_state, np.random.set_state),
-        (torch.get_rng_state, torch.set_rng_state),
-        *((partial(torch.cuda.get_rng_state, gpu), partial(torch.cuda.set_rng_state, device=gpu)) for gpu in gpus),
-    ]
-
-
-def _listed(state: Any) -> list[Any]:
-    return [part.tolist() if hasattr(part, "tolist") else part for part in (state if type(state) is tuple else [state])]
 
 
 def _is_aside(argument: Any) -> bool:

@@ -1,0 +1,1 @@
+"""Notices at each call what has changed in a model since the last one."""

@@ -1,0 +1,202 @@
+"""Keeps the result of the probe for as long as all that it depended on stays the same, and probes again if not."""
+
+import logging
+import operator
+import threading
+from collections import deque
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+import torch
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
+
+from hf_paged.engine.ranks import World
+from hf_paged.errors import NotPageable, Refusal
+from hf_paged.options import Options
+from hf_paged.patches.guard.weights import Weights
+from hf_paged.patches.model.inventory import Inventory
+from hf_paged.patches.model.packed import PackedModel
+from hf_paged.patches.probe.audit import Audit
+from hf_paged.patches.probe.probe import probe, probe_mixing, trial_logits
+from hf_paged.patches.probe.rehearsal import first_forward_changes, probed_autocast, run_first_forward
+
+logger = logging.getLogger("hf_paged")
+
+MAX_RESULTS = 4  # training loops switch between a few states: train and eval, adapters on and off
+RECENT_CALLS, TOO_MANY_PROBES = 20, 6
+POSTPONED = Refusal("the model's first forward changes its layers. It is probed at its first call")
+DISTURBED = Refusal(
+    "another thread changed the model while it was being probed. Make one call while it is at rest, or the next call "
+    "probes it again"
+)
+RECURRING = (
+    "hf_paged: the model was probed in %d of its last %d calls, which makes them slow. Its modules, attributes or code "
+    "keep changing, or its weights fail the probe. Keep a value that changes in a tensor and edit that in place, or "
+    "use enable(model, route='cache')"
+)
+
+
+class Depth(Enum):
+    """What a check is for, and so how much it may run of the model."""
+
+    ENABLE = auto()  # nothing that would change the model
+    CALL = auto()
+    STEP = auto()  # within a call: no trial forward, and no reading of weights
+
+
+@dataclass(eq=False)
+class ProbeResult:
+    outcome: PackedModel | Refusal
+    audit: Audit
+    model: Inventory
+    code: Inventory
+    settings: list[object]
+    trial_logits: bytes | None = None  # of a model with foreign code, whose state no inventory can list in full
+    rests_on: list[int] | None = None  # the places of weights whose change deserves another probe. None is all
+    checksum: object = None  # of those
+    mixing: PackedModel | Refusal | None = None  # the same model with each row's own adapter, once that is asked for
+
+    def code_is_unchanged(self) -> bool:
+        if not self.code.is_intact():
+            code = Inventory.of_code(self.audit.code, self.audit.classes, self.model)
+            if code.key != self.code.key:
+                return False
+            self.code = code
+        return True
+
+
+class ProbeResults:
+    """For one model. Its caller keeps other threads out."""
+
+    def __init__(self, model: PreTrainedModel, options: Options, world: World) -> None:
+        self.model, self.options, self.world = model, options, world
+        self.count = 0  # of probes
+        self._inventory: Inventory | None = None
+        self._results: list[ProbeResult] = []
+        self._recent: deque[bool] | None = deque(maxlen=RECENT_CALLS)  # whether each probed; None after the warning
+
+    def inventory(self) -> Inventory:
+        if self._inventory is None or not self._inventory.is_intact():
+            self._inventory = Inventory.of_model(self.model)
+        return self._inventory
+
+    def current(self, depth: Depth, despite_hooks: bool) -> ProbeResult | Refusal:
+        """Find a result that holds, or probe the model. A refusal is for this call alone."""
+        inventory = self.inventory()
+        if hook := self.world.any(inventory.hook):
+            return (self._find(inventory) if despite_hooks else None) or Refusal(hook)
+        found = self._find(inventory)
+        holds = not self.world.any(found is None) and found is not None and (depth is Depth.STEP or self._holds(found))
+        if depth is Depth.CALL or not holds:
+            self._warn_if_recurring(not holds)
+        if holds and found is not None:
+            return found
+        self._results = [other for other in self._results if other is not found]
+        with self.world.bounded():
+            # What the probe's own forwards leave behind looks like a disturbance, but only the first time.
+            result = self._probe(depth) or self._probe(depth) or DISTURBED
+        if isinstance(result, ProbeResult):
+            # A view of other modules would keep their weights alive.
+            same = [other for other in self._results if other.model.modules == result.model.modules]
+            self._results = [*same[1 - MAX_RESULTS :], result]
+        return result
+
+    def mixing(self, packed: PackedModel) -> PackedModel | Refusal:
+        """Return the form of a probed model in which each row has its own adapter."""
+        result = next((result for result in self._results if result.outcome is packed), None)
+        if result is None or packed.has_dropout:
+            return Refusal("the rows have their own adapters, and the model is in training. Call model.eval()")
+        if result.mixing is None:
+            self.count += 1
+            before = _values(result.model)
+            with self.world.bounded():
+                try:
+                    mixing = probe_mixing(self.model, self.options, self.world, Audit(self.inventory()))
+                    result.mixing = replace(mixing, address_watch=packed.address_watch)
+                except NotPageable as refusal:
+                    if self.world.any(before is not None and before != _values(result.model)):
+                        return DISTURBED
+                    result.mixing = Refusal(f"the rows have their own adapters, and {refusal}")
+        return result.mixing
+
+    def _find(self, inventory: Inventory) -> ProbeResult | None:
+        settings = _settings(inventory)
+        for result in reversed(self._results):
+            is_same = result.model is inventory or result.model.key == inventory.key
+            if is_same and result.settings == settings and result.code_is_unchanged():
+                result.model = inventory
+                return result
+        return None
+
+    def _holds(self, result: ProbeResult) -> bool:
+        has_changed = result.rests_on != [] and Weights(result.model).checksum(result.rests_on) != result.checksum
+        if self.world.any(has_changed):
+            return False
+        expected = result.trial_logits
+        return expected is None or not self.world.any(trial_logits(self.model, result.model) != expected)
+
+    def _probe(self, depth: Depth) -> ProbeResult | Refusal | None:
+        """Return None if the model has changed meanwhile, in a way that may have misled the probe."""
+        before = self.inventory()
+        audit, settings, values = Audit(before), _settings(before), None
+        outcome: PackedModel | Refusal
+        fault, rests_on_weights = None, False
+        try:
+            if self.world.any(first_forward_changes(self.model, before)):
+                if depth is Depth.ENABLE:
+                    return POSTPONED
+                run_first_forward(self.model)
+                before = self.inventory()
+                audit, settings = Audit(before), _settings(before)
+            values = _values(before)
+            outcome, fault = probe(self.model, self.options, self.world, audit)
+        except NotPageable as refusal:
+            outcome = Refusal(f"this model is not on the paged kernels: {refusal}")
+            rests_on_weights = refusal.rests_on_weights
+        self.count += 1
+        outcome = self.world.any(outcome if isinstance(outcome, Refusal) else None) or outcome
+        after = self.inventory()
+        result = ProbeResult(
+            outcome, audit, after, Inventory.of_code(audit.code, audit.classes, after), _settings(after)
+        )
+        weights = Weights(after)
+        result.rests_on = (
+            weights.blank_places() if isinstance(outcome, PackedModel) else None if rests_on_weights else []
+        )
+        result.checksum = weights.checksum(result.rests_on)
+        # A comparison that has passed holds, whatever happened to the weights meanwhile.
+        has_failed = isinstance(outcome, Refusal) or fault is not None
+        is_same = (before.key, before.hook, settings) == (after.key, after.hook, result.settings)
+        is_same &= not has_failed or values is None or values == _values(after)
+        if self.world.any(threading.active_count() > 1 and not is_same):
+            return None
+        if fault is not None:
+            logger.warning("hf_paged: the model runs unfused, since with fusions %s. Please report this", fault)
+        if isinstance(outcome, PackedModel) and self.world.any(audit.has_foreign_code):
+            result.trial_logits = trial_logits(self.model, after)
+        return result
+
+    def _warn_if_recurring(self, probes: bool) -> None:
+        if self._recent is not None:
+            self._recent.append(probes)
+            if sum(self._recent) >= TOO_MANY_PROBES:
+                logger.warning(RECURRING, sum(self._recent), len(self._recent))
+                self._recent = None
+
+
+def _values(inventory: Inventory) -> object:
+    """Changes if another thread edits a weight or adds a hook. None if there is no other thread."""
+    if threading.active_count() == 1:
+        return None
+    weights = Weights(inventory)
+    return weights.versions(), weights.checksum(), RemovableHandle.next_id
+
+
+def _settings(inventory: Inventory) -> list[object]:
+    """Torch's own, and all about the parameters but their values and addresses. Buffers may regrow as a model runs."""
+    precisions = torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    tensors = inventory.parameters()
+    layouts = list(map(operator.attrgetter("__class__", "dtype", "device", "shape"), tensors))
+    strides = [tensor.stride() for tensor in tensors if tensor.layout is torch.strided]
+    return [torch.get_default_dtype(), *precisions, probed_autocast(inventory), layouts, strides]
