@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
+import llvmlite.binding
 import torch
 
 from hf_paged.errors import UnsupportedError, is_out_of_memory
@@ -132,6 +133,10 @@ def _why_unsupported(name: str, spec: LayerSpec) -> str | None:
     backend = load_backend(name)
     if name != "cpu":
         return cast("TritonBackend", backend).why_unsupported(spec)
+    try:
+        llvmlite.binding.check_jit_execution()
+    except OSError:  # the first call of a kernel would end the process
+        return "this process may not make memory executable. Allow that, as with MemoryDenyWriteExecute=no in systemd"
     if backend.supports(spec):
         return None
     return (

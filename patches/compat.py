@@ -174,6 +174,16 @@ def adapter_layers(modules: list[nn.Module]) -> list[Any]:
     return [m for m in modules if type(m).__module__.startswith("peft.") and hasattr(m, "_disable_adapters")]
 
 
+def detach_tables(clone: nn.Module) -> None:
+    """Give a copy of a module hooks and parameter objects of its own, over the same memory."""
+    state = vars(clone)
+    state.update({name: table.copy() for name, table in state.items() if "_hooks" in name and isinstance(table, dict)})
+    if type(table := state["_parameters"]) is dict and table:
+        state["_parameters"] = {
+            name: nn.Parameter(each.data, False) if type(each) is nn.Parameter else each for name, each in table.items()
+        }
+
+
 def lora_outputs(modules: list[nn.Module]) -> list[Tensor]:
     """The matrices of plain LoRA that start as zeros."""
     plain = (

@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module
+from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -50,6 +51,7 @@ class Twins:
         self.steering = SimpleNamespace(vector=torch.zeros(32))
         self.undoable = []  # each a function that undoes a change, and the route that the change forces
         self.around_calls = contextlib.nullcontext
+        self.shared_weights = None  # those of the last call that left prefixes
 
     def each(self, change):
         seed = self.rng.randrange(2**31)
@@ -101,6 +103,39 @@ def edit_a_row(model, rng):
 def edit_a_value(model, rng):
     weight = matrix(model, rng)
     weight[tuple(rng.randrange(size) for size in weight.shape)] += 2
+
+
+def any_tensor(model, rng):
+    """A view that has no version: through `.data` or NumPy. Each is as likely as another, a norm's or a buffer too."""
+    tensor = rng.choice([each for each in (*model.parameters(), *model.buffers()) if each.is_floating_point()])
+    tensor = torch.from_numpy(tensor.detach().numpy()) if rng.random() < 0.5 else tensor.data
+    return tensor, [tuple(rng.randrange(size) for size in tensor.shape) for _ in range(2)]
+
+
+def flip_a_bit(model, rng):
+    tensor, (place, _) = any_tensor(model, rng)
+    tensor.view(torch.int32)[place] ^= 1 << rng.choice([0, 7, 16, 20, 21, 22, 22, 23, 23])
+
+
+def swap_two_values(model, rng):
+    tensor, (first, second) = any_tensor(model, rng)
+    tensor[first], tensor[second] = tensor[second].clone(), tensor[first].clone()
+
+
+def flip_two_signs(model, rng):
+    tensor, places = any_tensor(model, rng)
+    for place in places:
+        tensor[place] *= -1
+
+
+SMALL_EDITS = flip_a_bit, swap_two_values, flip_two_signs  # each undoes itself
+
+
+def add_an_adapter(model, rng):
+    if not hasattr(model, "peft_config"):
+        names = ["c_attn"] if hasattr(model, "transformer") else ["v_proj", "o_proj"]
+        config = LoraConfig(r=2, target_modules=names, init_lora_weights=False, fan_in_fan_out=names == ["c_attn"])
+        inject_adapter_in_model(config, model).eval()
 
 
 def swap_data(model, rng):
@@ -283,12 +318,28 @@ def release(twins):
     hf_paged.release(twins.paged)
 
 
+def edit_for_one_call(twins):
+    edit, seed = twins.rng.choice(SMALL_EDITS), twins.rng.random()
+    twins.each(lambda model, _: edit(model, random.Random(seed)))
+    compare(twins, stem=twins.rng.choice([twins.stem, twins.stem[:2]]))
+    twins.each(lambda model, _: edit(model, random.Random(seed)))
+
+
+def change_nothing(twins):
+    """The same call again finds its prefix."""
+    compare(twins)
+    before = hf_paged.stats(twins.paged).cached_tokens
+    assert compare(twins) in ("cache", "stock", TIE) or hf_paged.stats(twins.paged).cached_tokens > before
+
+
 def of_each(change):
     return functools.wraps(change)(lambda twins: twins.each(change))
 
 
 CHANGES = [
     *map(of_each, (load_checkpoint, blank_a_matrix, edit_a_row, edit_a_value, swap_data, step_optimizer)),
+    *map(of_each, (*SMALL_EDITS, *SMALL_EDITS, add_an_adapter, add_an_adapter)),
+    *(edit_for_one_call, edit_for_one_call, edit_for_one_call, change_nothing, change_nothing),
     *map(of_each, (replace_head, prune, change_a_setting, swap_mlps, convert)),
     *(steer, steer, change_the_steering, change_the_steering, keep_the_last_output, mix_tokens, patch_a_class),
     *(patch_a_function, subclass, replace_a_forward, hook_as_accelerate_does, hook_as_torch_does),
@@ -296,10 +347,13 @@ CHANGES = [
 ]
 
 
-def compare(twins):
+def compare(twins, stem=None):
     """Make one call on both. Its prompts share a stem with all earlier ones, so stale prefixes would be found."""
     rng = twins.rng
-    rows = [twins.stem + [rng.randrange(3, VOCAB) for _ in range(rng.randint(1, 4))] for _ in range(rng.randint(1, 2))]
+    rows = [
+        (stem or twins.stem) + [rng.randrange(3, VOCAB) for _ in range(rng.randint(1, 4))]
+        for _ in range(rng.randint(1, 2))
+    ]
     route = rng.choice(["continuous", "continuous", "lockstep"])
     call = padded(rows) | {"max_new_tokens": 3, "num_beams": 2 if rng.random() < 0.1 else 1}
     call |= {"return_dict_in_generate": True, "output_logits": True} if route == "lockstep" else {}
@@ -309,7 +363,14 @@ def compare(twins):
         with twins.around_calls():
             return model.generate(**call)
 
-    expected, actual = map(generate, twins.models)
+    expected = generate(twins.stock)
+    cached, actual = hf_paged.stats(twins.paged).cached_tokens, generate(twins.paged)
+    # A flipped bit seldom changes a token. So the stem must not be found at all, unless these very bytes computed it.
+    weights = [each.detach().numpy().tobytes() for each in (*twins.stock.parameters(), *twins.stock.buffers())]
+    is_found = hf_paged.stats(twins.paged).cached_tokens > cached and len(rows) == 1
+    assert not is_found or weights == twins.shared_weights, "it found the KV of other weights"
+    if route in ROUTES[:2] and (route == "lockstep" or max(map(len, rows)) >= 4):
+        twins.shared_weights = weights
     assert_route(twins.paged, route)
     try:
         assert_same(actual, expected)

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parent.parent
 OPTIONAL = ("lm_eval", "trl", "xgrammar")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "page", ["README.md", *(f"docs/{name}.md" for name in ("quickstart", "batch", "training", "server"))]
 )

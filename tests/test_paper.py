@@ -101,6 +101,7 @@ def test_costs_are_recovered_from_steps(model):
     assert server.fit_costs() == pytest.approx(costs)
 
 
+@pytest.mark.system
 def test_the_timed_experiments_write_every_table(model, tmp_path, monkeypatch):
     for name, value in {"USERS": (1, 4), "LOADS": (0.8,), "BLOCK_SIZES": (1, 256), "ABLATION_CONTEXT": 20}.items():
         monkeypatch.setattr(measured, name, value)
@@ -110,6 +111,7 @@ def test_the_timed_experiments_write_every_table(model, tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("*.png"))) == 3
 
 
+@pytest.mark.system
 def test_the_timed_experiments_stop_at_their_deadline(model, tmp_path):
     with pytest.raises(SystemExit, match="Time ran out"):
         measured.measured(Report(tmp_path), model, time.monotonic())

@@ -27,6 +27,8 @@ pickle.dump(list(map(pickle.dumps, results)), open("outputs.pickle", "wb"))
 """
 
 
+@pytest.mark.system
+@pytest.mark.sweep
 @pytest.mark.parametrize("release", RELEASES)
 def test_pickles(release, tmp_path):
     command = ["git", "archive", "--output", tmp_path / "release.tar", release, "hf_paged", "kernels", "patches"]

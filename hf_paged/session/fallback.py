@@ -246,7 +246,7 @@ def _generate_unbatched(
         return generate_with(options, runtime.model, submitter.model.generate, is_custom, **arguments)
     prepared, view = (
         submitter.prepared(options.adapter, "pixel_values" not in arguments),
-        with_adapter(runtime.model, options.adapter),
+        with_adapter(submitter.model, options.adapter),
     )
     announce(runtime, Route("stock", prepared.reason if isinstance(prepared, Refusal) else NEEDS_LOOP))
 

@@ -59,6 +59,7 @@ class Resolver:
         self._kept, self._calls, self._params = kept, KeptCalls(), dict[Hashable, RowParams]()
         self.shared = Settings(**self._own)
         self.num_samples = self._setting(self._arguments, "num_return_sequences", 1)
+        self._usable: set[str | None] = set()  # adapters
         self._grammar(self.shared, self._arguments), self._adapter(self.shared.adapter)
         if "on_error" in self._own:  # which must not record the same error for each row
             self._call({})
@@ -138,7 +139,12 @@ class Resolver:
         return self.grammars.compile(settings, eos)
 
     def _adapter(self, name: str | None) -> str | None:
-        names = () if name is None else adapters.adapter_names(self._model)
+        if name not in self._usable and (reason := adapters.why_unusable(self.submitter.model, name)):
+            raise ValueError(reason)
+        self._usable.add(name)
+        names = (
+            () if name is None else adapters.adapter_names(self.submitter.model) or adapters.adapter_names(self._model)
+        )
         if name is None or (name == adapters.BASE and not names):
             return None
         if name not in (adapters.BASE, *names):

@@ -84,7 +84,7 @@ def score_by_forwards(
     submitter: Submitter, pairs: list[Pair], adapter: str | None, progress: Progress, num_best: int = 1
 ) -> list[list[Logprob]]:
     base, found = submitter.runtime.model, []
-    model = submitter.model if adapter is None else with_adapter(base, adapter)
+    model = submitter.model if adapter is None else with_adapter(submitter.model, adapter)
     for pair in pairs:
         found.append(_by_forward(model, base, *pair, num_best))
         progress.update(len(found), lambda: 0)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -73,9 +73,8 @@ def generate_with(
         arguments["stopping_criteria"] = StoppingCriteriaList([loop.stop, *(arguments.get("stopping_criteria") or ())])
     if options.logprobs is not None:
         arguments |= {"return_dict_in_generate": True, "output_logits": True}
-    with closing(loop):
-        if is_custom:  # it may call no processor
-            loop.start_drawing()
+    # Another `generate` than Transformers' may call no processor.
+    with loop.generator if is_custom else nullcontext(), closing(loop):
         output = generate(**arguments)
     if options.logprobs is None:
         return output, None
@@ -99,13 +98,8 @@ class _InLoop:
 
     def __post_init__(self) -> None:
         self._constraint = functools.cache(self.options.constraint)
-        self._generator = None if self.options.seed is None else OwnGenerator(self.options.seed)
+        self.generator = nullcontext() if self.options.seed is None else OwnGenerator(self.options.seed)
         self._drawing = ExitStack()
-
-    def start_drawing(self) -> None:
-        self.close()
-        if self._generator is not None:
-            self._drawing.enter_context(self._generator)
 
     def close(self) -> None:
         self._drawing.close()
@@ -114,7 +108,8 @@ class _InLoop:
         history, scores = self._history(input_ids), scores.clone()
         for processor in self.options.processors:
             scores = processor(history, scores)
-        self.start_drawing()
+        self.close()
+        self._drawing.enter_context(self.generator)
         return scores
 
     def stop(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:

@@ -73,6 +73,7 @@ class ProbeResults:
         self.model, self.options, self.world = model, options, world
         self.count = 0  # of probes
         self._inventory: Inventory | None = None
+        self._last_failure: object = None
         self._results: list[ProbeResult] = []
         self._recent: deque[bool] | None = deque(maxlen=RECENT_CALLS)  # whether each probed; None after the warning
 
@@ -169,6 +170,9 @@ class ProbeResults:
         has_failed = isinstance(outcome, Refusal) or fault is not None
         is_same = (before.key, before.hook, settings) == (after.key, after.hook, result.settings)
         is_same &= not has_failed or values is None or values == _values(after)
+        if rests_on_weights or fault:  # an edit may have been undone since. A true failure comes again, to the digit
+            is_same &= self._last_failure == (fault or outcome)
+            self._last_failure = fault or outcome
         if self.world.any(threading.active_count() > 1 and not is_same):
             return None
         if fault is not None:

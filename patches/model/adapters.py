@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from hf_paged.errors import NotPageable
 from hf_paged.patches import compat
 from hf_paged.patches.model.attention import current_handler
-from hf_paged.patches.model.foreign import name_of
+from hf_paged.patches.model.foreign import hook_tables, name_of
 from hf_paged.patches.model.packed import PagedHandler
 from hf_paged.patches.model.view import make_view, walk
 
 BASE = "__base__"  # PEFT's name for no adapter
+OWN = ("peft.", "torch.nn.", "transformers.")  # of modules that keep no state which a copy would miss
 SOME_TOKENS = "an adapter gets only some of the tokens, as in an expert or a mixer"
 PLAIN_LORA = "Use plain LoRA on the linear layers to mix adapters at full speed"
 
@@ -39,16 +40,70 @@ def is_merged(model: nn.Module) -> bool:
 
 
 def with_adapter(model: Any, name: str) -> Any:
-    """A view with the model's own attention, in which only this adapter is active. It may be of any kind."""
-    view = make_view(model, None)
-    for layer in compat.adapter_layers(walk(view)):
-        compat.activate_adapters(layer, [] if name == BASE else [name])
+    """A view with the model's own attention and `generate`, in which only this adapter is active, of whatever kind.
+
+    Given PEFT's wrapper, PEFT itself switches the view, and later does all that its forward does for that kind.
+    """
+    view = make_view(model, None, copies=lambda module: _is_wrapper(model) and type(module).__module__.startswith(OWN))
+    if not _is_wrapper(model):
+        for layer in compat.adapter_layers(walk(view)):
+            compat.activate_adapters(layer, [] if name == BASE else [name])
+        return view
+    for module in walk(view):  # a switch freezes parameters, and a call adds hooks
+        if module._modules or type(module).__module__.startswith(OWN):
+            compat.detach_tables(module)
+    vars(view.get_base_model()).pop("generate", None)
+    if name == BASE:
+        vars(view)["_hf_paged_scope"] = scope = view.disable_adapter()  # which lasts as long as the view
+        scope.__enter__()
+    else:
+        getattr(view.base_model, "enable_adapter_layers", bool)()  # prompt tuning has none
+        view.set_adapter(name)
     return view
+
+
+def why_unusable(model: Any, name: str | None) -> str | None:
+    """Why an adapter would not give PEFT's tokens. None stands for those that are active."""
+    if name is not None and _is_wrapper(model) and _is_tied_to_active(model.base_model):
+        return (
+            f"{type(model.base_model).__name__} runs only its active adapter: call set_adapter, and leave adapter out"
+        )
+    configs = {} if _is_wrapper(model) else getattr(model, "peft_config", None) or {}
+    for each, config in configs.items():
+        if getattr(config, "alora_invocation_tokens", None) and each in _active_names(model, name):
+            return (
+                f"the adapter {each!r} is an activated LoRA, which works only through PEFT's own wrapper: load it with "
+                "PeftModel.from_pretrained, and pass that model"
+            )
+    return None
+
+
+def _active_names(model: nn.Module, name: str | None = None) -> set[str]:
+    if name is not None:
+        return {name}
+    layer = next(iter(compat.adapter_layers(walk(model))), None)
+    return set() if layer is None or layer.disable_adapters else set(layer.active_adapters)
+
+
+def _is_tied_to_active(tuner: nn.Module) -> bool:
+    """Whether it has a `generate`, lasting hooks or a way of switching of its own, that a view would miss."""
+    if not type(tuner).__module__.startswith("peft."):
+        return False
+    if "BaseTuner" not in (kind.__name__ for kind in type(tuner).__mro__):
+        return True
+    hooks = (hook for module in walk(tuner) for table in hook_tables(module) for hook in list(table.values()))
+    return hasattr(type(tuner), "generate") or any(getattr(hook, "__self__", None) is tuner for hook in hooks)
+
+
+def _is_wrapper(model: Any) -> bool:
+    return hasattr(model, "get_base_model")
 
 
 def check_mixable(model: nn.Module) -> None:
     if is_merged(model):
         raise NotPageable("an adapter is merged", "Call unmerge_adapter()")
+    if not adapter_names(model):
+        raise NotPageable("they are prompts, not layers", PLAIN_LORA)
     for layer in compat.adapter_layers(walk(model)):
         kind = type(layer)
         is_linear = kind.__module__.startswith("peft.tuners.lora.") and "Linear" in kind.__name__
@@ -62,7 +117,7 @@ def mix_adapters(view: Any, mixers: list[nn.Module], selects_logits: bool) -> No
         raise NotPageable(SOME_TOKENS, PLAIN_LORA)
     head = view.get_output_embeddings() if selects_logits else None
     layers, names = list(compat.adapter_layers(walk(view))), adapter_names(view)
-    active = set() if layers[0].disable_adapters else set(layers[0].active_adapters)
+    active = _active_names(view)
     gates = [[name in active if choice is None else name == choice for name in names] for choice in choices(view)]
     tables: dict[torch.device, Tensor] = {}
     for layer in layers:

@@ -3,9 +3,11 @@
 import datasets
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, QuantoConfig
 
 import hf_paged
+from tests.models.test_no_trace import check_training_beside_generation, train
 from tests.support.models import batch, byte_tokenizer, check, count_fallbacks, pair, text_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -90,6 +92,8 @@ def fingerprint(model):
 @pytest.mark.parametrize("name", PER_TOKEN)
 def test_arithmetic_per_token_keeps_the_kernels_and_the_prefix_cache(name, folder):
     stock, paged = PER_TOKEN[name](folder), hf_paged.enable(PER_TOKEN[name](folder))
+    for model in (stock, paged):  # bitsandbytes repacks its weights at a first forward
+        model.generate(**batch(2), max_new_tokens=1)
     before = fingerprint(paged)
     # Rounded activations may part from stock's in time, as half precision does.
     steps = 12 if name.endswith(("int8", "float8", "int4", "nf4", "A16")) else 1
@@ -140,3 +144,30 @@ def test_an_edit_of_quantized_weights_is_seen_by_the_prefix_cache_and_by_dataset
         model.model.layers[0].self_attn.v_proj.weight.scale.neg_()
     assert not torch.equal(check(stock, paged, **batch(40)), first)
     assert fingerprint(paged) != before
+
+
+def qlora(folder):
+    torch.manual_seed(0)
+    model = PER_TOKEN["bitsandbytes nf4"](folder)
+    for module in model.modules():  # so that it repacks on any CPU
+        vars(module).update({"support_avx512bf16_for_cpu": True} if type(module).__name__ == "Linear4bit" else {})
+    return get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+
+
+def test_enable_leaves_qlora_its_gradients(folder):
+    stock, paged = qlora(folder), hf_paged.enable(qlora(folder).eval())
+    torch.testing.assert_close(train(paged.train(), steps=1), train(stock.train(), steps=1), atol=0, rtol=0)
+
+
+def test_qlora_trains_beside_a_thread_that_generates(folder):
+    check_training_beside_generation(qlora(folder), hf_paged.enable(qlora(folder), block_size=4))
+
+
+@pytest.mark.parametrize("part", ["codes", "scales"])
+def test_one_bit_of_4_bit_weights_is_seen(part, folder):
+    stock, paged = PER_TOKEN["bitsandbytes nf4"](folder), hf_paged.enable(PER_TOKEN["bitsandbytes nf4"](folder))
+    check(stock, paged, **batch(40), max_new_tokens=1)
+    for weight in (model.model.layers[0].self_attn.v_proj.weight for model in (stock, paged)):
+        (weight if part == "codes" else weight.quant_state.absmax).data.view(-1).view(torch.uint8)[77] ^= 1
+    check(stock, paged, **batch(40), max_new_tokens=1)
+    assert hf_paged.stats(paged).cached_tokens == 0

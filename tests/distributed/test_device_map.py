@@ -27,6 +27,7 @@ PLACEMENTS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_an_offloaded_model_runs_on_the_kernels(folder, tmp_path, placement):
     stock, model = load(folder), PLACEMENTS[placement](folder, tmp_path)

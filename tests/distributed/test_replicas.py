@@ -1,3 +1,5 @@
+import pytest
+
 from tests.distributed.launching import free_port, python, recipe, stock_completions
 
 AFTERWARDS = """
@@ -6,6 +8,7 @@ assert (state.num_processes, stats.route, stats.prompt_tokens) == (2, "continuou
 """
 
 
+@pytest.mark.system
 def test_the_accelerate_recipe(folder):
     (folder / "script.py").write_text(recipe("Replicas") + AFTERWARDS)
     address = ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]

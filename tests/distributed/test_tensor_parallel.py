@@ -8,16 +8,19 @@ pytestmark = pytest.mark.xdist_group("ranks")  # one worker sets up the module's
 
 
 @pytest.fixture(scope="module")
-def verdicts(folder):
-    torchrun(folder, rank_checks.__name__, *rank_checks.CHECKS)
+def outcomes(folder, request):
+    chosen = [item.callspec.params["name"] for item in request.session.items if item.originalname == "test_two_ranks"]
+    torchrun(folder, rank_checks.__name__, *chosen)
     return folder
 
 
+@pytest.mark.system
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", rank_checks.CHECKS)
-def test_two_ranks(verdicts, name):
+def test_two_ranks(outcomes, name):
     for rank in range(1 if name == "a_rank_dies" else 2):
-        verdict = (verdicts / f"{name}.{rank}").read_text()
-        assert verdict == "passed", f"rank {rank}: {verdict}"
+        outcome = (outcomes / f"{name}.{rank}").read_text()
+        assert outcome == "passed", f"rank {rank}: {outcome}"
 
 
 @pytest.mark.parametrize("text", ["soon", "0", "-1", "inf", "nan"])

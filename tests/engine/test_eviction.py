@@ -43,6 +43,7 @@ def budgeted(model=None, **options):
     return pair(model, **{"kv_budget": BUDGET} | options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "budget", "options"),
     [
@@ -108,6 +109,7 @@ def test_pruned_blocks_stay_out_of_the_prefix_cache():
     assert_route(paged, "continuous")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("preemption", ["swap", "recompute"])
 @pytest.mark.parametrize("arguments", [{}, {"do_sample": True, "num_return_sequences": 3}, {"num_beams": 2}], ids=str)
 def test_preemption_changes_no_token(preemption, arguments):

@@ -70,6 +70,7 @@ def test_a_prompt_that_can_never_fit(cap, route):
     assert_recovers(stock, paged, "continuous" if route == "auto" else route)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("route", ["auto", "lockstep", "cache"])
 @pytest.mark.parametrize("cap", [{"num_blocks": 6}, {"max_kv_memory": 6 * 1024}], ids=str)
 def test_a_sequence_that_outgrows_the_pool(cap, route):
@@ -116,6 +117,7 @@ def test_a_processor_that_raises():
     assert held.traceback  # and with it the frames of the call
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("route", ["auto", "lockstep"])
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
 @pytest.mark.parametrize("step", [0, 3])

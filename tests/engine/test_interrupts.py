@@ -72,6 +72,7 @@ def interrupted_at(entry, work):
     return raised
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("part", range(2))
 @pytest.mark.parametrize("kind", CALLS)
@@ -113,6 +114,7 @@ ROUTES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("method", ["agenerate", "astream"])
 def test_cancelling_stops_within_a_step(method, route):
@@ -153,6 +155,7 @@ def run_script(script):
     return result.stdout
 
 
+@pytest.mark.system
 def test_the_interpreter_exits_with_endless_work_left():
     script = f"""
 import asyncio, contextlib, threading, hf_paged

@@ -50,6 +50,7 @@ def test_an_aborted_or_dropped_request_frees_its_blocks():
     assert hf_paged.stats(paged).blocks_in_use == 0
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{}, {"num_blocks": 40}, {"max_running": 1}, {"max_batch_tokens": 8}], ids=str)
 @pytest.mark.parametrize("many", [{}, {"do_sample": True, "num_return_sequences": 50}, {"num_beams": 2}], ids=str)
 def test_a_short_call_starts_within_a_few_steps_beside_thousands_of_rows(many, options):
@@ -107,6 +108,7 @@ def break_the_decision(monkeypatch):
     return ZeroDivisionError
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("fault", [lambda _: ValueError, break_the_forward, break_the_decision], ids=range(3))
 def test_an_error_costs_the_others_nothing(fault, overlaps, monkeypatch):

@@ -17,6 +17,7 @@ def resident():
     return psutil.Process().memory_info().rss
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("backend", ["cpu", "virtual"])
 @pytest.mark.parametrize("how", ["release", "disable", "delete"])
 def test_resident_memory_falls(backend, how):

@@ -28,6 +28,7 @@ WARPERS = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("warpers", WARPERS, ids=str)
 def test_first_tokens_follow_stock_probabilities(warpers):
     stock, paged = pair()
@@ -68,6 +69,7 @@ SCORES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", SCORES)
 @pytest.mark.parametrize("top_k", [None, 1, 50])
 @pytest.mark.parametrize(("top_p", "min_p"), [(None, None), (0.9137, 1e-3), (0.3137, None), (None, 0.3), (0.0, None)])

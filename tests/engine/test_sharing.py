@@ -27,6 +27,7 @@ def seeded(model, **arguments):
     return model.generate(**arguments)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("preemption", ["recompute", "swap", "auto"])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("settings", [{}, MIXED], ids=["full", "mixed"])
@@ -71,6 +72,7 @@ def test_auto_preemption_follows_the_measured_cost(seconds, swaps):
     assert bool(hf_paged.stats(paged).swapped_blocks) == swaps
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("route", ["auto", "lockstep"])
 @pytest.mark.parametrize("prefix_cache", [True, False])
 @pytest.mark.parametrize("as_rows", [True, False])
@@ -94,6 +96,7 @@ def test_rows_of_one_cold_call_compute_a_common_prefix_once(max_batch_tokens):
     assert (stats.computed_tokens, stats.cached_tokens) == (64 + 8 * 2, 7 * 64)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("early_stopping", [True, False, "never"])
 @pytest.mark.parametrize("length_penalty", [2.0, 0.0, -1.0])
 def test_beams(length_penalty, early_stopping):
@@ -151,6 +154,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_model_starts_cold(change):
     stock, paged = pair()

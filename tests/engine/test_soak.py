@@ -25,6 +25,7 @@ from hf_paged.patches.compat import CACHE
 from tests.support.models import batch, check, pair, tiny
 
 
+@pytest.mark.system
 def test_short_soak():
     report = soak.soak(requests=1200, rounds=3, compared=0.25)
     assert not report.problems
@@ -139,6 +140,7 @@ def test_rows_queue_without_limit_except_on_the_cache_route():
         hf_paged.enable(paged, num_blocks=32, route="cache").generate(**rows, max_new_tokens=2)
 
 
+@pytest.mark.system
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce RLIMIT_AS")
 def test_a_real_cap_on_memory():
     # With a fixed threshold, malloc hands large blocks back at once, so the cap means the same on every run.

@@ -32,6 +32,7 @@ def continuously(paged, call):
     return output
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("num_blocks", [None, 40])
 def test_sixteen_threads_get_their_solo_results(num_blocks):
     stock, paged = pair(num_blocks=num_blocks)

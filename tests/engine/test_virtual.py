@@ -45,6 +45,7 @@ def test_it_conforms(shape, block_size, dtype):
             check_backend(kernel.VirtualBackend(), spec, block_size, lengths, Scoring(0.25, window, **extra))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -61,6 +62,7 @@ def test_it_gives_stocks_tokens(name, settings):
     check(stock, paged, "lockstep", "virtual", **ROWS, num_beams=2, return_dict_in_generate=True, output_scores=True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("preemption", ["swap", "recompute"])
 @pytest.mark.parametrize("cap", [{"num_blocks": 28}, {"max_kv_memory": 28 * 4 * 256}], ids=str)
 def test_preemption_changes_no_token(preemption, cap):

@@ -39,6 +39,7 @@ class Both:
             getattr(cache, method)(*arguments)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",
     [{}, {"num_blocks": 6, "preemption": "swap"}, {"num_blocks": 6, "preemption": "recompute"}, {"route": "cache"}],
@@ -70,7 +71,7 @@ def test_a_hand_written_loop(options):
     assert hf_paged.stats(both.models[1]).blocks_in_use == 0
 
 
-@pytest.mark.parametrize("backend", ["cpu", "triton"])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=pytest.mark.system)])
 def test_it_is_read_in_place(backend, monkeypatch, request):
     if backend == "triton" and (torch.cuda.is_available() or not pytest.importorskip("triton")):
         pytest.skip("needs Triton's interpreter")

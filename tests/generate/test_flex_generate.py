@@ -15,6 +15,7 @@ pytestmark = compiles
 GEMMA = {"model_type": "gemma2", "sliding_window": 6, "attn_logit_softcapping": 2.0, "attention": "eager"}
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "settings", [GEMMA, pytest.param({"model_type": "llama"}, marks=slow)], ids=["gemma2", "llama"]
 )

@@ -14,35 +14,35 @@ from hf_paged.kernels.reference import ReferenceBackend
 from tests import changing, differential
 from tests.support import ties
 from tests.support.models import EOS, FAMILIES, assert_route, batch, check, padded, pair, prompts, tiny
-from tests.support.sweeps import share
 
 SCORED = {"return_dict_in_generate": True, "output_logits": True}
 BACKENDS = [
     "cpu",
     "reference",
-    pytest.param("triton", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="CPU")),
+    pytest.param("triton", marks=[pytest.mark.skipif(torch.cuda.is_available(), reason="CPU"), pytest.mark.system]),
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tokens_and_logits(family, backend, request):
     if backend == "triton":
         request.getfixturevalue("skips_tritons_self_check")
-        if family not in share(FAMILIES, 3):
-            pytest.skip("set HF_PAGED_SLOW_TESTS=1")
     stock, paged = pair(tiny(family, **FAMILIES[family]), backend=backend, max_batch_tokens=9)
     arguments = batch(2, 13, 6) | {"max_new_tokens": 4 if backend == "triton" else 12}
     check(stock, paged, "continuous", backend, **arguments)
     check(stock, paged, "lockstep", backend, **arguments, **SCORED)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("block_size", [1, 16, 256])
 def test_block_sizes(block_size):
     check(*pair(block_size=block_size), **batch(40, 3), max_new_tokens=20)
 
 
-@pytest.mark.parametrize("seed", share(range(40)))
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(40))
 def test_drawn_calls(seed):
     assert ties.TIE not in differential.run_setup(seed)
 
@@ -55,7 +55,8 @@ def test_drawn_calls_notice_a_call_that_leaves_the_kernels(monkeypatch):
         assert "it is tired" in str(failure.value.__cause__)
 
 
-@pytest.mark.parametrize("seed", share(range(60)))
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(60))
 def test_drawn_changes(seed):
     assert ties.TIE not in changing.run_sequence(seed)
 
@@ -92,6 +93,7 @@ def test_only_real_tokens_are_computed():
     assert (stats.prompt_tokens, stats.computed_tokens) == (31, 31 + stats.generated_tokens - 3)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_real_models(name):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -134,6 +136,7 @@ def shift_positions(monkeypatch):
     monkeypatch.setattr(model_runner, "build_batch", broken)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("sabotage", [zero_the_keys, read_a_wrong_block, shift_positions])
 def test_broken_attention_fails_the_parity_check_and_the_probe(sabotage, monkeypatch):
     stock, paged = pair(backend="reference", prefix_cache=False)

@@ -66,6 +66,7 @@ ARGUMENTS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("route", "arguments"),
     [pytest.param(route, a, id=f"{route}-{list(a)[-1]}") for route, cases in ARGUMENTS.items() for a in cases],
@@ -138,6 +139,7 @@ def test_stop_strings(num_beams):
     assert output.shape[1] < 11 + 40
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("num_beams", [1, 2])
 @pytest.mark.parametrize("preemption", ["recompute", "swap"])
 def test_callbacks_see_exactly_stock_calls_under_preemption(preemption, num_beams):
@@ -246,6 +248,7 @@ LENGTH_DEPENDENT = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", LENGTH_DEPENDENT)
 def test_models_that_change_past_some_length(kind):
     stock, paged = pair(tiny(**copy.deepcopy(LENGTH_DEPENDENT[kind])))
@@ -287,6 +290,7 @@ ELSEWHERE = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("kind", "route"), [*((kind, "continuous") for kind in ON_KERNELS.split()), *ELSEWHERE.items()]
 )

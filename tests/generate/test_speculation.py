@@ -53,6 +53,7 @@ def similar(model):
     return other
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
     "options",
@@ -69,6 +70,7 @@ def test_greedy_tokens_are_stocks(family, options):
     assert "num_blocks" in options or hf_paged.stats(paged).cached_tokens >= stats.cached_tokens + 48
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "settings",
     [
@@ -126,6 +128,7 @@ def test_drafts_stop_at_the_last_position():
         paged.generate(**batch(9), **FEW_TOKENS, max_new_tokens=25)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{}, {"num_blocks": 20}, {"max_kv_memory": "20KiB"}], ids=str)
 @pytest.mark.parametrize("name", ["prompt_lookup_num_tokens", "assistant_model"])
 def test_a_call_may_ask_for_drafts_for_any_number_of_rows(name, options):
@@ -163,6 +166,7 @@ def test_a_compiled_assistant():
     assert_drafted(paged)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["prompt_lookup_num_tokens", "assistant_model", "generation_config"])
 def test_a_cache_that_goes_on_gives_the_tokens_without_drafts(name):
     stock, paged = pair()
@@ -218,6 +222,7 @@ def test_measured_costs_or_the_number_of_rows_rule_out_drafts_in_a_full_batch(mo
         assert stats.steps < 15 if has_drafts else not stats.drafted_tokens
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("search", "host", "drafts"), [(1e-5, 0, True), (0.1, 0, False), (1e-5, 0.1, False)])
 def test_drafts_must_pay_for_the_measured_search_and_lost_overlap(monkeypatch, search, host, drafts):
     """A step takes 10 ms by a clock that only the search moves, and nearly every guess is right."""

@@ -10,6 +10,7 @@ from hf_paged.kernels.selection import load_backend
 KEYS, CHANCE = 192, 0.25
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("new", [1, 12])
 @pytest.mark.parametrize("name", ["cpu", "reference", "triton"])
 def test_the_weights_that_are_left(name, new):

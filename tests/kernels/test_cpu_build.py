@@ -67,6 +67,7 @@ def stub_object(**calls: str) -> bytes:
     return llvm.Target.from_triple(HOST.triple).create_target_machine(jit=True).emit_object(module)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ENTRY_POINTS)
 def test_an_illegal_instruction_ends_only_the_child(name: str, folder: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(library, "_compile", lambda *args: stub_object(**{name: "llvm.trap"}))

@@ -62,6 +62,7 @@ def warped(scores, temperature, top_k, top_p, min_p):
     return (MinPLogitsWarper(min_p)(None, scores) if min_p else scores).softmax(-1)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("warpers", WARPERS, ids=str)
 def test_a_draw_lies_within_its_tokens_share_of_the_distribution(choose, warpers):
     generator = torch.Generator().manual_seed(0)

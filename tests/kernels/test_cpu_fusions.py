@@ -25,12 +25,14 @@ def threads(request, monkeypatch):
     monkeypatch.setattr("hf_paged.kernels.cpu.launcher.MIN_PARALLEL_WORK", 0)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_linear(dtype, transposed, threads):
     check_linear(native(dtype), transposed)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_int8_weights(dtype, threads):
     def side_by_side(make):  # which may share their packed rows only if the same build reads them
@@ -65,6 +67,7 @@ def test_activations_hold_over_a_wide_range(function):
     check(native(), 1, partial(operations.every_function, function=function), slack=0.05)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("extras", [False, True])
 @pytest.mark.parametrize("lengths", [[(1, 900)], [(1, 20), (150, 170), (1, 1), (9, 9)]])

@@ -46,6 +46,7 @@ def objects() -> dict[str, bytes]:
     return {name: build.result() for name, build in builds.items()}
 
 
+@pytest.mark.sweep
 @pytest.mark.usefixtures("objects")
 @pytest.mark.parametrize("name", RUNNABLE)
 def test_other_vector_units(name: str) -> None:
@@ -99,6 +100,7 @@ def test_the_loop_over_pairs_uses_the_instruction_and_spills_nothing(objects: di
     assert not any(re.search(r"zmm\d+,.*\(%r[sb]p\)", loop) for loop in loops)
 
 
+@pytest.mark.system
 def test_a_warm_start_neither_compiles_nor_imports_numba() -> None:
     library.build(HOST, torch.float32)
     program = """
@@ -135,3 +137,26 @@ def test_a_damaged_or_unwritable_cache_is_a_miss(monkeypatch: pytest.MonkeyPatch
     monkeypatch.setenv("HF_PAGED_CACHE", str(tmp_path / "entry" / "below a file"))
     cache.write("entry", b"content")
     assert cache.read("entry") is None
+
+
+WITHOUT_EXECUTABLE_MEMORY = """
+import ctypes, sys
+from tests.support.models import batch, check, pair
+if ctypes.CDLL(None).prctl(65, *map(ctypes.c_ulong, (1, 0, 0, 0))):  # PR_SET_MDWE, which Linux has since 6.3
+    sys.exit(77)
+check(*pair(), backend="reference", **batch(9, 4))
+"""
+
+
+@pytest.mark.system
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
+def test_a_process_that_may_not_make_memory_executable_falls_back_with_one_line() -> None:
+    library.load(HOST, torch.float32)
+    command = [sys.executable, "-c", WITHOUT_EXECUTABLE_MEMORY]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
+    if done.returncode == 77:
+        pytest.skip("this kernel cannot forbid it")
+    assert done.returncode == 0, done.stderr
+    assert ["may not make memory executable" in line for line in done.stderr.splitlines() if "hf_paged" in line] == [
+        True
+    ]

@@ -138,6 +138,7 @@ def test_storage_that_is_replaced_during_a_launch_lives_to_its_end(name: str) ->
         assert name == "write" or torch.equal(actual, expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["attend", "linear", "transposed", "norm", "gated_mlp"])
 @in_child
 def test_tensors_pruned_between_any_two_lines_give_the_old_result_or_an_error(name: str) -> None:
@@ -160,6 +161,7 @@ def test_tensors_pruned_between_any_two_lines_give_the_old_result_or_an_error(na
     assert unchanged > line / 2
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ENTRY_POINTS)
 @in_child
 def test_a_storage_that_was_freed_or_cut_raises_and_works_once_refilled(name: str) -> None:
@@ -227,6 +229,7 @@ def test_a_launch_keeps_its_own_plan() -> None:
     assert not batch.plans
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["write", "attend", "linear", "norm", "gated_mlp", "blocks"])
 @in_child
 def test_a_call_works_after_an_interrupt_at_any_line(name: str) -> None:

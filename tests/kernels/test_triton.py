@@ -122,18 +122,21 @@ def test_a_refused_tile_is_replaced_for_good(monkeypatch: pytest.MonkeyPatch) ->
         check_backend(backend, layer(), 16, MIXED, Scoring(0.25))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("lengths", [MIXED, DECODE], ids=["mixed", "decode"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_dtypes(dtype: torch.dtype, lengths: list[tuple[int, int]]) -> None:
     check_backend(BACKEND, layer(dtype=dtype), 16, lengths, Scoring(0.25))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (9, 3), (7, 1), (24, 1), (71, 1)])
 def test_head_groups(heads: int, kv_heads: int) -> None:
     for lengths in ([(1, 20), (21, 30)], [(1, 20), (1, 3)]):
         check_backend(BACKEND, layer(heads, kv_heads), 16, lengths, Scoring(0.25))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("dim", "value_dim"),
     [(4, 4), (8, 8), (12, 12), (64, 64), (80, 80), (96, 96), (128, 128), (256, 256), (192, 128), (512, 512)],
@@ -142,22 +145,26 @@ def test_head_sizes(dim: int, value_dim: int) -> None:
     check_backend(BACKEND, layer(dim=dim, value_dim=value_dim), 16, [(1, 40), (10, 12)], Scoring(dim**-0.5))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("block_size", [1, 2, 4, 8, 32, 64, 128, 256])
 def test_block_sizes(block_size: int) -> None:
     check_backend(BACKEND, layer(), block_size, [(10, block_size + 15), (1, 9)], Scoring(0.25))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("window", [1, 5, 40, 1000])
 @pytest.mark.parametrize("lengths", [MIXED, DECODE], ids=["mixed", "decode"])
 def test_windows(lengths: list[tuple[int, int]], window: int) -> None:
     check_backend(BACKEND, layer(2, 1, dtype=torch.float32), 4, lengths, Scoring(0.25, window))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [["softcap"], ["sinks"], ["window", "softcap", "sinks"]], ids="+".join)
 def test_prompts_of_several_tiles(options: list[str]) -> None:
     check_backend(BACKEND, layer(3, 1), 16, [(130, 200), (1, 9), (43, 43)], scoring_with(options, 3))
 
 
+@pytest.mark.sweep
 @pytest.mark.usefixtures("large_gpu")
 @pytest.mark.parametrize("options", [[], ["softcap", "sinks"]], ids=["plain", "softcap+sinks"])
 @pytest.mark.parametrize("lengths", [[(1, 1200), (1, 3)], [(9, 260), (1, 3)]], ids=["decode", "mixed"])
@@ -184,6 +191,7 @@ def test_a_mixed_step_has_a_decode_pass_when_it_may_need_one() -> None:
     assert plan([1] + [512] * 99, host=True)[1].splits > plan([1] * 99 + [512], host=True)[1].splits
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [[], ["window", "softcap", "sinks"]], ids=["plain", "window+softcap+sinks"])
 @pytest.mark.parametrize("context", [60, 300], ids=["whole", "split"])
 def test_each_row_of_a_mixed_step_belongs_to_one_pass(

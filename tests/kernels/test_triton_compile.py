@@ -28,7 +28,7 @@ from benchmarks import host  # noqa: E402
 from benchmarks.null_driver import SHARED_MEMORY, null_gpu  # noqa: E402
 from hf_paged.kernels.fused import FUNCTIONS  # noqa: E402
 from hf_paged.kernels.interface import Batch, LayerKV, LayerSpec, Scoring  # noqa: E402
-from hf_paged.kernels.triton import backend, fusions, launcher, passes, pool, sdpa, tiling  # noqa: E402
+from hf_paged.kernels.triton import backend, checksum, fusions, launcher, passes, pool, sdpa, tiling  # noqa: E402
 from tests.kernels import operations  # noqa: E402
 from tests.support.sweeps import SLOW  # noqa: E402
 
@@ -162,6 +162,10 @@ def run_with_dropout(case: Case) -> None:
         backend.TritonBackend().attend(query, kv, batch, Scoring(0.1, dropout=0.1))
 
 
+def run_checksum(case: Case) -> None:
+    checksum.sum_in_triton([empty(3 << 20, dtype=torch.int32), empty(5, dtype=torch.int32)])
+
+
 def describe(kernel: Any) -> dict[str, Any]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(kernel.asm["cubin"])
@@ -196,7 +200,14 @@ def run_other_lengths(case: Case) -> None:
 
 def forget_launchers() -> None:
     """They hold the kernels of the last architecture."""
-    for kept in (backend._launcher, backend._writer, passes._attention, passes._merge, sdpa._gather):
+    for kept in (
+        backend._launcher,
+        backend._writer,
+        passes._attention,
+        passes._merge,
+        sdpa._gather,
+        checksum._launcher,
+    ):
         kept.cache_clear()
 
 
@@ -257,6 +268,7 @@ def assert_all_fit(kernels: list[dict[str, Any]], arch: int) -> None:
         assert kernel["shared"] <= kernel.get("bound", SHARED_MEMORY[arch]) <= SHARED_MEMORY[arch], kernel
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", CASES, ids=str)
 @pytest.mark.parametrize("arch", [80, 90])
 def test_the_machine_code(compiler: Compiler, arch: int, case: Case) -> None:
@@ -278,7 +290,7 @@ def test_the_machine_code(compiler: Compiler, arch: int, case: Case) -> None:
 
 def test_on_each_triton_every_kernel_compiles_and_launches(compiler: Compiler) -> None:
     works = run_every_kind_of_step, run_decoder_blocks, run_other_operations, run_states, run_sdpa, run_with_dropout
-    kernels = compiler(90, LLAMA, *works)
+    kernels = compiler(90, LLAMA, *works, run_checksum)
     assert_all_fit(kernels, 90)
     sources = "".join(path.read_text() for path in Path(backend.__file__).parent.glob("*.py"))
     assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE))

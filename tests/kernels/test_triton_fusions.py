@@ -22,6 +22,7 @@ def fusions(request):
     return TritonFusions(TritonBackend(), request.param)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("build", [operations.every_norm, operations.every_combination])
 def test_norms_and_combinations(fusions, build):
     check(fusions, 3, build, DEVICE)
@@ -33,11 +34,13 @@ def test_activations_hold_over_a_wide_range(fusions, function):
     check(fusions, 1, partial(operations.every_function, function=function), DEVICE)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("count", "transposed"), [(1, False), (25, True), (120, False)])
 def test_experts(fusions, count, transposed):
     check(fusions, count, partial(operations.both_projections_of_experts, transposed=transposed), DEVICE)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("head_dim", "extras"), [(64, False), (12, True)])
 def test_decoder_blocks(fusions, head_dim, extras):
     spec = LayerSpec(4, 2, head_dim, head_dim, fusions.dtype, DEVICE)

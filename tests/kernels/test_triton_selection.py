@@ -68,6 +68,7 @@ def assert_falls_back(caplog: pytest.LogCaptureFixture, spec: LayerSpec, words: 
         select_backend("triton", spec, 16)
 
 
+@pytest.mark.system
 def test_the_check_launches_every_kernel_with_the_layers_options(monkeypatch: pytest.MonkeyPatch) -> None:
     forms = set()
 
@@ -116,6 +117,8 @@ def test_no_step_needs_a_form_that_the_check_misses(
         )
 
 
+@pytest.mark.system
+@pytest.mark.sweep
 @pytest.mark.parametrize("broken", ["merge_kernel", "copy_kernel", "prefix", "ragged", "softcap", "sinks"])
 def test_a_broken_form_fails_the_check_with_one_line(monkeypatch: pytest.MonkeyPatch, broken: str) -> None:
     def sabotage(kernel: Any, *where: Any, **arguments: Any) -> None:
@@ -136,6 +139,7 @@ def test_a_broken_form_fails_the_check_with_one_line(monkeypatch: pytest.MonkeyP
     assert "\n" not in message
 
 
+@pytest.mark.system
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="it watches the interpreter")
 def test_the_check_goes_round_every_loop_of_every_form(monkeypatch: pytest.MonkeyPatch) -> None:
     rounds: Counter[Any] = Counter()  # the most that one program made
@@ -154,6 +158,8 @@ def test_the_check_goes_round_every_loop_of_every_form(monkeypatch: pytest.Monke
     assert {loop for loop, count in rounds.items() if count > 1} >= {*unmasked, *masked, (None, "split", None)}
 
 
+@pytest.mark.system
+@pytest.mark.sweep
 @pytest.mark.parametrize("fault", [{"dropout": 1e-30}, {"seed": torch.ones(1, dtype=torch.int64, device=DEVICE)}])
 def test_broken_dropout_fails_the_check(monkeypatch: pytest.MonkeyPatch, fault: dict[str, Any]) -> None:
     intercept(
@@ -174,11 +180,13 @@ def test_a_t4_runs_float16_and_asks_for_it(monkeypatch: pytest.MonkeyPatch, capl
     assert_falls_back(caplog, replace(SPEC, dtype=torch.bfloat16), "Load the model in float16")
 
 
+@pytest.mark.system
 def test_too_little_shared_memory(monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture) -> None:
     use_gpu(monkeypatch, L4._replace(shared_memory=16 * 1024))
     assert_falls_back(caplog, replace(SPEC, key_dim=256), "shared memory", to="sdpa")
 
 
+@pytest.mark.system
 def test_heads_that_are_too_wide(caplog: pytest.LogCaptureFixture) -> None:
     assert_falls_back(caplog, replace(SPEC, key_dim=576), "head sizes up to 512", to="sdpa")
 
@@ -195,6 +203,7 @@ def test_unsupported_layers(caplog: pytest.LogCaptureFixture, change: dict[str, 
     assert_falls_back(caplog, replace(SPEC, **change), words)
 
 
+@pytest.mark.system
 def test_attention_and_fusions_are_lost_apart(monkeypatch: pytest.MonkeyPatch) -> None:
     with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="the slower 'reference'"):
         fail_with(patch, TritonBackend, "write", RuntimeError("a miscompile"))
@@ -227,6 +236,8 @@ def test_asking_for_the_reference_is_not_a_fallback(caplog: pytest.LogCaptureFix
     assert not caplog.records
 
 
+@pytest.mark.system
+@pytest.mark.sweep
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("Triton Error [CUDA]: out of memory")])
 def test_running_out_of_memory_is_no_verdict(monkeypatch: pytest.MonkeyPatch, error: Exception) -> None:
     with monkeypatch.context() as patch, pytest.raises(type(error)):

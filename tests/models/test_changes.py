@@ -49,6 +49,7 @@ def both(models, change):
             change(model)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("blank", [0.0, 1.0, torch.nan])
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma", "granite", "glm", "helium", "olmo2", "cohere", "gpt2"])
 def test_weights_that_are_loaded_after_enable(family, blank):
@@ -114,6 +115,7 @@ PATCHES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("patch", PATCHES)
 def test_a_patch_after_enable_and_its_undoing(patch, monkeypatch):
     models = pair()
@@ -154,6 +156,7 @@ EDITS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("edit", EDITS)
 def test_edits(edit):
     models = pair()
@@ -201,6 +204,7 @@ class Callback:
         return scores
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("route", ["continuous", "lockstep"])
 @pytest.mark.parametrize("in_place", [False, True])
 def test_weights_that_a_callback_swaps_and_restores(in_place, route):
@@ -325,6 +329,7 @@ def test_edits_of_a_caches_tensors(copied, family):
     torch.testing.assert_close(*results, atol=3e-4, rtol=1e-4)
 
 
+@pytest.mark.system
 def test_weights_that_another_thread_keeps_replacing():
     script = """
 import threading

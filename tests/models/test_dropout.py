@@ -19,6 +19,7 @@ MODELS = {
 SAME_ROWS = padded(prompts(11) * 400)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("kind", "backend"), [*((kind, "cpu") for kind in MODELS), ("attention", "reference")])
 def test_logits_are_distributed_as_stocks(kind, backend):
     stock, paged = pair(MODELS[kind]().train(), backend=backend)
@@ -34,6 +35,7 @@ def test_logits_are_distributed_as_stocks(kind, backend):
         assert count_fallbacks(paged) == 0
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", MODELS)
 def test_no_row_shares_kv_and_eval_mode_is_exact_again(kind):
     stock, paged = pair(MODELS[kind]().eval())

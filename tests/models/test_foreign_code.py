@@ -77,6 +77,7 @@ def clipping(function):
     return clipped
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("how", ["a new name", "sdpa's name", "a mask", "a helper", "torch's function"])
 @pytest.mark.parametrize("enable_first", [False, True])
 def test_attention_of_the_users_own(how, enable_first, monkeypatch):
@@ -157,6 +158,7 @@ STEPPING_DOWN = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("what", STEPPING_DOWN)
 def test_patches_of_generation_itself(what, monkeypatch):
     models, (owner, name, edit, route) = pair(), STEPPING_DOWN[what]
@@ -192,6 +194,7 @@ def steering(where):
     }[where]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "where", ["a namespace", "a dict", "a tensor", "a closure", "a global", "out of sight", "rare tokens"]
 )
@@ -242,6 +245,7 @@ SIDE_EFFECTS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("effect", SIDE_EFFECTS)
 def test_code_with_side_effects_leaves_what_it_leaves_in_stock(effect):
     (stock_edit, stock_read), (edit, read) = SIDE_EFFECTS[effect](), SIDE_EFFECTS[effect]()
@@ -281,6 +285,7 @@ def test_checks_of_shapes_and_for_nan_stay_on_the_kernels():
     check_on_kernels(*pair(wrapped(guarded)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["model", "model.layers.0", "model.layers.1.self_attn", "model.embed_tokens"])
 def test_a_wrapper_that_closes_over_the_old_forward(name):
     def wrap(module):
@@ -327,6 +332,7 @@ NOT_PER_TOKEN = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("edit", NOT_PER_TOKEN)
 def test_code_that_does_not_go_token_by_token(edit):
     np.random.seed(0)
@@ -484,6 +490,7 @@ COMPILES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("what", "enable_first"), [*((what, first) for what in list(COMPILES)[:3] for first in (0, 1)), ("generate", 1)]
 )
@@ -514,3 +521,19 @@ def test_a_librarys_decorator_does_not_hide_code_that_picks_tokens_by_place():
     model = tiny()
     model.model.layers[0].mlp = Steered(model.model.layers[0].mlp).eval()
     check(*pair(model), "cache", None, **batch(30, 30, 30), max_new_tokens=4)
+
+
+@pytest.mark.parametrize("held_in", ["a closure", "an object"])
+def test_a_lambda_as_the_forward_of_a_decoder_layer(held_in):
+    def replace_forward(layer):
+        old, holder = layer.forward, SimpleNamespace(old=layer.forward)
+        if held_in == "a closure":
+            layer.forward = lambda *args, **kwargs: old(*args, **kwargs) * 1.5
+        else:
+            layer.forward = lambda *args, **kwargs: holder.old(*args, **kwargs) * 1.5
+
+    stock, paged = pair()
+    for model in (stock, paged):
+        replace_forward(model.model.layers[0])
+    check(stock, paged, "continuous" if held_in == "a closure" else "cache", **LONG)
+    assert held_in == "a closure" or "<lambda> reaches a module or its old forward" in hf_paged.stats(paged).reason

@@ -40,6 +40,7 @@ def hybrid(name="qwen3_5_text"):
     return copy.deepcopy(_shrunk(name))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", TYPES)
 def test_tokens_and_logits_in_a_roomy_pool_and_in_tight_ones(name):
     stock, arguments = hybrid(name), batch(23, 1, 9, 14, 2) | ENDLESS
@@ -57,6 +58,7 @@ def test_tokens_and_logits_in_a_roomy_pool_and_in_tight_ones(name):
     check(stock, paged, "lockstep", **arguments, **SCORED)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", TUNED)
 def test_the_common_mixers_run_as_stages(name, monkeypatch):
     stock, paged = pair(hybrid(name), max_batch_tokens=5)
@@ -65,6 +67,7 @@ def test_the_common_mixers_run_as_stages(name, monkeypatch):
     assert hf_paged.stats(paged).fused > 0.99
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2", "mamba2"])
 @pytest.mark.parametrize(
     "options", [{}, {"backend": "reference"}, {"num_blocks": 22, "preemption": "recompute"}], ids=str
@@ -120,6 +123,7 @@ def test_states_count_towards_the_budget():
         hf_paged.enable(paged, max_kv_memory="8KiB").generate(**batch(2), **ENDLESS)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["qwen3_5_text", "jamba", "falcon_h1", "mamba2"])
 @torch.no_grad()
 def test_a_cache_goes_on_forks_rewinds_and_gives_up_its_tensors(name):

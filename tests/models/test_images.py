@@ -42,6 +42,7 @@ def watch_tower(paged, monkeypatch):
     return seen
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", TYPES)
 def test_tokens_and_logits_in_a_roomy_pool_and_in_tight_ones(name):
     stock = _shrunk(name)
@@ -56,6 +57,7 @@ def test_tokens_and_logits_in_a_roomy_pool_and_in_tight_ones(name):
         assert hf_paged.stats(paged).peak_blocks <= options.get("num_blocks", 999)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "llava", "idefics3"])
 def test_beams_samples_and_text_alone(name):
     stock, paged = vision_pair(name)
@@ -106,6 +108,7 @@ def test_calls_with_images_do_not_probe_the_model_again(monkeypatch):
         check(stock, paged, **image_batch(stock, *rows), **ENDLESS)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "settings", [SCORED, {"return_dict_in_generate": True}, {"max_time": 1e6, "num_beams": 2}], ids=str
 )
@@ -142,6 +145,7 @@ def test_too_few_images_raise_as_in_stock_and_spoil_no_later_call():
     check(stock, paged, **arguments)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3_text"])
 def test_inputs_embeds(name):
     stock, paged = pair(tiny(name), max_batch_tokens=7)

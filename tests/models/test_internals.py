@@ -88,6 +88,7 @@ def test_private_names_are_in_one_file():
         assert path.name == "compat.py" or not used & theirs, path
 
 
+@pytest.mark.system
 def test_import_survives_removed_processor_classes():
     script = """
 import transformers.generation as generation

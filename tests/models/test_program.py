@@ -50,6 +50,7 @@ def logits_error(model, exact, sequences):
             return float(relative_error(actual.flatten(0, 1), exact(input_ids=sequences).logits.flatten(0, 1)).median())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [*DENSE, "lora", "qwen3_moe"])
 def test_a_family_is_one_program(name):
     stock, paged = pair(family(name))
@@ -57,6 +58,7 @@ def test_a_family_is_one_program(name):
     assert not any("forward" in vars(module) for module in list(unwrap(paged).modules())[1:])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [*DENSE, "lora", "qwen3_moe"])
 def test_a_step_takes_a_few_launches_however_deep(name, monkeypatch):
     _, paged = pair(family(name, num_hidden_layers=6))
@@ -68,6 +70,7 @@ def test_a_step_takes_a_few_launches_however_deep(name, monkeypatch):
     assert 1 <= len(launches) <= 3
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", [*DENSE[:6], "lora", "qwen3_moe"])
 def test_half_precision_is_as_near_to_float32_as_stocks(name, dtype):
@@ -79,6 +82,7 @@ def test_half_precision_is_as_near_to_float32_as_stocks(name, dtype):
     assert count_fallbacks(paged) == 0
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", ["llama", "gpt2", "lora", "qwen3_moe"])
 def test_autocast_keeps_the_program(name, weights):
@@ -226,6 +230,7 @@ def test_blocks_within_a_users_module_keep_their_programs():
     check(stock, paged, **batch(9, 4))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("change", ["nothing", "logits", "logits in place", "embeddings", "positions"])
 def test_a_forward_of_the_users_own_is_never_skipped(change):
     """None of these changes shows on the probe's short input."""

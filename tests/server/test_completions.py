@@ -45,6 +45,7 @@ def joined(chunks, count=1):
     return texts
 
 
+@pytest.mark.sweep
 def test_sixteen_users_at_once(server):
     expected = [stock_text(server.stock, chat_ids(text), 40) for text in TEXTS]
     with ThreadPoolExecutor(16) as threads:
@@ -64,6 +65,7 @@ def test_sixteen_users_at_once(server):
     assert server.routes != CONTINUOUS or hf_paged.stats(server.model).peak_running > 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("stream", [False, True])
 def test_prompts_of_each_form(server, stream):
     ids = TOKENIZER(["one", "another"]).input_ids

@@ -166,6 +166,7 @@ def test_a_prompt_that_is_being_tokenized_stalls_no_other(server):
         assert huge.result().choices
 
 
+@pytest.mark.system
 def test_the_command_lets_requests_end_within_a_bound(tmp_path):
     (model := roomy()).save_pretrained(tmp_path)
     TOKENIZER.save_pretrained(tmp_path)
@@ -206,6 +207,7 @@ def test_the_command_says_why_it_cannot_start_and_warns_of_an_open_door(server, 
             assert ("anyone who can reach" in capsys.readouterr().err) == warns
 
 
+@pytest.mark.system
 def test_a_short_soak():
     counts, _ = soak(250)
     assert counts.keys() >= {*KINDS, "overload"}

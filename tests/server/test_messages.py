@@ -62,6 +62,7 @@ def test_reasoning_and_a_call_go_through_the_tokenizers_parser():
         assert server.routes == CONTINUOUS
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("text", ["See <call>{not json</call> then", 'See <call>{"name": "weather", "argu', "a < b"])
 def test_a_malformed_call_is_content(text):
     with writing(text) as server:

@@ -56,6 +56,7 @@ def test_tokens_that_give_no_text_are_not_decoded_again_and_again(token):
     assert "".join(text for text, _ in texts) == decode(TOKENIZER, tokens) and max(n for _, n in texts) < 50
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("stop", "expected"), [("s", "onetwo"), (">", "onetwo"), ("et", "on"), ("<s>", "one")])
 def test_stop_matches_what_is_shown_or_a_whole_special_token(stop, expected):
     force(model := text_model(), "one<s>two")

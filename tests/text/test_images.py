@@ -136,6 +136,7 @@ def test_a_model_of_text_alone_refuses_an_image():
         TextGenerator(text_model(), byte_tokenizer()).generate(["Hi", chat("What?", picture(0))])
 
 
+@pytest.mark.system
 def test_smolvlm():
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False, padding_side="left")
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)

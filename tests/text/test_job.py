@@ -54,6 +54,7 @@ def read(path):
     return list(map(json.loads, path.read_text("utf-8").splitlines()))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -211,6 +212,7 @@ def test_adapters_by_name(run, tmp_path):
     ]
 
 
+@pytest.mark.system
 def test_sigkill_at_random_moments(run, model, tmp_path):
     flags, target, rng = ["--temperature", "1", "--seed", "3"], tmp_path / "killed.jsonl", random.Random(0)
     expected = run("".join(json.dumps({"id": n, "prompt": f"row {n}"}) + "\n" for n in range(2500)), *flags)

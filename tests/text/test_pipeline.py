@@ -23,6 +23,7 @@ def pipelines(pad=False, **options):
     return [pipeline("text-generation", model=model, tokenizer=byte_tokenizer(pad), device="cpu") for model in models]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("inputs", "arguments"),
     [

@@ -158,6 +158,7 @@ def test_rows_with_their_own_warpers_are_sampled_in_one_call(backend, monkeypatc
     assert_route(generator._source, "continuous", backend)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("route", ["auto", "cache"])
 @pytest.mark.parametrize("kind", TOKENIZERS)
 @pytest.mark.parametrize(("limit", "text", "reason"), [(20, " w x.", "stop"), (2, None, "length")])
@@ -288,6 +289,7 @@ def test_a_grammar_that_fails_names_its_own_cause():
         generator_of(tokenizer, regex=r"(\w{1,100}\s?){1,100}", **settings).generate("a")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("template", ["$A", "<s> $A", "$A </s>", "<s> $A </s>"])
 @pytest.mark.parametrize("kind", TOKENIZERS)
 def test_a_score_covers_the_continuation_and_the_spaces_before_it(kind, template):

@@ -195,6 +195,7 @@ BAD_SETTINGS = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("settings", "message"), BAD_SETTINGS, ids=[message for _, message in BAD_SETTINGS])
 def test_a_bad_setting_names_itself_and_its_row_before_any_work(settings, message):
     _, paged, generator = make()

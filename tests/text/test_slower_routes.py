@@ -38,6 +38,7 @@ def count_batches(model):
     return sizes
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("route", ["lockstep", "cache", "stock"])
 @pytest.mark.parametrize(
     ("settings", "batches"),
@@ -86,6 +87,7 @@ def second_token(model, text):
     return int(model.generate(**byte_tokenizer()(text, return_tensors="pt"), max_new_tokens=2)[0, -1])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("samples", [1, 2])
 def test_an_eos_that_is_ordinary_text_is_kept(samples, route):
@@ -98,6 +100,7 @@ def test_an_eos_that_is_ordinary_text_is_kept(samples, route):
     assert_route(paged, route)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("num_beams", [1, 2])
 @pytest.mark.parametrize("eos", [2, None])
 @pytest.mark.parametrize("for_each_row", [True, False])
@@ -237,6 +240,7 @@ def test_there_is_one_progress_bar_and_it_ends_at_the_totals(route, monkeypatch)
     assert shown[-1] == (4, 4, 20)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("method", ["agenerate", "astream"])
 def test_stats_shows_the_route_after_an_async_call(method, route):

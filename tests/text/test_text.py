@@ -37,6 +37,7 @@ def stock_completion(prompt):
     return tokenizer.decode(output[0, len(tokens) :], skip_special_tokens=True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("prompts", [TEXTS, CHATS], ids=["strings", "chats"])
 @pytest.mark.parametrize("kind", ["plain", "iterable", "numpy", "pandas", "arrow"])
 def test_map_adds_the_column(kind, prompts):
@@ -149,6 +150,7 @@ for generator in (make(), hf_paged.TextGenerator(sys.argv[1], max_new_tokens=8))
 """
 
 
+@pytest.mark.system
 def test_workers_after_the_parent_has_generated_and_fingerprints_across_processes(tmp_path):
     text_model(hidden_size=512).save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
