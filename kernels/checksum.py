@@ -80,15 +80,19 @@ def sum_in_torch(tensors: list[Tensor]) -> Tensor:
     return torch.stack(sums)
 
 
+def sum_in_triton(tensors: list[Tensor]) -> Tensor:
+    from hf_paged.kernels.triton import checksum
+
+    return checksum.sum_pieces(tensors, PIECE_BYTES, MULTIPLIERS)
+
+
 @functools.cache
 def _summer(device: torch.device) -> Callable[[list[Tensor]], Tensor]:
     """Triton's kernel reads each byte once. It serves where it runs, and gives the sums that torch gives."""
     if device.type != "cuda":
         return sum_in_torch
     try:
-        from hf_paged.kernels.triton.checksum import TILE, sum_in_triton
-
-        sizes = 1, 3 * TILE + 5
+        sizes = 1, 9001  # which goes round the kernel's loop
         words = [(torch.arange(size, device=device) * MULTIPLIERS[0] >> 32).int() for size in sizes]
         return sum_in_triton if torch.equal(sum_in_triton(words), sum_in_torch(words)) else sum_in_torch
     except Exception as error:  # the choice of the attention backend tells why Triton does not run

@@ -43,11 +43,14 @@ LOCAL_OPTIONS: dict[str, Any] = {"max_kv_memory": None, "progress": False}  # th
 _creating: dict[int, threading.Lock] = {}  # by process: a fork may inherit a held lock
 
 
-class ModelState(NamedTuple):
+@dataclass(frozen=True)
+class ModelState:
     """Equal whenever the same tokens give the same KV."""
 
-    values: int
+    packed: PackedModel
     autocast: AutocastState
+    checksum: object
+    values: int = dataclasses.field(compare=False)  # the guard's counter
 
 
 @dataclass(frozen=True)
@@ -58,19 +61,24 @@ class PreparedModel:
     engine: Engine
     batch_key: BatchKey
     guard: ModelGuard
-    state: ModelState  # as far as it shows without reading the weights
-    num_passes: int  # that the guard had taken by then
+    values: int  # two of its counters at that moment
+    num_passes: int
     salt: bytes | None  # for its requests, before their tag; None if they share no prefix
     may_share_prefixes: bool  # False if foreign code was not tried, so that what it computes now must not be shared
     fused: float  # the share of the weights that fused kernels read
 
     def read_state(self) -> ModelState:
-        """The exact state. It costs a pass over the weights, unless one was taken since this model was prepared."""
-        return self.state._replace(values=self.guard.read_values(self.num_passes))
+        """It costs a pass over the weights, unless one was taken since this model was prepared."""
+        number, checksum = self.guard.read_values(self.num_passes)
+        return ModelState(self.packed, self.batch_key.autocast, checksum, number)
 
-    def salt_in(self, state: ModelState) -> bytes | None:
+    def seems_in(self, state: ModelState) -> bool:
+        """As far as that shows without a pass."""
+        return (self.values, self.batch_key.autocast) == (state.values, state.autocast)
+
+    def salt_for(self, values: int) -> bytes | None:
         """For sequences that outlive their requests."""
-        return self.salt and tagged(state.values, self.salt)
+        return self.salt and tagged(values, self.salt)
 
     @property
     def takes_drafts(self) -> bool:
@@ -181,7 +189,7 @@ class Runtime:
             fused = 0.0 if despite_hooks else packed.fuse(autocast)
             shares = self.options.prefix_cache and not packed.has_dropout
             salt = repr((guard.structure, autocast)).encode() if shares else None
-            facts = ModelState(guard.values, autocast), guard.num_passes, salt
+            facts = guard.values, guard.num_passes, salt
             may_share_prefixes = depth is not Depth.STEP or not guard.has_foreign_code
         return PreparedModel(packed, engine, BatchKey(packed, autocast), guard, *facts, may_share_prefixes, fused)
 
@@ -206,10 +214,10 @@ class Runtime:
                 return prepared
             if not prepared.engine.scheduler.tables.takes_drafts or runtime.world.size > 1:
                 return Refusal("it has a recurrent state, or is sharded. Use another, or prompt_lookup_num_tokens")
-            if assistant is None or state != prepared.state:
+            if assistant is None or state != (prepared.values, prepared.batch_key):
                 # An edit that this misses makes worse drafts, and no other tokens.
-                assistant = Assistant(prepared.engine, prepared.batch_key, prepared.salt_in(prepared.state))
-            self._assistant = runtime, prepared.state, assistant
+                assistant = Assistant(prepared.engine, prepared.batch_key, prepared.salt_for(prepared.values))
+            self._assistant = runtime, (prepared.values, prepared.batch_key), assistant
             return assistant
 
     @property

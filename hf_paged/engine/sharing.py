@@ -5,7 +5,7 @@ them. So KV from other weights, or from weights that nobody has read, is never f
 """
 
 import os
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from hf_paged.core.scheduler import Scheduler
 from hf_paged.core.types import Sequence, StepPlan
@@ -20,14 +20,20 @@ TOKENS_PER_PASS = 16  # times that. So a busy engine spends at most a sixteenth 
 FREE_BYTES = 1 << 23  # a pass over fewer costs less than a step's Python
 
 
+class Values(NamedTuple):
+    """What a pass over the weights has found."""
+
+    number: int  # which rises at each change
+    checksum: object  # which is as before once a change is undone
+
+
 class Guard(Protocol):
-    values: int  # as last seen
+    values: int  # their number, as last seen
 
     @property
     def pass_bytes(self) -> int: ...
 
-    def read_values(self) -> int:
-        """Return `values` after a pass over the weights."""
+    def read_values(self) -> Values: ...
 
 
 def tagged(values: int, salt: bytes) -> bytes:
@@ -106,7 +112,7 @@ class Sharing:
 
     def _take_pass(self) -> int:
         assert self._guard is not None
-        self._forget_if_changed(values := self._guard.read_values())
+        self._forget_if_changed(values := self._guard.read_values().number)
         self._has_fresh_pass, self._computed_at_pass = True, self._scheduler.counters.computed_tokens
         return values
 

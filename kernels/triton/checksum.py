@@ -7,12 +7,9 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from hf_paged.kernels.checksum import MULTIPLIERS, PIECE_BYTES
 from hf_paged.kernels.triton.launcher import Launcher
 from hf_paged.kernels.triton.pool import load_pointer
 from hf_paged.kernels.triton.runtime import ELEMENTS_PER_PROGRAM, loop_range
-
-TILE = ELEMENTS_PER_PROGRAM
 
 
 @triton.jit
@@ -37,18 +34,18 @@ def checksum_kernel(
 
 
 @functools.cache
-def _launcher(device: torch.device) -> Launcher:
-    return Launcher(checksum_kernel, device, FIRST=MULTIPLIERS[0], SECOND=MULTIPLIERS[1], TILE=TILE, num_warps=8)
+def _launcher(device: torch.device, first: int, second: int) -> Launcher:
+    return Launcher(checksum_kernel, device, FIRST=first, SECOND=second, TILE=ELEMENTS_PER_PROGRAM, num_warps=8)
 
 
-def sum_in_triton(tensors: list[Tensor]) -> Tensor:
+def sum_pieces(tensors: list[Tensor], piece_bytes: int, multipliers: tuple[int, int]) -> Tensor:
     device = tensors[0].device
     pieces = [
-        (words.data_ptr() + start, min(PIECE_BYTES, words.nbytes - start) // 4)
+        (words.data_ptr() + start, min(piece_bytes, words.nbytes - start) // 4)
         for words in tensors
-        for start in range(0, words.nbytes, PIECE_BYTES)
+        for start in range(0, words.nbytes, piece_bytes)
     ]
     table = torch.tensor(pieces, device="cpu", pin_memory=device.type == "cuda").to(device, non_blocking=True)
     sums = table.new_empty(len(pieces))
-    _launcher(device)((len(pieces), 1, 1), pieces=table, sums=sums)
+    _launcher(device, *multipliers)((len(pieces), 1, 1), pieces=table, sums=sums)
     return sums

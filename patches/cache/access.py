@@ -99,18 +99,18 @@ def _extend(cache: PagedCache, prepared: PreparedModel, input_ids: Tensor, mask:
     """Add columns, and return the logits of the last `num_kept`. Those of padding are zero."""
     tokens = unpad(input_ids, mask[:, cache._mask.shape[1] :])
     # To read the weights at every token would halve the speed. So a short input's KV is not shared.
-    is_read = cache._rows is None or (
-        prepared.salt is not None and input_ids.shape[1] >= prepared.engine.runner.spec.block_size
-    )
-    state = prepared.read_state() if is_read else prepared.state
+    is_shared = prepared.salt is not None and input_ids.shape[1] >= prepared.engine.runner.spec.block_size
     if cache._rows is None:
-        rows, cache._state = ForcedRows.of(prepared.engine, prepared.salt_in(state), [[] for _ in tokens]), state
+        cache._state, is_shared = prepared.read_state(), True
+        rows = ForcedRows.of(prepared.engine, prepared.salt_for(cache._state.values), [[] for _ in tokens])
     else:
         rows, lengths = cache._rows, cache._mask.sum(1).tolist()
         if [len(sequence.tokens) for sequence in rows.sequences] != lengths:  # a forward was interrupted
             rows.truncate(lengths)
-        if cache._state not in (state, None):
-            cache._state = None
+        if cache._state is not None and (is_shared or not prepared.seems_in(cache._state)):
+            state = prepared.read_state()
+            cache._state = state if state == cache._state else None
+        if cache._state is None:
             rows.leave_index()
 
     def check_state() -> PagedError | None:
@@ -119,7 +119,7 @@ def _extend(cache: PagedCache, prepared: PreparedModel, input_ids: Tensor, mask:
     # Within `generate`, foreign code was tried before the prompt. After it, the user's callbacks may have run.
     is_tried = prepared.may_share_prefixes or (cache._in_generate is not None and cache._rows is None)
     kept = mask[:, -num_kept:]
-    extended = rows.extend(prepared.batch_key, tokens, kept.sum(1).tolist(), is_read and is_tried, check_state)
+    extended = rows.extend(prepared.batch_key, tokens, kept.sum(1).tolist(), is_shared and is_tried, check_state)
     cache._rows = rows
     cache._set_mask(mask)
     logits = torch.cat([logits for logits in extended if logits is not None])

@@ -137,7 +137,7 @@ class PagedCache(DynamicCache):
     def _adopt(self, prepared: PreparedModel, tokens: list[list[int]], mask: Tensor) -> ForcedRows:
         """Hold these tokens without their KV. It is computed, mostly from the prefix cache, if the cache is used."""
         self._state = prepared.read_state()
-        self._rows = ForcedRows.of(prepared.engine, prepared.salt_in(self._state), tokens)
+        self._rows = ForcedRows.of(prepared.engine, prepared.salt_for(self._state.values), tokens)
         self._set_mask(mask)
         return self._rows
 

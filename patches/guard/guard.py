@@ -5,6 +5,7 @@ import threading
 from transformers import PreTrainedModel
 
 from hf_paged.engine.ranks import World
+from hf_paged.engine.sharing import Values
 from hf_paged.errors import Refusal
 from hf_paged.fork import call_after_fork
 from hf_paged.options import Options
@@ -31,7 +32,8 @@ class ModelGuard:
         self.is_private = False  # if nobody else holds the model, so that nobody can edit it
         self._num_bytes = 0
         self._current: ProbeResult | None = None
-        self._seen: object = None
+        self._seen: object = None  # addresses and versions
+        self._is_distrusted = False
         self._checksum: object = None  # of the current `values`, once a pass has been taken
         self._renew_lock()
         call_after_fork(self._renew_lock)
@@ -57,30 +59,30 @@ class ModelGuard:
         weights = Weights(result.model, result.code)
         seen = packed.address_watch.read(weights.addresses()), weights.versions()
         with self._lock:
-            if self._world.any(result is not self._current or seen != self._seen):
+            if self._world.any(result is not self._current or self._is_distrusted):
+                self.structure, self._seen = self.structure + 1, None
+                self._num_bytes = sum(tensor.numel() * tensor.itemsize for tensor in weights.tensors)
+            if self._world.any(seen != self._seen):
                 self._start_new_values()
-                if result is not self._current:
-                    self.structure += 1
-                    self._num_bytes = sum(tensor.numel() * tensor.itemsize for tensor in weights.tensors)
-                self._current, self._seen = result, seen
+            self._current, self._seen, self._is_distrusted = result, seen, False
         return packed
 
-    def read_values(self, after_passes: int | None = None) -> int:
-        """Return `values` after a pass over the weights. Any will do that has raised `num_passes` past this number."""
+    def read_values(self, after_passes: int | None = None) -> Values:
+        """Take a pass over the weights. One will do that has raised `num_passes` past `after_passes`."""
         with self._lock:
             is_read = self._checksum is not None and after_passes not in (None, self.num_passes)
-            if is_read or self.is_private or self._current is None:
-                return self.values
-            checksum = Weights(self._current.model, self._current.code).checksum()
-            if self._world.any(checksum is None or self._checksum not in (None, checksum)):
-                self._start_new_values()
-            self._checksum = checksum
-            self.num_passes += 1
-            return self.values
+            if not is_read and not self.is_private and self._current is not None:
+                # Weights that cannot be read count as changed each time.
+                checksum = Weights(self._current.model, self._current.code).checksum() or object()
+                if self._world.any(self._checksum not in (None, checksum)):
+                    self._start_new_values()
+                self._checksum = checksum
+                self.num_passes += 1
+            return Values(self.values, self._checksum)
 
     def distrust(self) -> None:
-        """Have the next check start new values, as if the weights had changed."""
-        self._seen = None
+        """Have the next check count as a change, so that no KV from before it is found."""
+        self._is_distrusted = True
 
     def _start_new_values(self) -> None:
         self.values += 1

@@ -5,6 +5,8 @@ import torch
 from transformers import pipeline
 
 import hf_paged
+from hf_paged.kernels import checksum
+from hf_paged.patches.runtime import require_runtime
 from tests.gpu.support import check, on_gpu, pair, syncs_by_step
 from tests.support.models import assert_route, byte_tokenizer, text_model
 
@@ -90,3 +92,19 @@ def test_swapping_waits_once_and_copy_on_write_never(machine):
         paged.generate(**arguments)
     assert hf_paged.stats(paged).swapped_blocks
     assert_few_syncs(steps, 16)
+
+
+def test_the_weights_are_read_on_the_device_with_one_sync(machine, monkeypatch):
+    stock, paged = pair()
+    first = check(stock, paged, **on_gpu(21))
+    moved, tolist = [], torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda self: moved.append(self.nbytes * self.is_cuda) or tolist(self))
+    machine.syncs.clear()
+    runtime = require_runtime(paged)
+    runtime.prepare().read_state()
+    assert machine.syncs.total() == 1 and sum(moved) == 8 * len([*paged.parameters(), *paged.buffers()])
+    assert checksum._summer(paged.device) is checksum.sum_in_triton
+    for model in (stock, paged):
+        model.model.layers[0].self_attn.v_proj.weight.data[3, 5] += 9
+    assert not torch.equal(check(stock, paged, **on_gpu(21)), first)
+    assert hf_paged.stats(paged).cached_tokens == 0

@@ -26,6 +26,7 @@ triton = pytest.importorskip("triton")
 
 from benchmarks import host  # noqa: E402
 from benchmarks.null_driver import SHARED_MEMORY, null_gpu  # noqa: E402
+from hf_paged.kernels.checksum import sum_in_triton  # noqa: E402
 from hf_paged.kernels.fused import FUNCTIONS  # noqa: E402
 from hf_paged.kernels.interface import Batch, LayerKV, LayerSpec, Scoring  # noqa: E402
 from hf_paged.kernels.triton import backend, checksum, fusions, launcher, passes, pool, sdpa, tiling  # noqa: E402
@@ -163,7 +164,7 @@ def run_with_dropout(case: Case) -> None:
 
 
 def run_checksum(case: Case) -> None:
-    checksum.sum_in_triton([empty(3 << 20, dtype=torch.int32), empty(5, dtype=torch.int32)])
+    sum_in_triton([empty(3 << 20, dtype=torch.int32), empty(5, dtype=torch.int32)])
 
 
 def describe(kernel: Any) -> dict[str, Any]:

@@ -45,7 +45,8 @@ def negate_largest(model):
 
 
 def sum_in_triton(tensors):
-    return pytest.importorskip("hf_paged.kernels.triton.checksum").sum_in_triton(tensors)
+    pytest.importorskip("triton")
+    return checksum.sum_in_triton(tensors)
 
 
 @pytest.mark.parametrize("summer", [None, checksum.sum_in_torch, sum_in_triton], ids=["host", "torch", "triton"])
@@ -138,10 +139,10 @@ def test_a_pipelines_reader_that_edits_the_weights_and_restores_them():
     stock, paged = pair(text_model(), max_batch_tokens=16)
     texts = [f"{number} is a prompt of several blocks" for number in range(6)]
     pipe = pipeline("text-generation", paged, tokenizer=byte_tokenizer())
-    results = pipe((text for text in texts), max_new_tokens=1, do_sample=False)
+    results = iter(pipe((text for text in texts), max_new_tokens=1, do_sample=False))
     next(results)
     values(paged).neg_()
-    assert len(list(results)) == 5
+    assert len([next(results) for _ in texts[1:]]) == 5
     values(paged).neg_()
     check_logits(stock, paged, **padded([byte_tokenizer()(text).input_ids for text in texts]))
 
@@ -161,6 +162,18 @@ def test_a_cache_does_not_compute_its_kv_again_on_other_weights(length):
     negate_largest(paged)
     with pytest.raises(hf_paged.PagedError, match="have changed since"), torch.no_grad():
         paged(output.sequences[:, -1:], **{CACHE: output[CACHE]})
+
+
+def test_a_cache_goes_on_once_the_model_is_as_it_was():
+    stock, paged = pair()
+    output = paged.generate(**batch(9), max_new_tokens=2, return_dict_in_generate=True)
+    for _ in range(2):
+        both([paged], lambda model: model.lm_head.weight.neg_())
+        paged.train(not paged.training).generate(**batch(9), max_new_tokens=1)
+    hf_paged.release(paged)
+    tokens = paged.generate(output.sequences, max_new_tokens=4, **{CACHE: output[CACHE]})
+    assert_route(paged, "lockstep")
+    assert torch.equal(tokens, stock.generate(**batch(9), max_new_tokens=6))
 
 
 def test_a_new_lora_is_probed_once():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hf_paged
-from hf_paged.patches.model import watch
+from hf_paged.patches.guard import structure
 from tests import sweep
 from tests.support.models import Streamer, assert_route, assert_same, batch, check, pair, tiny, with_logits
 from tests.support.vision import MOST_REPEATED_IMAGES, image_batch
@@ -103,7 +103,7 @@ def test_a_change_to_the_tower_is_seen_even_in_its_code(monkeypatch):
 
 def test_calls_with_images_do_not_probe_the_model_again(monkeypatch):
     stock, paged = vision_pair()
-    monkeypatch.setattr(watch, "probe", None)
+    monkeypatch.setattr(structure, "probe", None)
     for rows in (ROWS, ROWS[:2], ROWS[1:2]):
         check(stock, paged, **image_batch(stock, *rows), **ENDLESS)
 
