@@ -130,16 +130,43 @@ def measure_grpo(
         yield name, title, tokens / sum(rollout.seconds for rollout in rollouts)
 
 
+@torch.no_grad()
+def measure_gap(models: dict[str, Any], tokenizer: Any, arguments: Any, folder: Path) -> Iterator[Figure]:
+    """Between the log-probability of each sampled token and that of a forward over the whole text, as a trainer makes.
+
+    The weights are float32, with a LoRA that has learned a little, and both run under bf16 autocast.
+    """
+    from peft import LoraConfig, get_peft_model
+
+    chats = workloads.as_chats(workloads.instructions(arguments.data, 8))
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
+    sampling = {"do_sample": True, "top_k": 0, "max_new_tokens": 64, "min_new_tokens": 64, "num_return_sequences": 2}
+    for name, base in models.items():
+        torch.manual_seed(0)
+        model, gaps = get_peft_model(base, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")), []
+        for weight in (weight for key, weight in model.named_parameters() if "lora_B" in key):
+            weight.normal_(0, 0.01)
+        for ids in (torch.tensor([prompt], device=base.device) for prompt in prompts):
+            with torch.autocast(base.device.type, torch.bfloat16):
+                output = model.generate(input_ids=ids, **sampling, return_dict_in_generate=True, output_logits=True)
+                again = model(input_ids=output.sequences).logits[:, ids.shape[1] - 1 : -1]
+            difference = torch.stack(output.logits, 1).float().log_softmax(-1) - again.float().log_softmax(-1)
+            gaps.append(difference.gather(2, output.sequences[:, ids.shape[1] :, None]).abs())
+        yield name, "Mean gap of log-probabilities", float(torch.cat(gaps).mean())
+        yield name, "Largest gap", float(torch.cat(gaps).max())
+
+
 def main() -> None:
     measures: dict[str, Callable[..., Iterator[Figure]]] = {
         "lm-eval": measure_lm_eval,
         "grpo": measure_grpo,
         "grpo-lora": partial(measure_grpo, has_lora=True),
+        "gap": measure_gap,
     }
     parser = report.parser(__doc__, dtype="float32")
     parser.add_argument("--only", nargs="+", choices=list(measures), default=list(measures))
     parser.add_argument("--questions", type=int, default=8)
-    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=6)
     arguments = parser.parse_args()
     results: dict[str, dict[str, Any]] = {"stock": {}, "hf_paged": {}}
     for measure in arguments.only:

@@ -17,7 +17,7 @@ import hf_paged
 from benchmarks import report, workloads
 from benchmarks.engines import Run, run_paged
 from benchmarks.workloads import Workload
-from hf_paged.kernels.cpu.launch import VERDICT
+from hf_paged.kernels.cpu.launch import LIMIT_SECONDS
 
 USUAL = "as usual"
 
@@ -53,7 +53,7 @@ def core_taken() -> Iterator[None]:
 
 
 def after_a_rest(run: Callable[[Workload], Run], workload: Workload) -> float:
-    time.sleep(VERDICT)  # of the run before, on how many cores there are
+    time.sleep(LIMIT_SECONDS)  # of the run before, on how many cores there are
     return run(workload).rate
 
 

@@ -1,9 +1,10 @@
-"""`hf-paged check`: compares a model, enabled, with itself before, and gives one verdict."""
+"""`hf-paged check`: compares a model, enabled, with itself before, and gives one result."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from hf_paged import api
 from hf_paged.core.blocks import ceil_div
@@ -28,7 +29,7 @@ class Report(NamedTuple):
     matches: bool
 
 
-def check(model: Any) -> Report:
+def check(model: PreTrainedModel) -> Report:
     if model.main_input_name != "input_ids":
         return _without_comparing(model)
     call = _call(model)
@@ -75,7 +76,7 @@ def check(model: Any) -> Report:
     return Report(lines, matches)
 
 
-def _call(model: Any) -> dict[str, Any]:
+def _call(model: PreTrainedModel) -> dict[str, Any]:
     """A greedy call on three uneven rows, which fits the model's positions."""
     size = min(PROMPT_TOKENS + NEW_TOKENS, learned_positions(model) or PROMPT_TOKENS + NEW_TOKENS)
     new = min(NEW_TOKENS, size // 4)
@@ -86,7 +87,7 @@ def _call(model: Any) -> dict[str, Any]:
     return inputs | GREEDY | {"max_new_tokens": new, "return_dict_in_generate": True}
 
 
-def _without_comparing(model: Any) -> Report:
+def _without_comparing(model: PreTrainedModel) -> Report:
     refusal = refuse_early(require_runtime(api.enable(model)), {}, is_custom=False)
     if refusal is None:
         raise UnsupportedError(f"it takes {model.main_input_name}, and check has only text. Compare on your own input")

@@ -91,12 +91,12 @@ def make_problem(
         places = torch.arange(context - new, context, device=spec.device)
         slots.append(blocks[row][places // block_size] * block_size + places % block_size)
         contexts.append(dense)
-    news, totals = zip(*lengths, strict=True)
-    starts = integers([0, *accumulate(news)])
-    sizes_on_host = block_size, max(news), max(totals), shared
+    query_lens, totals = zip(*lengths, strict=True)
+    starts = integers([0, *accumulate(query_lens)])
+    sizes_on_host = block_size, max(query_lens), max(totals), shared
     batch = Batch(starts, integers(totals), integers(tables), integers(torch.cat(slots)), *sizes_on_host)
-    key, value = (torch.cat([dense[i][-new:] for new, dense in zip(news, contexts, strict=True)]) for i in (0, 1))
-    return Problem(kv, batch, normal(sum(news), spec.num_heads, spec.key_dim), key, value, contexts)
+    key, value = (torch.cat([dense[i][-new:] for new, dense in zip(query_lens, contexts, strict=True)]) for i in (0, 1))
+    return Problem(kv, batch, normal(sum(query_lens), spec.num_heads, spec.key_dim), key, value, contexts)
 
 
 def with_addresses(keys: Tensor, values: Tensor) -> LayerKV:

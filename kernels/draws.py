@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -15,7 +16,7 @@ class OwnGenerator(TorchDispatchMode):
         self.seed = seed
         self.generators: dict[torch.device, torch.Generator] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not draws(func) or kwargs.get("generator") is not None:
             return func(*args, **kwargs)
@@ -29,6 +30,6 @@ class OwnGenerator(TorchDispatchMode):
         return func.overloadpacket(*args, **kwargs | {"generator": generator})
 
 
-def draws(operator: Any) -> bool:
+def draws(operator: OpOverload) -> bool:
     """Fused attention has the tag whether or not it drops anything."""
     return torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in operator.overloadpacket.__name__

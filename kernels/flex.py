@@ -38,13 +38,13 @@ class Visibility(NamedTuple):
     last: Tensor
 
 
-class Tiles(NamedTuple):
+class QueryTiles(NamedTuple):
     tokens: Tensor  # [tiles, tokens in a tile]: indices into the batch; a short tile repeats its last token
     visibility: Visibility
 
 
-class Plan(NamedTuple):
-    tilings: list[Tiles]
+class FlexPlan(NamedTuple):
+    tilings: list[QueryTiles]
     unused: tuple[Tensor, Tensor]  # block and offset of the slots that are read along with live ones
 
 
@@ -82,7 +82,7 @@ class FlexBackend(TokenMajorBackend):
             name = self.name, group, num_blocks, scoring.window
             if name not in batch.plans:
                 batch.plans[name] = _plan(batch, group, num_blocks, scoring.window)
-            plan: Plan = batch.plans[name]
+            plan: FlexPlan = batch.plans[name]
             # FlexAttention multiplies masked values by a weight of zero, which does not cancel a NaN. Finite
             # values are kept, because a slot outside this window may be inside another sequence's.
             pool.values[plan.unused] = pool.values[plan.unused].nan_to_num(0.0, 0.0, 0.0)
@@ -93,7 +93,7 @@ class FlexBackend(TokenMajorBackend):
         return output
 
 
-def _plan(batch: Batch, group: int, num_blocks: int, window: int | None) -> Plan:
+def _plan(batch: Batch, group: int, num_blocks: int, window: int | None) -> FlexPlan:
     window = window or batch.max_context_len
     prefill_tokens = max(2, PREFILL_ROWS // group)
     # For each size of tile: (sequence, first token, the sequence's last token, a token's position minus its index).
@@ -113,8 +113,10 @@ def _plan(batch: Batch, group: int, num_blocks: int, window: int | None) -> Plan
         tokens = torch.minimum(first_token[:, None] + torch.arange(size, device=seqs.device), last_token[:, None])
         last = (tokens + shift[:, None]).repeat_interleave(group, dim=1)
         first = (last - window + 1).clamp(min=0)
-        tilings.append(Tiles(tokens, _visibility(batch.block_tables[seqs], first, last, batch.block_size, num_blocks)))
-    return Plan(tilings, _unused_slots(batch, window))
+        tilings.append(
+            QueryTiles(tokens, _visibility(batch.block_tables[seqs], first, last, batch.block_size, num_blocks))
+        )
+    return FlexPlan(tilings, _unused_slots(batch, window))
 
 
 def _visibility(tables: Tensor, first: Tensor, last: Tensor, block_size: int, num_blocks: int) -> Visibility:
@@ -147,7 +149,7 @@ def _unused_slots(batch: Batch, window: int) -> tuple[Tensor, Tensor]:
     return batch.block_tables[seq, columns[seq, side]].long(), offsets
 
 
-def _attend_tiles(query: Tensor, kv: LayerKV, tiles: Tiles, scoring: Scoring) -> Tensor:
+def _attend_tiles(query: Tensor, kv: LayerKV, tiles: QueryTiles, scoring: Scoring) -> Tensor:
     """Return `[tiles, tokens in a tile, heads, value_dim]`."""
     kv_heads = kv.keys.shape[2]
     # The query heads of one KV head become rows, so its keys are read once for all of them.

@@ -13,7 +13,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel, generation
+from transformers import (
+    GenerationConfig,
+    GenerationMixin,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    generation,
+)
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from hf_paged.kernels.draws import OwnGenerator
@@ -111,7 +118,7 @@ def resolve_config(model: PreTrainedModel, config: GenerationConfig, fields: dic
     return model._prepare_generation_config(config, **fields)[0]
 
 
-def keep_loop_arguments(stand_in: Any, model: PreTrainedModel) -> None:
+def keep_loop_arguments(stand_in: PreTrainedModel, model: PreTrainedModel) -> None:
     """Transformers withholds the streamer and the tokenizer from a custom loop. This makes it hand them over."""
     stand_in._extract_generation_mode_kwargs = lambda _, *rest: model._extract_generation_mode_kwargs(None, *rest)
 
@@ -153,7 +160,7 @@ def deepstack_depth(model: PreTrainedModel) -> int:
     return len(getattr(getattr(model.config, "vision_config", None), "deepstack_visual_indexes", None) or ())
 
 
-def withhold_from_generate(stand_in: Any, names: set[str], withheld: dict[str, Any]) -> None:
+def withhold_from_generate(stand_in: PreTrainedModel, names: set[str], withheld: dict[str, Any]) -> None:
     """Take these arguments aside once the positions are made, before Transformers encodes and repeats them."""
     expand = stand_in._expand_inputs_for_generation
 
@@ -340,7 +347,7 @@ def apply_post_expert_norm(experts: Any, outputs: Tensor, choices: Tensor) -> Te
     return experts._apply_post_expert_norm(outputs.flatten(0, 1), choices.flatten()).view_as(outputs)
 
 
-def response_template(tokenizer: Any, config: PreTrainedConfig) -> Any:
+def response_template(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> Any:
     """The tokenizer's own, or the one that `transformers serve` has for this kind of model, or None."""
     try:
         from transformers.cli.serving.utils import get_response_template

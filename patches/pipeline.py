@@ -14,6 +14,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.pipelines.base import Pipeline
 from transformers.pipelines.image_text_to_text import ImageTextToTextPipeline
 from transformers.pipelines.text_generation import TextGenerationPipeline
@@ -113,12 +114,12 @@ class _Forwards:
         return recorded
 
     def _forward_with(self, batch: Any, generate: Callable[..., Any]) -> Any:
-        self.host_pipe.model = _StandIn(self.pipe.model, generate)
+        self.host_pipe.model = _ModelWithGenerate(self.pipe.model, generate)
         return self.host_pipe.forward(copy.copy(batch), **self.parameters)  # a forward pops from its batch
 
 
-class _StandIn:
-    def __init__(self, model: Any, generate: Callable[..., Any]) -> None:
+class _ModelWithGenerate:
+    def __init__(self, model: PreTrainedModel, generate: Callable[..., Any]) -> None:
         self._model, self.generate = model, generate
 
     def __getattr__(self, name: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import (
+    Cache,
     DynamicCache,
     GenerationConfig,
     GenerationMixin,
@@ -187,7 +188,7 @@ def _own_route(
     return route
 
 
-def _has_layers(cache: Any, kinds: tuple[str, ...]) -> bool:
+def _has_layers(cache: Cache, kinds: tuple[str, ...]) -> bool:
     return type(cache) is DynamicCache and any(type(layer).__name__ in kinds for layer in cache.layers)
 
 

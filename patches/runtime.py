@@ -204,7 +204,7 @@ class Runtime:
             fused = packed.fuse(autocast)
         return dataclasses.replace(prepared, packed=packed, batch_key=BatchKey(packed, autocast), fused=fused)
 
-    def assistant(self, model: Any) -> Assistant | Refusal:
+    def assistant(self, model: PreTrainedModel) -> Assistant | Refusal:
         """Return a draft model on the kernels, with its KV under this model's cap. It is not enabled or changed."""
         with self._lock:
             runtime, state, assistant = self._assistant or (None, None, None)

@@ -77,7 +77,7 @@ class SharedCriteria(StoppingCriteriaList):
         super().__init__(criteria)
         self.world = world
 
-    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, input_ids: Tensor, scores: object, **kwargs: Any) -> Tensor:
         stops = super().__call__(input_ids, scores, **kwargs)
         self.world.agree("the tokens that they chose", lambda: (input_ids.shape, input_ids[:, -1].tolist()))
         return torch.tensor(self.world.gather(stops.tolist()), device=stops.device).any(dim=0)

@@ -13,13 +13,14 @@ from benchmarks.paper.policies import PAGED, Baseline
 from benchmarks.paper.serving import Run, serve
 from benchmarks.paper.workloads import FILLER, MAX_LENGTH, Query
 from hf_paged.core.types import Counters, SequenceGroup
+from hf_paged.engine.decoding.updates import Append, Decision, Finish, Fork, InParts, Update
 from hf_paged.engine.engine import Engine, Handle
 from hf_paged.engine.forward_batch import BatchKey, ForwardBatch
 from hf_paged.engine.memory.budget import Account
 from hf_paged.engine.memory.layer_group import Layer
 from hf_paged.engine.model_runner import Chunks, ModelRunner
 from hf_paged.engine.ranks import World
-from hf_paged.engine.request import Append, Decision, Decoder, Finish, Fork, InParts, LogitsSlice, Request, Update
+from hf_paged.engine.request import Decoder, LogitsSlice, Request
 from hf_paged.kernels.interface import LayerSpec
 from hf_paged.kernels.reference import ReferenceBackend
 from hf_paged.options import Options

@@ -1,7 +1,7 @@
 """Shares the running batch between owners. Within one owner it is first come, first served.
 
-A group takes one *seat* of `max_running` for each of its rows. Each owner's seats are numbered from 0, by age.
-Groups run in the order of their seat numbers, and are preempted in the reverse order.
+A group's *priority* is the number of its owner's rows that started before it. Groups run in ascending order of that,
+and are preempted in the reverse order.
 """
 
 from collections import Counter
@@ -10,29 +10,28 @@ from collections.abc import Hashable, Iterable
 from hf_paged.core.types import SequenceGroup
 
 
-def seat_numbers(running: list[SequenceGroup]) -> dict[SequenceGroup, int]:
-    seats: Counter[Hashable] = Counter()
+def priorities(running: list[SequenceGroup]) -> dict[SequenceGroup, int]:
+    num_rows: Counter[Hashable] = Counter()
     result = {}
     for group in running:
-        result[group] = seats[group.owner]
-        seats[group.owner] += len(group.rows)
+        result[group] = num_rows[group.owner]
+        num_rows[group.owner] += len(group.rows)
     return result
 
 
-def taken_seats(running: list[SequenceGroup], max_running: int) -> list[int]:
-    """The number of each taken seat, in ascending order."""
-    seats = (number for group, number in seat_numbers(running).items() for _ in group.rows)
-    return sorted(seats)[:max_running]
+def priorities_in_batch(running: list[SequenceGroup], max_running: int) -> list[int]:
+    """That of each row which fits into a step, in ascending order."""
+    return sorted(priority for group, priority in priorities(running).items() for _ in group.rows)[:max_running]
 
 
-def next_owner(waiting: Iterable[Hashable], seats: Counter[Hashable]) -> Hashable:
-    """The owner with the fewest seats. Of equals, the first."""
-    seated = []
+def next_owner(waiting: Iterable[Hashable], num_rows: Counter[Hashable]) -> Hashable:
+    """The owner with the fewest rows running. Of equals, the first."""
+    busy = []
     for owner in waiting:
-        if not seats[owner]:
+        if not num_rows[owner]:
             return owner
-        seated.append(owner)
-    return min(seated, key=seats.__getitem__)
+        busy.append(owner)
+    return min(busy, key=num_rows.__getitem__)
 
 
 def chunk_limit(budget: int) -> int:

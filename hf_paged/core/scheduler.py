@@ -95,7 +95,7 @@ class Scheduler:
         self._chunks, self._budget = [], self.max_batch_tokens
         self._is_shared = len({*islice(self.waiting, 2), *(group.owner for group in self.running)}) > 1
         if self._is_shared:
-            self._share_seats()
+            self._share_batch()
         batch_key, preemptions = self._next_batch_key(), self.counters.preemptions
         stuck = self._advance_running(batch_key)
         if stuck is None and self.counters.preemptions == preemptions:
@@ -190,37 +190,37 @@ class Scheduler:
 
     # Who runs
 
-    def _share_seats(self) -> None:
-        """Start groups of owners that have less than their share. Those with the highest seat numbers then sit out."""
-        seats = self._seats()
-        seated = policy.taken_seats(self.running, self.max_running)
-        while self.waiting and seated:
-            group = self._next_waiting(seats)
-            if seats[group.owner] >= seated[-1]:
+    def _share_batch(self) -> None:
+        """Start groups of owners that have less than their share. The newest of the others then sit out."""
+        num_rows = self._rows_by_owner()
+        in_batch = policy.priorities_in_batch(self.running, self.max_running)
+        while self.waiting and in_batch:
+            group = self._next_waiting(num_rows)
+            if num_rows[group.owner] >= in_batch[-1]:
                 break
             if group.swapped and not self.tables.swap(group):
                 break
-            self._start(group, seats)
-            del seated[-len(group.rows) :]
-        self.running.sort(key=policy.seat_numbers(self.running).__getitem__)
+            self._start(group, num_rows)
+            del in_batch[-len(group.rows) :]
+        self.running.sort(key=policy.priorities(self.running).__getitem__)
 
-    def _next_waiting(self, seats: Counter[Hashable]) -> SequenceGroup:
-        owner = policy.next_owner(self.waiting, seats) if self._is_shared else next(iter(self.waiting))
+    def _next_waiting(self, num_rows: Counter[Hashable]) -> SequenceGroup:
+        owner = policy.next_owner(self.waiting, num_rows) if self._is_shared else next(iter(self.waiting))
         return next(iter(self.waiting[owner]))
 
-    def _start(self, group: SequenceGroup, seats: Counter[Hashable]) -> None:
+    def _start(self, group: SequenceGroup, num_rows: Counter[Hashable]) -> None:
         self._dequeue(group)
         self.running.append(group)
-        seats[group.owner] += len(group.rows)
+        num_rows[group.owner] += len(group.rows)
         if group.owner in self.waiting:
             self.waiting.move_to_end(group.owner)
 
-    def _seats(self) -> Counter[Hashable]:
+    def _rows_by_owner(self) -> Counter[Hashable]:
         return Counter(group.owner for group in self.running for _ in group.rows)
 
     def _next_batch_key(self) -> Hashable:
         """Groups that cannot share a forward take turns."""
-        candidates = [*self.running, self._next_waiting(self._seats())] if self.waiting else self.running
+        candidates = [*self.running, self._next_waiting(self._rows_by_owner())] if self.waiting else self.running
         keys = list(dict.fromkeys(group.batch_key for group in candidates))
         self._num_steps += 1
         return keys[self._num_steps % len(keys)] if keys else None
@@ -240,17 +240,17 @@ class Scheduler:
         """Start waiting groups while they fit. Returns one that does not fit even alone."""
         if not self.waiting:
             return None
-        seats = self._seats()
+        num_rows = self._rows_by_owner()
         while self.waiting and self._has_room():
-            group = self._next_waiting(seats)
+            group = self._next_waiting(num_rows)
             is_alone, was_swapped = not self.running, group.swapped
             if group.batch_key != batch_key or self.tables.is_worth_waiting(group.sequences[0], self.running):
                 break
-            if not is_alone and seats.total() + len(group.rows) > self.max_running:
+            if not is_alone and num_rows.total() + len(group.rows) > self.max_running:
                 break
             if not self._make_room(group):
                 return group if is_alone else None
-            self._start(group, seats)
+            self._start(group, num_rows)
             if is_alone:
                 if not self._advance(group):
                     return group

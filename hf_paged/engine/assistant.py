@@ -11,9 +11,10 @@ from torch import Tensor
 
 from hf_paged.core.types import Sequence, SequenceGroup
 from hf_paged.engine.decoding.sample import Choice, SampleDecoder, choose_tokens
+from hf_paged.engine.decoding.updates import Append, Decision, InParts, Park, Update
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.forward_batch import BatchKey
-from hf_paged.engine.request import Append, Decision, Decoder, DraftSlot, InParts, LogitsSlice, Park, Request, Update
+from hf_paged.engine.request import Decoder, DraftSlot, LogitsSlice, Request
 from hf_paged.engine.speculation import Acceptance, Guess
 
 logger = logging.getLogger("hf_paged")

@@ -14,16 +14,17 @@ from torch import Tensor
 from hf_paged.core.scheduler import Scheduler
 from hf_paged.core.types import Counters, SequenceGroup, StepPlan
 from hf_paged.engine.context import run_on_pools
+from hf_paged.engine.decoding.updates import Decision
 from hf_paged.engine.forward_batch import BatchKey, Model
 from hf_paged.engine.model_runner import ModelRunner
 from hf_paged.engine.reclaim import Reclaimer
 from hf_paged.engine.recovery import Recovery
-from hf_paged.engine.request import Decision, Decoder, FinishReason, LogitsSlice, Request
+from hf_paged.engine.request import Decoder, FinishReason, LogitsSlice, Request
 from hf_paged.engine.request_table import RequestTable
 from hf_paged.engine.sharing import Guard, Sharing
 from hf_paged.engine.speculation import Speculator
 from hf_paged.engine.turns import Turns, exclusive
-from hf_paged.errors import BadRowError, RowTooLongError, is_out_of_memory
+from hf_paged.errors import BadRowError, PagedError, RowTooLongError, is_out_of_memory
 from hf_paged.fork import go_serial_if_forked
 
 R = TypeVar("R")
@@ -87,7 +88,9 @@ class Engine:
 
     def advance(self, is_served: Callable[[], bool]) -> None:
         """Run one step for everybody, or wait while other threads do, until the caller `is_served`."""
-        self._turns.drive(functools.partial(self._take_turn, self._step), is_served)
+        if self._turns.is_mine:
+            raise PagedError("generate was called from within a step of the same model: call it afterwards")
+        self._turns.take(functools.partial(self._take_turn, self._step), is_edit=False, give_up=is_served)
 
     def edit(self, work: Callable[[], R], wait: bool = True) -> R:
         """Run `work` between two steps. Without `wait`, it is skipped if the engine is taken, also by this thread."""
@@ -99,7 +102,7 @@ class Engine:
             results[0] = work()
 
         if not self._turns.is_mine:
-            self._turns.edit(lambda: self._take_turn(collect_and_work), wait)
+            self._turns.take(lambda: self._take_turn(collect_and_work), is_edit=True, give_up=lambda: not wait)
         elif wait:
             return work()
         return cast(R, results[0])
@@ -126,16 +129,12 @@ class Engine:
 
     def _take_turn(self, work: Callable[[], None]) -> None:
         """Run `work` under the lock, after a restart if the last turn was cut short."""
-
-        def marked() -> None:
-            if self._needs_restart:
-                self.recovery.restart()
-            self._needs_restart = True
-            work()
-            self._needs_restart = False
-
         go_serial_if_forked()
-        run_on_pools(self.runner.devices, marked)
+        if self._needs_restart:
+            run_on_pools(self.runner.devices, self.recovery.restart)
+        self._needs_restart = True
+        run_on_pools(self.runner.devices, work)
+        self._needs_restart = False
 
     @exclusive
     def _start(self, request: Request) -> None:

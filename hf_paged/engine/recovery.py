@@ -10,8 +10,9 @@ from collections import defaultdict
 from torch import Tensor
 
 from hf_paged.core.types import Chunk, StepPlan
+from hf_paged.engine.decoding.updates import Decision, Fail
 from hf_paged.engine.model_runner import ModelRunner, halves
-from hf_paged.engine.request import Decision, Decoder, Fail, LogitsSlice, Request
+from hf_paged.engine.request import Decoder, LogitsSlice, Request
 from hf_paged.engine.request_table import RequestTable
 from hf_paged.errors import CapacityError, StateLostError, is_out_of_memory
 

@@ -11,23 +11,10 @@ from torch import Tensor
 from hf_paged.core.scheduler import Scheduler
 from hf_paged.core.types import Chunk, Sequence, SequenceGroup
 from hf_paged.engine.cuda.transfer import Download
+from hf_paged.engine.decoding.updates import Accept, Append, Branch, Decision, Fail, Finish, Fork, Park, Reorder, Update
 from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.engine.ranks import World
-from hf_paged.engine.request import (
-    Accept,
-    Append,
-    Branch,
-    Decision,
-    Decoder,
-    Fail,
-    Finish,
-    Fork,
-    LogitsSlice,
-    Park,
-    Reorder,
-    Request,
-    Update,
-)
+from hf_paged.engine.request import Decoder, LogitsSlice, Request
 from hf_paged.errors import BadRowError
 
 

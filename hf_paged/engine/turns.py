@@ -10,7 +10,6 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-from hf_paged.errors import PagedError
 from hf_paged.fork import call_after_fork
 
 P = ParamSpec("P")
@@ -45,21 +44,12 @@ class Turns:
     def is_mine(self) -> bool:
         return self._holder == threading.get_ident()
 
-    def edit(self, work: Callable[[], object], wait: bool = True) -> None:
-        """Run `work` between two steps. Without `wait`, skip it if the engine is taken."""
-        self._take(work, is_edit=True, give_up=lambda: not wait)
-
-    def drive(self, step: Callable[[], object], done: Callable[[], bool]) -> None:
-        """Run one step, unless another thread's steps get the work `done` first."""
-        if self.is_mine:
-            raise PagedError("generate was called from within a step of the same model: call it afterwards")
-        self._take(step, is_edit=False, give_up=done)
-
     def _may_go(self, is_edit: bool) -> bool:
         """A step gives way to the edits that are waiting."""
         return is_edit or not any(self._waiters.values())
 
-    def _take(self, work: Callable[[], object], is_edit: bool, give_up: Callable[[], bool]) -> None:
+    def take(self, work: Callable[[], object], is_edit: bool, give_up: Callable[[], bool]) -> None:
+        """Run a step or an edit under the lock, unless it is time to `give_up` first."""
         me, alarm = threading.get_ident(), SimpleQueue[None]()
         try:
             self._waiters[alarm] = is_edit

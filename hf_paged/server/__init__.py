@@ -5,6 +5,8 @@ import importlib.util
 import os
 from typing import Any
 
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 MAX_QUEUE = 1024  # sequences that run or wait
 KEY_VARIABLE = "HF_PAGED_API_KEY"
 PACKAGES = {name: name for name in ("fastapi", "uvicorn", "prometheus_client", "llguidance", "jsonschema")} | {
@@ -12,7 +14,13 @@ PACKAGES = {name: name for name in ("fastapi", "uvicorn", "prometheus_client", "
 }
 
 
-def create_app(model: Any, tokenizer: Any = None, *, name: str | None = None, api_key: str | None = None) -> Any:
+def create_app(
+    model: PreTrainedModel | str,
+    tokenizer: PreTrainedTokenizerBase | str | None = None,
+    *,
+    name: str | None = None,
+    api_key: str | None = None,
+) -> Any:
     """Return an ASGI app that serves this very model: each request sees its weights as they are when it arrives.
 
     Args:

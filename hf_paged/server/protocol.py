@@ -31,7 +31,7 @@ class ApiError(Exception):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
-class Part(BaseModel):
+class StrictModel(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -40,24 +40,24 @@ class Part(BaseModel):
         return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
-class StreamOptions(Part):
+class StreamOptions(StrictModel):
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
 
 
-class Schema(Part):
+class Schema(StrictModel):
     name: str = ""
     description: str = ""
     value: dict[str, Any] = Field({"type": "object"}, alias="schema")
     strict: bool = True  # it is always held
 
 
-class ResponseFormat(Part):
+class ResponseFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Schema | None = None
 
 
-class Body(Part):
+class Body(StrictModel):
     """What both kinds of request share."""
 
     model: str | None = None
@@ -105,31 +105,31 @@ class TextBody(Body):
         return self.logprobs
 
 
-class ImageUrl(Part):
+class ImageUrl(StrictModel):
     url: str
     detail: Literal["auto"] = "auto"
 
 
-class Content(Part):
+class Content(StrictModel):
     type: Literal["text", "image_url"]
     text: str | None = None
     image_url: ImageUrl | None = None
 
 
-class Called(Part):
+class Called(StrictModel):
     name: str
     arguments: str
     parsed_arguments: Any = None  # the client's own addition to a message that it sends back
 
 
-class ToolCall(Part):
+class ToolCall(StrictModel):
     id: str
     type: Literal["function"] = "function"
     function: Called
     index: int = 0
 
 
-class Message(Part):
+class Message(StrictModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: list[Content] = []
     name: str | None = None
@@ -146,14 +146,14 @@ class Message(Part):
         return given | {"content": [{"type": "text", "text": given["content"]}]} if is_text else given
 
 
-class Function(Part):
+class Function(StrictModel):
     name: str = Field(pattern="^[A-Za-z0-9_.-]{1,128}$")
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
     strict: bool = False
 
 
-class Tool(Part):
+class Tool(StrictModel):
     type: Literal["function"]
     function: Function
 

@@ -7,6 +7,7 @@ import time
 import uuid
 from typing import Any, cast
 
+from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from hf_paged.server.chats import forced_functions
@@ -164,7 +165,7 @@ def _finite(logprob: float) -> float:
     return logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
 
 
-def _token_bytes(tokenizer: Any, token: int) -> bytes:
+def _token_bytes(tokenizer: PreTrainedTokenizerBase, token: int) -> bytes:
     """What a token adds within a text, with the space that it may lose at the start, or its part of a character."""
     alone, name = decode(tokenizer, [token], True), tokenizer.convert_ids_to_tokens(token) or ""
     if "\ufffd" not in alone:

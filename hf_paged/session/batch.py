@@ -17,7 +17,7 @@ from hf_paged.session.ordered import complete_in_order
 from hf_paged.session.params import Resolver, RowParams, SharedSettingsError
 from hf_paged.session.prompts import TokenIds
 from hf_paged.session.results import Score
-from hf_paged.session.rows import Row
+from hf_paged.session.row import Row
 from hf_paged.session.scoring import Pair, model_for_scoring, score_pairs
 from hf_paged.session.settings import Settings
 from hf_paged.session.stream import Stream

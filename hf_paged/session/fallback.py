@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import StoppingCriteriaList
+from transformers import PreTrainedModel, StoppingCriteriaList
+from transformers.generation.streamers import BaseStreamer
 
 from hf_paged.engine.decoding.logprobs import Logprob
 from hf_paged.engine.memory.pressure import halves
@@ -30,7 +31,7 @@ from hf_paged.patches.probe.batching import Batching
 from hf_paged.patches.probe.limits import learned_positions, rope_limits
 from hf_paged.patches.route import Route, announce, prepare_model
 from hf_paged.patches.runtime import PreparedModel
-from hf_paged.session.rows import Row
+from hf_paged.session.row import Row
 
 CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 ONE_ROW_ONLY = (
@@ -71,7 +72,7 @@ class PaddedBatches:
         self.given_pad = pad = self._setting("pad_token_id")
         self.pad = pad if pad in specials else next(iter(specials), pad or 0)
 
-    def complete(self, progress: Progress, streamer: Any = None) -> None:
+    def complete(self, progress: Progress, streamer: BaseStreamer | None = None) -> None:
         alone = [[number] for number in range(len(self.rows)) if number not in self.tokens]
         batches = [*self._plan(list(self.tokens)), *alone][::-1]
         while batches:
@@ -175,7 +176,7 @@ class PaddedBatches:
             settings["stopping_criteria"] = StoppingCriteriaList(criteria)
         return settings
 
-    def _generate(self, batch: list[int], streamer: Any) -> tuple[Tensor, list[list[Logprob]] | None]:
+    def _generate(self, batch: list[int], streamer: BaseStreamer | None) -> tuple[Tensor, list[list[Logprob]] | None]:
         """Return the generated part of the output, and its log-probabilities if they are wanted."""
         device, is_seq2seq = input_device_of(self.model), self.base.config.is_encoder_decoder
         if batch[0] in self.tokens:
@@ -224,7 +225,7 @@ class _EachRow:
         self.criterion, self.__name__ = criterion, name_of(criterion)
         self.may_split = may_split  # False if a processor must see the whole batch
 
-    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
+    def __call__(self, input_ids: Tensor, scores: object, **kwargs: Any) -> Any:
         stops = self.criterion(input_ids, scores, **kwargs)
         if not isinstance(stops, Tensor) or stops.numel() != len(input_ids):
             if self.may_split:
@@ -256,5 +257,5 @@ def _generate_unbatched(
     return generate_with(options, view, generate, "custom_generate" in arguments, **arguments)
 
 
-def input_device_of(model: Any) -> torch.device:
+def input_device_of(model: PreTrainedModel) -> torch.device:
     return torch.device("cpu") if model.device.type == "meta" else model.device

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import ProcessorMixin
 from transformers.image_utils import load_image
 
 from hf_paged.session.prompts import Chat, Prompt, as_list, image_part, template_settings
@@ -22,7 +23,7 @@ class ImagePrompt:
     prompt: Prompt  # a chat's image parts are bare
     sources: list[Any]
     where: str
-    processor: Any
+    processor: ProcessorMixin
     chat_template_kwargs: Mapping[str, Any]
     dtype: torch.dtype
 

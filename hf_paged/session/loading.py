@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto import modeling_auto
 
 from hf_paged.patches.runtime import unwrap
@@ -25,7 +25,7 @@ def load_model(name: str, model_kwargs: dict[str, Any], rank: int | None) -> Any
     return kind.from_pretrained(name, **placement | model_kwargs)
 
 
-def load_beside(kind: str, given: Any, model: Any, model_kwargs: dict[str, Any]) -> Any:
+def load_beside(kind: str, given: Any, model: PreTrainedModel, model_kwargs: dict[str, Any]) -> Any:
     """Return the "tokenizer" or the "processor" that was given, or load it: by default, from the model's place."""
     if given is not None and not isinstance(given, str | os.PathLike):
         return given
@@ -40,7 +40,7 @@ def load_beside(kind: str, given: Any, model: Any, model_kwargs: dict[str, Any])
     return loaded
 
 
-def with_template(tokenizer: Any) -> Any:
+def with_template(tokenizer: PreTrainedTokenizerBase) -> Any:
     """Return a tokenizer that chats and grammars can use, or raise."""
     if type(tokenizer).__name__ == MISTRAL:
         raise ValueError(
@@ -50,11 +50,11 @@ def with_template(tokenizer: Any) -> Any:
     return tokenizer
 
 
-def sees_images(model: Any) -> bool:
+def sees_images(model: PreTrainedModel) -> bool:
     return "image" in unwrap(model).input_modalities
 
 
-def has_text_form(model: Any) -> bool:
+def has_text_form(model: PreTrainedModel) -> bool:
     """Whether it also loads as a plain language model, whose tokenizer has a chat template for text."""
     return not sees_images(model) or unwrap(model).config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 

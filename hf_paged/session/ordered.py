@@ -11,7 +11,7 @@ from hf_paged.patches.generate.submission import Submission
 from hf_paged.patches.generate.submitter import Submitter
 from hf_paged.patches.generate.tasks import Result, Signal, Task
 from hf_paged.session.fallback import PaddedBatches
-from hf_paged.session.rows import Row
+from hf_paged.session.row import Row
 
 LOOK_AHEAD = 16  # times the rows that may run at once. So a long row does not leave the engine idle behind it
 

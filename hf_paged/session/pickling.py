@@ -41,7 +41,7 @@ def _forget_own_methods(module: nn.Module) -> None:
             vars(module)[name] = method
 
 
-class State(dict[str, Any]):
+class PickledState(dict[str, Any]):
     """Pickles as a plain dict. `datasets` hashes that by copying every weight, and in Python, so it gets a shortcut.
 
     The shortcut is only for the pickler that `datasets` keeps for hashing, whose output is never loaded. If a release
@@ -51,13 +51,13 @@ class State(dict[str, Any]):
     def __init__(self, state: dict[str, Any]) -> None:
         super().__init__(state)
         if register := getattr(sys.modules.get("datasets.utils._dill"), "pklregister", None):
-            register(State)(_save_for_hashing)
+            register(PickledState)(_save_for_hashing)
 
     def __reduce__(self) -> Any:
         return dict, (), None, None, iter(self.items())
 
 
-def _save_for_hashing(pickler: Any, state: State) -> None:
+def _save_for_hashing(pickler: Any, state: PickledState) -> None:
     pickler.persistent_id = _summary
     pickler.save(dict(state))
 

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 MAX_PROMPT = 1 << 21  # characters, in a job or a request, so that one which could never fit is not even tokenized
 Chat = list[dict[str, Any]]
 Prompt = str | Chat
@@ -96,7 +98,9 @@ def template_settings(chat: Chat, chat_template_kwargs: Mapping[str, Any]) -> di
     return settings | {**chat_template_kwargs, "tokenize": True, "return_dict": True}
 
 
-def encode(tokenizer: Any, prompt: Prompt, where: str, chat_template_kwargs: Mapping[str, Any]) -> list[int]:
+def encode(
+    tokenizer: PreTrainedTokenizerBase, prompt: Prompt, where: str, chat_template_kwargs: Mapping[str, Any]
+) -> list[int]:
     """For a chat, the tokenizer may be a processor."""
     try:
         if isinstance(prompt, str):
@@ -115,7 +119,7 @@ def encode(tokenizer: Any, prompt: Prompt, where: str, chat_template_kwargs: Map
 
 
 def encode_pair(
-    tokenizer: Any, context: Prompt, tokens: list[int], continuation: Any, where: str
+    tokenizer: PreTrainedTokenizerBase, context: Prompt, tokens: list[int], continuation: Any, where: str
 ) -> tuple[list[int], list[int]]:
     """As lm-eval: split the tokens of the whole text after the context, less the spaces that end it.
 
@@ -137,7 +141,7 @@ def encode_pair(
     return tokens, list(whole[len(start) :] if whole[: len(start)] == start else alone)
 
 
-def _open_ended(tokenizer: Any, text: str, adds_special: bool) -> list[int]:
+def _open_ended(tokenizer: PreTrainedTokenizerBase, text: str, adds_special: bool) -> list[int]:
     """Without the EOS that some tokenizers add to each text."""
     tokens, eos = list(tokenizer(text, add_special_tokens=adds_special)["input_ids"]), [tokenizer.eos_token_id]
     adds_eos = adds_special and tokens[-1:] == eos and tokenizer("a")["input_ids"][-1:] == eos

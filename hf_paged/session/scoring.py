@@ -1,9 +1,9 @@
 """Scores continuations: on the engine, or else by the model's own forward, one at a time."""
 
 from collections.abc import Generator
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from hf_paged.engine.decoding.logprobs import Logprob, read_logprobs, reduce_logits
 from hf_paged.engine.decoding.score import ScoreDecoder
@@ -92,7 +92,9 @@ def score_by_forwards(
 
 
 @torch.no_grad()
-def _by_forward(model: Any, base: Any, context: list[int], continuation: list[int], num_best: int) -> list[Logprob]:
+def _by_forward(
+    model: PreTrainedModel, base: PreTrainedModel, context: list[int], continuation: list[int], num_best: int
+) -> list[Logprob]:
     device, count = input_device_of(base), len(continuation)
     tokens = torch.tensor([continuation], device=device)
     if base.config.is_encoder_decoder:

@@ -7,7 +7,7 @@ from contextlib import aclosing, closing
 from functools import cached_property
 from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from hf_paged.api import enable
 from hf_paged.errors import Refusal
@@ -28,15 +28,15 @@ from hf_paged.session.grammars import Grammars
 from hf_paged.session.images import ImagePrompt, as_parts, take_images
 from hf_paged.session.params import KeptCalls, Resolver
 from hf_paged.session.prompts import TokenIds, checked, encode, with_plain_text
-from hf_paged.session.rows import Row
+from hf_paged.session.row import Row
 
 
 class Session:
     def __init__(
         self,
-        model: Any,
-        tokenizer: Any = None,
-        processor: Any = None,
+        model: PreTrainedModel | str,
+        tokenizer: PreTrainedTokenizerBase | str | None = None,
+        processor: ProcessorMixin | str | None = None,
         model_kwargs: Mapping[str, Any] | None = None,
         paged_options: Mapping[str, Any] | None = None,
         is_private: bool = False,

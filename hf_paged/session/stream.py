@@ -25,7 +25,7 @@ from hf_paged.patches.model.foreign import active_mode
 from hf_paged.patches.runtime import RouteTaken
 from hf_paged.session.async_driver import AsyncDriver, exiting
 from hf_paged.session.fallback import PaddedBatches
-from hf_paged.session.rows import Row
+from hf_paged.session.row import Row
 from hf_paged.session.scoring import Pair, model_for_scoring, score_by_forwards, score_on_engine
 
 JOIN_SECONDS = 10.0  # bounded, since a finalizer may be the one that waits

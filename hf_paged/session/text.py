@@ -5,7 +5,7 @@ import re
 from collections import deque
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
@@ -25,7 +25,11 @@ class PieceDecoder:
     """Gives text as it becomes final: a character that spans several tokens is held back until it is whole."""
 
     def __init__(
-        self, tokenizer: Any, before: Sequence[int] = (), keeps_special: bool = False, keeps_space: bool = False
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        before: Sequence[int] = (),
+        keeps_special: bool = False,
+        keeps_space: bool = False,
     ) -> None:
         """With `keeps_space`, the text keeps a first space even if nothing comes `before` it."""
         self._decode = functools.partial(decode, tokenizer, keeps_special=keeps_special)
@@ -60,7 +64,7 @@ class StopTexts:
     """Stops a row whose generated text has one of these. `stop_strings` would also match from within the prompt."""
 
     texts: tuple[str, ...]
-    tokenizer: Any = field(compare=False)
+    tokenizer: PreTrainedTokenizerBase = field(compare=False)
     keeps_special: bool = True
 
     def __call__(self, history: History) -> list[bool]:

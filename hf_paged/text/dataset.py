@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from hf_paged.session.results import Column
-from hf_paged.session.rows import Row
+from hf_paged.session.row import Row
 
 MAX_DEPTH = 12  # of a user's functions between `map` and the generator
 
@@ -36,12 +36,12 @@ def of_this_worker(places: Iterable[int]) -> list[int]:
     return [place + (worker.id << 96 if worker else 0) for place in places]
 
 
-class Layout(NamedTuple):
+class ColumnLayout(NamedTuple):
     has_details: bool
     is_nested: bool
 
 
-def layout_of(rows: list[Row], settings: list[Any], earlier: Layout | None) -> Layout:
+def layout_of(rows: list[Row], settings: list[Any], earlier: ColumnLayout | None) -> ColumnLayout:
     """All of a column's rows have one type. Arrow gives each row's settings the same keys, so those decide it."""
     names = {name for own in settings if isinstance(own, Mapping) for name in own}
     has_details = bool(names & {"details", "logprobs"}) or any(row.params.settings.has_details for row in rows)
@@ -51,10 +51,10 @@ def layout_of(rows: list[Row], settings: list[Any], earlier: Layout | None) -> L
             "a row asks for details or several samples, but earlier batches have made a column without them: give the "
             "TextGenerator details=True, or a num_return_sequences above 1, for all rows"
         )
-    return earlier or Layout(has_details, is_nested)
+    return earlier or ColumnLayout(has_details, is_nested)
 
 
-def as_column(rows: list[Row], layout: Layout) -> list[Any]:
+def as_column(rows: list[Row], layout: ColumnLayout) -> list[Any]:
     column = Column()
     column.has_details, column.is_nested = layout
     for row in rows:

@@ -7,10 +7,12 @@ from collections.abc import AsyncGenerator, Generator, Mapping
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+
 from hf_paged.options import Options
 from hf_paged.pickles import Versioned
 from hf_paged.session import Row, RowInput, Session
-from hf_paged.session.pickling import State, portable
+from hf_paged.session.pickling import PickledState, portable
 from hf_paged.session.prompts import Prompt, as_list, encode_pair, is_single
 from hf_paged.session.settings import Settings, merged, split
 from hf_paged.text import dataset
@@ -40,14 +42,14 @@ class TextGenerator(Versioned):
     """
 
     _hinted: bool
-    _layout: dataset.Layout | None  # of the column that a `map` is making
+    _layout: dataset.ColumnLayout | None  # of the column that a `map` is making
 
     def __init__(
         self,
-        model_or_name: Any,
-        tokenizer: Any = None,
+        model_or_name: PreTrainedModel | str,
+        tokenizer: PreTrainedTokenizerBase | str | None = None,
         *,
-        processor: Any = None,
+        processor: ProcessorMixin | str | None = None,
         input_column: str = "prompt",
         settings_column: str | None = None,
         image_column: str | None = None,
@@ -155,7 +157,7 @@ class TextGenerator(Versioned):
         elif os.path.isdir(self._source):
             files = sorted(path for path in Path(self._source).iterdir() if path.is_file())
             state["_files"] = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-        return State(state)
+        return PickledState(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(ADDED_LATER | state)

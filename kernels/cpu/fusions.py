@@ -36,7 +36,7 @@ class CpuFusions(Fusions):
         super().__init__(cpu_backend, dtype)
         self.target = cpu_backend.target
         self.dtypes = list(filter(self.target.supports, FLOATS))
-        self.winners: dict[tuple[object, ...], bytes | None] = {}  # of the races in `tuning`
+        self.winners: dict[tuple[object, ...], bytes | None] = {}  # of the timings in `tuning`
 
     def updates_state(self, shape: tuple[int, ...], is_convolution: bool) -> bool:
         if is_convolution:
@@ -61,14 +61,14 @@ class CpuFusions(Fusions):
         if launch.forked and threads > 1:  # torch would wait for threads that were left in the parent
             return False
         key = weight.dtype, not linear.is_transposed, *linear.sizes, _bucket(rows), threads
-        return self._winner(key, lambda: tuning.race(linear, _bucket(rows), self.product)) == b"torch"
+        return self._winner(key, lambda: tuning.time_product(linear, _bucket(rows), self.product)) == b"torch"
 
     def prefers_pairs(self) -> bool:
         """Whether this CPU multiplies bfloat16 in pairs faster than in float32."""
-        return self.target.pairs and self._winner(("pairs",), lambda: tuning.race_pairs(self.product)) == b"pairs"
+        return self.target.pairs and self._winner(("pairs",), lambda: tuning.time_pairs(self.product)) == b"pairs"
 
     def product(self, linear: Linear, threads: int, pairs: bool | None = None) -> Callable[[Tensor], Tensor]:
-        """Return one linear layer on the kernels, for a race."""
+        """Return one linear layer on the kernels, to be timed."""
         prefers_pairs = self.prefers_pairs if pairs is None else lambda: pairs
         launcher = TableLauncher(self.table([linear], [linear.output]), prefers_pairs, threads)
         step = Step(_no_layer, {})

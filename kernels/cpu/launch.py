@@ -26,8 +26,8 @@ from hf_paged.kernels.interface import LayerKV
 
 logger = logging.getLogger("hf_paged")
 
-# In seconds: a launch that says something about the cores, enough such launches, and how long their verdict stands.
-LONG_LAUNCH, SAMPLE, VERDICT = 0.002, 0.1, 1.5
+# In seconds: a launch that says something about the cores, enough such launches, and how long their result stands.
+LONG_LAUNCH, SAMPLE, LIMIT_SECONDS = 0.002, 0.1, 1.5
 TOLERATED_LOSS = 0.35  # cores
 
 
@@ -81,7 +81,7 @@ class Cores:
             missing = math.ceil(self.lost / sampled - TOLERATED_LOSS)
             self.seconds = self.lost = 0.0
             if missing > 0:
-                self.limit, self.until = max(1, threads - missing), time.monotonic() + VERDICT
+                self.limit, self.until = max(1, threads - missing), time.monotonic() + LIMIT_SECONDS
 
 
 def few_rows(uses_pairs: bool) -> int:

@@ -5,7 +5,7 @@ AMX where the CPU does. A choice is kept on disk because it changes the rounding
 to the next.
 
 Our products are timed on float32 rows, as a table has them. Torch would widen others on all its threads, and on a busy
-machine the wait for one of those would decide the race.
+machine the wait for one of those would decide the result.
 """
 
 import time
@@ -31,14 +31,14 @@ NativeProduct = Callable[..., Callable[[Tensor], Tensor]]
 
 
 def torch_may_lead(target: library.Target) -> bool:
-    """Whether torch may have instructions that the kernels lack. If not, it wins a race mostly by a busy moment."""
+    """Whether torch may have instructions that the kernels lack. If not, it wins mostly by a busy moment."""
     return not target.triple.startswith("x86_64") or "+amx-tile" in target.features.split(",")
 
 
 def stored_winner(
     target: library.Target, key: tuple[object, ...], run_race: Callable[[], bytes | None]
 ) -> bytes | None:
-    """Read a race's winner from disk, or else run the race and store its winner, if it has one."""
+    """Read the faster form from disk, or else time both and store the winner, if there is one."""
     name = "-".join(map(str, ("choice", library.fingerprint(target), torch.__version__, *key)))
     winner = cache.read(name)
     if winner is None:
@@ -48,7 +48,7 @@ def stored_winner(
     return winner
 
 
-def race_pairs(native: NativeProduct) -> bytes:
+def time_pairs(native: NativeProduct) -> bytes:
     """Time bfloat16 pairs against float32. To win, pairs must also give the same result.
 
     Both run on one thread, so that a busy machine slows them alike.
@@ -62,7 +62,7 @@ def race_pairs(native: NativeProduct) -> bytes:
     return b"pairs" if paired_seconds * PAIRS_MARGIN < wide_seconds else b"wide"
 
 
-def race(linear: Linear, rows: int, native: NativeProduct) -> bytes | None:
+def time_product(linear: Linear, rows: int, native: NativeProduct) -> bytes | None:
     """Time our product against torch's. Return `None` if the machine is too busy to tell, as a winner is kept."""
     weight = launch.alias(linear.weight.read())
     outputs = max(256, SAMPLE_WEIGHT // linear.sizes[1] // 64 * 64)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 
 from hf_paged.engine.engine import Engine
-from hf_paged.engine.rows import ForcedRows
+from hf_paged.engine.forced_rows import ForcedRows
 from hf_paged.errors import PagedError
 from hf_paged.patches.cache.layer import PagedLayer
 from hf_paged.patches.cache.paged_cache import STALE, PagedCache
@@ -53,7 +53,7 @@ def implied_mask(cache: PagedCache, arguments: dict[str, Any]) -> dict[str, Tens
     return {"attention_mask": torch.cat([past, past.new_ones(input_ids.shape)], dim=1)}
 
 
-def _has_content(layer: Any) -> bool:
+def _has_content(layer: CacheLayerMixin) -> bool:
     if isinstance(layer, StateLayer):
         return any(layer.has_previous_state.values())
     return isinstance(layer, PagedLayer) and layer.is_initialized

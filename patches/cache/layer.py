@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 from transformers.cache_utils import DynamicLayer
 
 from hf_paged.engine.memory.gathered import GatheredRows, as_dtype
@@ -13,7 +14,7 @@ from hf_paged.patches.compat import WINDOW_TENSOR
 
 
 class PagedLayer(DynamicLayer):
-    def __init__(self, cache: Any, rows: GatheredRows) -> None:
+    def __init__(self, cache: Cache, rows: GatheredRows) -> None:
         self._cache = weakref.ref(cache)
         self._rows = rows
         self._dtypes: tuple[torch.dtype, torch.dtype] | None = None
@@ -113,7 +114,7 @@ class PagedLayer(DynamicLayer):
         if (rows := self.rows).length:
             rows.select(row_numbers(rows.num_rows, indices))
 
-    def fork(self, cache: Any, owner: object) -> "PagedLayer":
+    def fork(self, cache: Cache, owner: object) -> "PagedLayer":
         clone = PagedLayer(cache, self._rows.fork(owner))
         clone.__dict__.update({name: value for name, value in vars(self).items() if name not in ("_cache", "_rows")})
         return clone

@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from hf_paged.engine.forced_rows import ForcedRows
 from hf_paged.engine.memory.gathered import GatheredRows
-from hf_paged.engine.rows import ForcedRows
 from hf_paged.errors import PagedError, Refusal, UnsupportedError
 from hf_paged.patches.cache.layer import PagedLayer, cropped_length, row_numbers
 from hf_paged.patches.cache.state_layer import StateLayer

@@ -5,6 +5,9 @@ import functools
 import weakref
 from typing import Any
 
+from transformers import Cache
+from transformers.cache_utils import CacheLayerMixin
+
 from hf_paged.errors import PagedError
 
 CONTENT = {"conv_states", "recurrent_states", "has_previous_state", "keys", "values"}
@@ -17,7 +20,7 @@ class StateLayer:
     length_in_place = 0
 
     @staticmethod
-    def of(layer: Any, cache: Any) -> "StateLayer":
+    def of(layer: CacheLayerMixin, cache: Cache) -> "StateLayer":
         """Take over the content of a stock layer."""
         own: StateLayer = object.__new__(_mixed_into(layer.__class__))
         vars(own).update(vars(layer), _cache=weakref.ref(cache), _hidden={})

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList, StoppingCriteriaList
+from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
 from hf_paged.engine.decoding.constraint import Constraint, Matcher
 from hf_paged.engine.decoding.logprobs import Logprob, read_logprobs, reduce_logits
@@ -62,7 +62,7 @@ def seeded(params: SamplingParams, options: RowOptions | None, world: World, **c
 
 
 def generate_with(
-    options: RowOptions, model: Any, generate: Callable[..., Any], is_custom: bool, /, **arguments: Any
+    options: RowOptions, model: PreTrainedModel, generate: Callable[..., Any], is_custom: bool, /, **arguments: Any
 ) -> tuple[Tensor, list[list[Logprob]] | None]:
     """Run a call through Transformers' loop. Return its sequences, and the log-probabilities of each one's steps."""
     start = 1 if model.config.is_encoder_decoder else arguments["input_ids"].shape[1]
@@ -112,7 +112,7 @@ class _InLoop:
         self._drawing.enter_context(self.generator)
         return scores
 
-    def stop(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+    def stop(self, input_ids: Tensor, scores: object, **_: object) -> Tensor:
         self.close()
         stops = self.options.stop(self._history(input_ids)) if self.options.stop else [False] * len(input_ids)
         return torch.tensor(stops, device=input_ids.device)

@@ -41,7 +41,7 @@ def run_stock_generate(
     if on_step is not None and (not is_custom or cancel_check.get() is not None):
         num_tokens = 0
 
-        def tell_observer(input_ids: Tensor, *_: Any, **__: Any) -> bool:
+        def tell_observer(input_ids: Tensor, *_: object, **__: object) -> bool:
             nonlocal num_tokens
             num_tokens += len(input_ids)
             on_step(lambda: num_tokens)
@@ -101,7 +101,7 @@ class _CountingCriteria(StoppingCriteriaList):
         self._stopped = torch.zeros(self._num_rows, dtype=torch.bool, device=call.input_ids.device)
         self._lengths = torch.zeros_like(self._stopped, dtype=torch.long)
 
-    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, input_ids: Tensor, scores: object, **kwargs: Any) -> Tensor:
         stops = self._criteria(input_ids, scores, **kwargs)
         if self._follows_rows:
             self._lengths += ~self._stopped

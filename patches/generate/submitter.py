@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from hf_paged.engine.decoding.sample import SamplingParams
 from hf_paged.engine.request import Request
@@ -45,7 +46,9 @@ def one_row(prompt: list[int], device: torch.device | str = "cpu") -> dict[str, 
 class Submitter:
     """Submits calls without waiting for them. They have one owner, so together they get one share of the batch."""
 
-    def __init__(self, model: Any, prepared: PreparedModel | Refusal | None = None, owner: Owner | None = None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, prepared: PreparedModel | Refusal | None = None, owner: Owner | None = None
+    ) -> None:
         """`model` is the one whose `generate` the user would call. Give `prepared` if it has just been checked."""
         self.model = model
         self.runtime = require_runtime(model)

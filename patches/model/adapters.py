@@ -12,6 +12,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from hf_paged.errors import NotPageable
 from hf_paged.patches import compat
@@ -39,7 +40,7 @@ def is_merged(model: nn.Module) -> bool:
     return any(getattr(layer, "merged", False) for layer in compat.adapter_layers(walk(model)))
 
 
-def with_adapter(model: Any, name: str) -> Any:
+def with_adapter(model: PreTrainedModel, name: str) -> Any:
     """A view with the model's own attention and `generate`, in which only this adapter is active, of whatever kind.
 
     Given PEFT's wrapper, PEFT itself switches the view, and later does all that its forward does for that kind.
@@ -62,7 +63,7 @@ def with_adapter(model: Any, name: str) -> Any:
     return view
 
 
-def why_unusable(model: Any, name: str | None) -> str | None:
+def why_unusable(model: PreTrainedModel, name: str | None) -> str | None:
     """Why an adapter would not give PEFT's tokens. None stands for those that are active."""
     if name is not None and _is_wrapper(model) and _is_tied_to_active(model.base_model):
         return (
@@ -95,7 +96,7 @@ def _is_tied_to_active(tuner: nn.Module) -> bool:
     return hasattr(type(tuner), "generate") or any(getattr(hook, "__self__", None) is tuner for hook in hooks)
 
 
-def _is_wrapper(model: Any) -> bool:
+def _is_wrapper(model: PreTrainedModel) -> bool:
     return hasattr(model, "get_base_model")
 
 
@@ -111,7 +112,7 @@ def check_mixable(model: nn.Module) -> None:
             raise NotPageable(f"an adapter has a {kind.__name__} that is not plain LoRA", PLAIN_LORA)
 
 
-def mix_adapters(view: Any, mixers: list[nn.Module], selects_logits: bool) -> None:
+def mix_adapters(view: PreTrainedModel, mixers: list[nn.Module], selects_logits: bool) -> None:
     """The view's linear layers must be copies."""
     if any(list(compat.adapter_layers(walk(mixer))) for mixer in mixers):
         raise NotPageable(SOME_TOKENS, PLAIN_LORA)

@@ -30,10 +30,10 @@ class MaskRule:
         raise MaskUsedError(name)
 
     @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
         raise MaskUsedError
 
-    def _compute(self, *_: Any) -> NoReturn:
+    def _compute(self, *_: object) -> NoReturn:
         raise MaskUsedError
 
     __getitem__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __invert__ = __lt__ = __gt__ = _compute
@@ -73,7 +73,7 @@ def with_media(hidden: Tensor, depth: int) -> Tensor:
     return hidden
 
 
-def mask_rule(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> MaskRule:
+def mask_rule(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: object) -> MaskRule:
     return MaskRule(mask_function, local_size)
 
 

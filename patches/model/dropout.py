@@ -1,6 +1,6 @@
 """Takes the dropout out of a model in train mode for a while, so that two of its forwards can be compared."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -14,7 +14,7 @@ from hf_paged.patches.model.view import is_training
 class NoDropout(TorchFunctionMode):
     was_active = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is functional.dropout and kwargs["training"] and kwargs["p"]:
             self.was_active, kwargs = True, kwargs | {"p": 0.0}

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from hf_paged.engine.forward_batch import autocast_as
 from hf_paged.errors import NotPageable, is_out_of_memory
 from hf_paged.patches import compat
 from hf_paged.patches.model.attention import run_view, run_with, with_media
+from hf_paged.patches.model.attention_trace import AttentionTrace
 from hf_paged.patches.model.dropout import without_dropout
 from hf_paged.patches.model.packed import PackedModel
-from hf_paged.patches.model.survey import Survey
 from hf_paged.patches.model.view import leaving_no_trace
 
 
@@ -30,7 +31,7 @@ class MediaForward:
         return self.combine(self.forward(*args, **kwargs), self.depth)
 
 
-def media_modules(model: Any) -> list[nn.Module]:
+def media_modules(model: PreTrainedModel) -> list[nn.Module]:
     """By depth."""
     layers = getattr(model.get_decoder(), "layers", [])
     return [model.get_input_embeddings(), *layers[: compat.deepstack_depth(model)]]
@@ -39,7 +40,7 @@ def media_modules(model: Any) -> list[nn.Module]:
 def check_embeddings(model: nn.Module, packed: PackedModel, input_ids: Tensor) -> None:
     """Compare the model's own forward on random embeddings with ours, in which they replace those of these tokens."""
     view, places = packed.new_view(), torch.arange(input_ids.shape[1], device=input_ids.device)
-    plain, given = Survey(False, False), Survey(False, False)
+    plain, given = AttentionTrace(False, False), AttentionTrace(False, False)
     autocast = packed.current_autocast()
     with leaving_no_trace(model), autocast_as(autocast, dict(autocast)), without_dropout(model):
         own = run_with(plain, lambda: view.get_input_embeddings()(input_ids))

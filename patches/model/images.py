@@ -22,8 +22,8 @@ from hf_paged.core.blocks import SlidingWindow
 from hf_paged.engine.media import Embeddings
 from hf_paged.errors import NotPageable, is_out_of_memory
 from hf_paged.patches.compat import deepstack_depth
+from hf_paged.patches.model.attention_trace import PASSED_THROUGH
 from hf_paged.patches.model.packed import PackedModel
-from hf_paged.patches.model.survey import PASSED_THROUGH
 from hf_paged.patches.model.tokens import input_device
 from hf_paged.patches.model.view import make_view
 

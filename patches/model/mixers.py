@@ -76,7 +76,7 @@ class Mixer:
         return (*args[:place], cache, *args[place + 1 :]), kwargs
 
 
-class _StandIn(DynamicCache):
+class _MixerCache(DynamicCache):
     """Holds one mixer's states for some rows, or none if those rows start here."""
 
     def __init__(self, states: Sequence[State], tensors: Sequence[Tensor] | None) -> None:
@@ -94,7 +94,7 @@ class _StandIn(DynamicCache):
             else:
                 layer.is_recurrent_states_initialized[state.state_idx] = True
 
-    def get_seq_length(self, *_: Any, **__: Any) -> NoReturn:
+    def get_seq_length(self, *_: object, **__: object) -> NoReturn:
         raise NotPageable("a recurrent layer reads the length of the cache")
 
 
@@ -113,7 +113,7 @@ class MixerForward:
         self, arguments: Arguments, states: Sequence[Tensor] | None, mask: Tensor | None = None
     ) -> tuple[Any, list[Tensor]]:
         """Return the output and the new states. The old ones may be overwritten."""
-        cache = _StandIn(self.mixer.states, states)
+        cache = _MixerCache(self.mixer.states, states)
         args, kwargs = self.mixer.with_cache(arguments, cache, mask)
         output = self.forward(*args, **kwargs)
         return output, [state.table(cache)[state.state_idx] for state in self.mixer.states]

@@ -1,4 +1,4 @@
-"""Builds the model as the engine runs it: a view, surveyed in one short forward, with its backends and fusions."""
+"""Builds the model as the engine runs it: a view, traced in one short forward, with its backends and fusions."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -21,10 +21,10 @@ from hf_paged.patches import compat
 from hf_paged.patches.model import adapters
 from hf_paged.patches.model.addresses import AddressWatch
 from hf_paged.patches.model.attention import ATTENTION_NAME, HAS_MIXERS, run_view
+from hf_paged.patches.model.attention_trace import AttentionTrace
 from hf_paged.patches.model.embeddings import MediaForward, media_modules
 from hf_paged.patches.model.mixers import Mixer, MixerForward
 from hf_paged.patches.model.packed import PackedForward, PackedModel
-from hf_paged.patches.model.survey import Survey
 from hf_paged.patches.model.tokens import input_device, ordinary_tokens, vocabulary_size
 from hf_paged.patches.model.view import make_view, walk
 from hf_paged.patches.probe import limits, mixer_probe
@@ -60,16 +60,16 @@ def assemble(
     selects = compat.selects_logits(model)
     is_spread = len({parameter.device for parameter in model.parameters() if not parameter.is_meta}) > 1
     last = {"logits_to_keep": [1] if is_spread else positions[0, 1:2]} if selects else {}
-    survey = Survey(attention != "sdpa", has_dropout, "flash" not in attention)
-    output = audit.run(lambda: run_view(view, survey, input_ids, positions, use_cache=False, **last))
-    if not survey.calls and (not mixers or any(hasattr(layer, "keys") for layer in stock_layers(model))):
+    trace = AttentionTrace(attention != "sdpa", has_dropout, "flash" not in attention)
+    output = audit.run(lambda: run_view(view, trace, input_ids, positions, use_cache=False, **last))
+    if not trace.calls and (not mixers or any(hasattr(layer, "keys") for layer in stock_layers(model))):
         if audit.culprit is not None:
             raise NotPageable(f"with {audit.culprit.co_qualname}, no call reaches Transformers' attention interface")
         raise NotPageable("it does not use Transformers' attention interface")
 
     def logits_at(cache_length: int, position_ids: Tensor | None) -> Tensor:
         arguments = {compat.cache_argument(model): _EmptyCache(cache_length), "use_cache": True, **last}
-        return run_view(view, survey.fresh(), input_ids[:, :2], position_ids, **arguments).logits.nan_to_num()
+        return run_view(view, trace.fresh(), input_ids[:, :2], position_ids, **arguments).logits.nan_to_num()
 
     max_positions = limits.learned_positions(model)
     far, unnumbered = logits_at(1 << 20 if max_positions is None else 1, positions[:, :2]), input_ids.new_empty(0)
@@ -77,11 +77,11 @@ def assemble(
         unnumbered = logits_at(0, None)
     near = far if torch.equal(unnumbered, far) else logits_at(0, positions[:, :2])
     reads_length, counts_from_zero = not torch.equal(near, far), torch.equal(near, unnumbered)
-    lengths = survey.limits | limits.exact_lengths(model, survey, stock_layers(model), reads_length)
+    lengths = trace.limits | limits.exact_lengths(model, trace, stock_layers(model), reads_length)
 
     size, num_axes = options.tokens_per_block, compat.position_axes(model, input_ids)
-    layers = tuple(_layer(survey, index, options) for index in range(len(survey.layers)))
-    spec = survey.layers[0][0] if layers else LayerSpec(1, 1, 64, 64, model.dtype, input_ids.device)
+    layers = tuple(_layer(trace, index, options) for index in range(len(trace.layers)))
+    spec = trace.layers[0][0] if layers else LayerSpec(1, 1, 64, 64, model.dtype, input_ids.device)
     kind = Recurrent(all(mixer.resumes for mixer in mixers))
     for state in (state for mixer in mixers for state in mixer.states):
         layers += (Layer(state.spec, _backend_on(state.device, layers, spec, options), kind),)
@@ -97,11 +97,11 @@ def assemble(
         tokens = ordinary_tokens(model, max(TOKENS)).to(input_ids.device)
         # Foreign code around the model's own call belongs to the root.
         foreign = {root if module is None else module for module in audit.foreign_modules}
-        compiler = Compiler(root, copy_root, tokens, num_axes, foreign, survey.calls, layers, fusions)
+        compiler = Compiler(root, copy_root, tokens, num_axes, foreign, trace.calls, layers, fusions)
     return PackedModel(
         root,
         functools.partial(new_view, may_get_program),
-        tuple(survey.calls),
+        tuple(trace.calls),
         layers,
         lengths,
         vocabulary_size(model),
@@ -157,9 +157,9 @@ def _backend_on(device: torch.device, layers: Sequence[Layer], spec: LayerSpec, 
     return beside or select_backend(options.backend, replace(spec, device=device), options.tokens_per_block)
 
 
-def _layer(survey: Survey, index: int, options: Options) -> Layer:
-    spec, window = survey.layers[index]
-    scorings = [call.scoring for call in survey.calls if call.layer == index]
+def _layer(trace: AttentionTrace, index: int, options: Options) -> Layer:
+    spec, window = trace.layers[index]
+    scorings = [call.scoring for call in trace.calls if call.layer == index]
     softcap, sinks = any(s.softcap for s in scorings), any(s.sinks is not None for s in scorings)
     dropout = any(scoring.dropout for scoring in scorings)
     backend = select_backend(options.backend, spec, options.tokens_per_block, window, softcap, sinks, dropout)

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_paged.errors import NotPageable
-from hf_paged.patches.model.survey import Survey
+from hf_paged.patches.model.attention_trace import AttentionTrace
 
 STATIC_ROPE = {"default", "linear", "yarn", "llama3", "proportional"}
 
@@ -32,7 +32,7 @@ def rope_limits(model: PreTrainedModel) -> Iterator[int]:
 
 
 def exact_lengths(
-    model: PreTrainedModel, survey: Survey, cache_layers: list[Any], reads_cache_length: bool
+    model: PreTrainedModel, trace: AttentionTrace, cache_layers: list[Any], reads_cache_length: bool
 ) -> dict[int, str]:
     """Padded lengths past which a row's result depends on the rest of its batch, or on its padding."""
     config = model.config.get_text_config(decoder=True)
@@ -45,7 +45,7 @@ def exact_lengths(
         limits[min(filter(None, starts)) - 1] = "it scales attention by the length of the cache"
     # Stock's cache can drop tokens that the mask would let through.
     attending = [layer for layer in cache_layers if hasattr(layer, "keys")]
-    for layer, (_, window) in zip(attending, survey.layers, strict=False):
+    for layer, (_, window) in zip(attending, trace.layers, strict=False):
         kept = getattr(layer, "sliding_window", None)
         if kept is not None and (window is None or kept < window):
             limits.setdefault(kept, "its cache and its mask disagree about the sliding window")

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from hf_paged.errors import NotPageable
 from hf_paged.patches import compat
 from hf_paged.patches.model.attention import run_view, run_with
+from hf_paged.patches.model.attention_trace import AttentionTrace
 from hf_paged.patches.model.mixers import Arguments, Mixer, MixerForward, State, joined, padded_rows, picked, tensors_in
-from hf_paged.patches.model.survey import Survey
 from hf_paged.patches.model.view import module_calls, walk
 
 CHUNKS = (2, 9, 1, 1)
@@ -30,7 +30,7 @@ class _Update(NamedTuple):
 
 
 class _Spy(DynamicCache):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config=config)
         self.updates: list[_Update] = []
 
@@ -47,11 +47,11 @@ class _Spy(DynamicCache):
         self.updates.append(_Update(state, calls))
 
 
-def find_mixers(view: Any, input_ids: Tensor, tolerance: float) -> list[Mixer]:
+def find_mixers(view: PreTrainedModel, input_ids: Tensor, tolerance: float) -> list[Mixer]:
     """Run a view that has no stand-ins yet on `LENGTH` tokens. A mixer is the outermost module that updates a state."""
-    spy, survey = _Spy(view.config.get_text_config(decoder=True)), Survey(False, False)
+    spy, trace = _Spy(view.config.get_text_config(decoder=True)), AttentionTrace(False, False)
     positions = torch.arange(LENGTH, device=input_ids.device)[None]
-    run_view(view, survey, input_ids, positions, use_cache=True, **{compat.cache_argument(view): spy})
+    run_view(view, trace, input_ids, positions, use_cache=True, **{compat.cache_argument(view): spy})
     owners, found = {update.calls[0][0] for update in spy.updates}, dict[nn.Module, tuple[Arguments, list[State]]]()
     for (layer_idx, state_idx, is_convolution), calls in spy.updates:
         module, arguments = [call for call in calls if call[0] in owners][-1]
@@ -62,8 +62,8 @@ def find_mixers(view: Any, input_ids: Tensor, tolerance: float) -> list[Mixer]:
         tensor = (layer.conv_states if is_convolution else layer.recurrent_states)[state_idx]
         states.append(State(layer_idx, state_idx, is_convolution, tuple(tensor.shape[1:]), tensor.dtype, tensor.device))
 
-    modules, attending = walk(view), {call.module for call in survey.calls}
-    mixers, first_layer, tried = [], len(survey.layers), dict[object, tuple[bool, bool]]()
+    modules, attending = walk(view), {call.module for call in trace.calls}
+    mixers, first_layer, tried = [], len(trace.layers), dict[object, tuple[bool, bool]]()
     for module, ((args, kwargs), states) in found.items():
         if not attending.isdisjoint(walk(module)):
             raise NotPageable("it keeps recurrent state within its attention")
@@ -74,8 +74,8 @@ def find_mixers(view: Any, input_ids: Tensor, tolerance: float) -> list[Mixer]:
         kind = *(state[2:] for state in states), *((type(each), vars(each).get("forward")) for each in walk(module))
         trial = _Trial(MixerForward(mixer, module.forward), (args, kwargs), type(module).__name__, tolerance)
         if kind not in tried:
-            tried[kind] = run_with(survey, trial.run), run_with(survey, trial.batches_prompts)
-        (resumes, batches), counts_padding = tried[kind], run_with(survey, trial.counts_padding)
+            tried[kind] = run_with(trace, trial.run), run_with(trace, trial.batches_prompts)
+        (resumes, batches), counts_padding = tried[kind], run_with(trace, trial.counts_padding)
         # A bias that is still zero hides the trace that padding will leave once it has been trained.
         batches = batches and not counts_padding and all(parameter.any() for parameter in module.parameters())
         mixers.append(replace(mixer, resumes=resumes, counts_padding=counts_padding, batches_prompts=batches))

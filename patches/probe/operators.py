@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -50,7 +51,7 @@ class Operators(TorchDispatchMode):
         self._from_places: dict[int, Tensor] = {}
         self._poisoned = poisoned
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
         frame, name = self.foreign_caller(), func.overloadpacket.__name__
         if frame is not None and draws(func):
             raise draws_random_numbers(frame.f_code)
@@ -97,7 +98,7 @@ class Lengths(TorchFunctionMode):
         super().__init__()
         self.operators = operators
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
         result, length = func(*args, **(kwargs or {})), self.operators.length
         if length is None or (frame := self.operators.foreign_caller()) is None:
             return result

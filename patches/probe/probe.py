@@ -10,14 +10,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers.utils import ModelOutput
 
 from hf_paged.core.types import Counters
 from hf_paged.engine.engine import Engine
+from hf_paged.engine.forced_rows import ForcedRows
 from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.engine.memory.budget import Account
 from hf_paged.engine.model_runner import ModelRunner
 from hf_paged.engine.ranks import World
-from hf_paged.engine.rows import ForcedRows
 from hf_paged.errors import NO_REMEDY, CapacityError, NotPageable, UnsupportedError, is_out_of_memory
 from hf_paged.kernels.conformance import product_error
 from hf_paged.options import Options
@@ -215,7 +216,12 @@ def _check_foreign_code(model: PreTrainedModel, audit: Audit, inputs: dict[str, 
 
 
 def _compare_fused(
-    prompts: list[list[int]], stock: Any, packed: PackedModel, dtype: torch.dtype, options: Options, world: World
+    prompts: list[list[int]],
+    stock: ModelOutput,
+    packed: PackedModel,
+    dtype: torch.dtype,
+    options: Options,
+    world: World,
 ) -> str | None:
     """Return what is wrong with the programs, if anything. That costs the model its fusions, and not its route."""
     packed.fuse(packed.current_autocast())
@@ -231,7 +237,12 @@ def _compare_fused(
 
 
 def _compare(
-    prompts: list[list[int]], stock: Any, packed: PackedModel, dtype: torch.dtype, options: Options, world: World
+    prompts: list[list[int]],
+    stock: ModelOutput,
+    packed: PackedModel,
+    dtype: torch.dtype,
+    options: Options,
+    world: World,
 ) -> None:
     """Feed the tokens of stock's `generate` through a small engine of our own."""
     width = max(map(len, prompts))

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
@@ -102,7 +103,7 @@ class Sandbox(OwnGenerator):
         tensors = ((module, tensor) for module in walk(scratch) for tensor in _state_of(module))
         self._shared = {_memory(each): module for module, each in tensors if _is_dense(each) and not _is_small(each)}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if func._schema.is_mutable:
             given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | (kwargs or {})
             names = (each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write)

@@ -29,10 +29,10 @@ from hf_paged.patches.model.packed import AttentionCall, PackedForward
 from hf_paged.patches.model.view import is_training, leaving_no_trace, walk
 from hf_paged.patches.program import assembler
 from hf_paged.patches.program.graph import LOGITS, TOKENS, Graph, find_graphs
+from hf_paged.patches.program.inlining import can_inline, run_inlined
 from hf_paged.patches.program.int8 import Int8Parts, RecordedInt8, int8_weights, is_int8_linear
 from hf_paged.patches.program.linears import FusedLinear, is_plain_linear
 from hf_paged.patches.program.lowering import Fused, Lowering
-from hf_paged.patches.program.opening import can_open, run_opened
 from hf_paged.patches.program.recording import Call, Recorder, recording
 from hf_paged.patches.program.replay import Replay
 from hf_paged.patches.program.rewrites import Rewriter
@@ -59,7 +59,7 @@ class Compiler:
         self.num_axes = num_axes
         self._mixers = {module: forward.mixer for module in self.modules if (forward := mixer_of(module))}
         self._within_mixers = {inner for module in self._mixers for inner in walk(module)[1:]}
-        self._opens: dict[object, bool] = {}  # for each kind of mixer
+        self._inlines: dict[object, bool] = {}  # for each kind of mixer
         self.replays: dict[nn.Module, Replay] = {}
         self._is_on = True
         plain = [module for module in self.modules if is_plain_linear(module, fusions.dtypes)]
@@ -160,11 +160,11 @@ class Compiler:
 
         kind = type(module), tuple(state[2:] for state in forward.mixer.states), *map(type, walk(module))
         is_plain = module not in recorder.eager and forward.forward == MethodType(type(clone).forward, clone)
-        if is_plain and kind not in self._opens:
+        if is_plain and kind not in self._inlines:
             with recorder.aside():
-                self._opens[kind] = can_open(clone, forward.mixer, (args, kwargs), self.fusions)
-        if is_plain and self._opens[kind]:
-            return run_opened(clone, forward.mixer, (args, kwargs), as_node)
+                self._inlines[kind] = can_inline(clone, forward.mixer, (args, kwargs), self.fusions)
+        if is_plain and self._inlines[kind]:
+            return run_inlined(clone, forward.mixer, (args, kwargs), as_node)
         recorder.eager.add(module)
         with recorder.aside():
             return forward(*args, **kwargs)

@@ -32,7 +32,7 @@ from hf_paged.kernels.fused import (
 from hf_paged.patches.program import expressions
 from hf_paged.patches.program.expressions import Expression
 from hf_paged.patches.program.graph import Graph, Size, Value, values_in
-from hf_paged.patches.program.opening import CONVOLUTION, DELTA_RULE
+from hf_paged.patches.program.inlining import CONVOLUTION, DELTA_RULE
 from hf_paged.patches.program.recording import ATTENTION, Node
 from hf_paged.patches.program.rewrites import NORM, Rewriter, name_of
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
@@ -173,7 +174,7 @@ class Recorder(TorchDispatchMode):
                 self._read(tensor)
             self.eager.add(self._open[-1].module)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._paused.guards or not self._open:
             return func(*args, **kwargs)
@@ -288,7 +289,7 @@ class _HostReads(TorchFunctionMode):
         super().__init__()
         self.recorder = recorder
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in HOST_READS and isinstance(args[0], Tensor):
             self.recorder.note_host_read(args[0])
         return func(*args, **(kwargs or {}))
@@ -300,7 +301,7 @@ class _Facts(NamedTuple):
 
 
 @functools.cache
-def _facts(func: Any) -> _Facts:
+def _facts(func: OpOverload) -> _Facts:
     schema, tags = func._schema, set(func.tags)
     if func is torch.ops.aten.index.Tensor:  # unless it is given a mask
         tags.discard(torch.Tag.dynamic_output_shape)
@@ -308,7 +309,7 @@ def _facts(func: Any) -> _Facts:
     return _Facts(tags.isdisjoint(UNRECORDABLE_TAGS) and not is_odd, schema.is_mutable)
 
 
-def _is_recordable(func: Any, args: Any) -> bool:
+def _is_recordable(func: OpOverload, args: Any) -> bool:
     if func is torch.ops.aten.index.Tensor and any(
         i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1]
     ):

@@ -1,4 +1,4 @@
-"""What each of two ranks runs under `torchrun`. The checks share one launch, and each leaves its verdict in a file."""
+"""What each of two ranks runs under `torchrun`. The checks share one launch, and each leaves its outcome in a file."""
 
 import contextlib
 import dataclasses
@@ -288,7 +288,7 @@ def a_rank_fails_within_a_forward():
     with during_a_forward(lambda: 1 / 0), pytest.raises(ZeroDivisionError) if RANK else contextlib.nullcontext():
         assert_fails_in_time(model, "(?i)timed out|lost step")
     if RANK == 1:  # to exit would wake the other rank
-        wait_for_verdict(0, "a_rank_fails_within_a_forward")
+        wait_for_outcome(0, "a_rank_fails_within_a_forward")
 
 
 @registered
@@ -302,7 +302,7 @@ def a_rank_dies():
     assert_fails_in_time(model, "lost step")
 
 
-def wait_for_verdict(rank, name):
+def wait_for_outcome(rank, name):
     deadline = time.monotonic() + 10 * SHORT_TIMEOUT
     while not Path(f"{name}.{rank}").exists() and time.monotonic() < deadline:
         time.sleep(0.1)
@@ -316,10 +316,10 @@ def main(names):
             dist.barrier()
         try:
             globals()[name]()
-            verdict = "passed"
+            outcome = "passed"
         except (Exception, pytest.fail.Exception):
-            verdict = traceback.format_exc()
-        Path(f"{name}.{RANK}").write_text(verdict)
+            outcome = traceback.format_exc()
+        Path(f"{name}.{RANK}").write_text(outcome)
     os._exit(0)  # a broken group cannot be shut down in order
 
 

@@ -61,7 +61,7 @@ def test_a_short_call_starts_within_a_few_steps_beside_thousands_of_rows(many, o
         long.step()
     arguments = batch(4, seed=1) | {"max_new_tokens": 4} | ENDLESS
     short = submit(paged, **arguments)
-    if options.get("max_running") == 1:  # the one seat changes hands only when a row ends
+    if options.get("max_running") == 1:  # the one place changes hands only when a row ends
         assert steps_until(long, lambda: short.handle.done) <= 2 * 50 * many.get("num_beams", 1) + 4
     else:
         assert steps_until(long, lambda: short.handle.request.num_generated) <= 3

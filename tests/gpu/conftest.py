@@ -37,7 +37,7 @@ def interpret(monkeypatch):
 
 
 @pytest.fixture
-def fresh_verdicts():
+def fresh_selection():
     """For a test that changes which backends work."""
 
     from hf_paged.kernels.triton.runtime import describe_gpu

@@ -26,7 +26,7 @@ def test_the_kernel_on_a_large_layer():
         check_backend(load_backend("triton"), spec, 16, lengths, Scoring(128**-0.5))
 
 
-def test_end_to_end_on_the_kernels_themselves(monkeypatch, fresh_verdicts):
+def test_end_to_end_on_the_kernels_themselves(monkeypatch, fresh_selection):
     monkeypatch.setattr(pretend.machine, "interprets", True)
     stock, paged = pair(tiny(num_hidden_layers=1), max_batch_tokens=8)
     check(stock, paged, **on_gpu(9, 3), eos_token_id=999, max_new_tokens=5)
@@ -114,7 +114,7 @@ def test_pipelines_and_text(more, route):
     assert hf_paged.stats(paged).backend == "triton"
 
 
-def test_tf32_fails_no_check(request, fresh_verdicts):
+def test_tf32_fails_no_check(request, fresh_selection):
     matmul = torch.backends.cuda.matmul
     request.addfinalizer(functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
     matmul.fp32_precision = "tf32"

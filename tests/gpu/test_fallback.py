@@ -34,7 +34,7 @@ def test_about_as_many_operators_as_stock_and_few_syncs(rows, machine):
 
 
 @pytest.mark.parametrize("cause", ["Triton", "7.0"])
-def test_one_line_says_why_for_each_loss(cause, machine, monkeypatch, caplog, fresh_verdicts):
+def test_one_line_says_why_for_each_loss(cause, machine, monkeypatch, caplog, fresh_selection):
     if cause == "Triton":
         for name in [name for name in sys.modules if name.startswith("hf_paged.kernels.triton")]:
             monkeypatch.delitem(sys.modules, name)
@@ -49,7 +49,7 @@ def test_one_line_says_why_for_each_loss(cause, machine, monkeypatch, caplog, fr
     assert "\n" not in attention + graphs
 
 
-def test_a_device_with_no_float64(machine, fresh_verdicts):
+def test_a_device_with_no_float64(machine, fresh_selection):
     machine.has_float64 = False
     with torch.device("cuda"):
         stock, paged = pair(tiny("gpt2"), backend="reference")

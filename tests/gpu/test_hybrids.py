@@ -41,7 +41,7 @@ def test_preemption(preemption):
     assert hf_paged.stats(paged).preemptions
 
 
-def test_states_on_the_kernels_themselves(interpret, fresh_verdicts):
+def test_states_on_the_kernels_themselves(interpret, fresh_selection):
     interpret()
     model = sweep.shrink("lfm2")[0]
     model.config.num_hidden_layers, model.config.layer_types = 2, model.config.layer_types[:2]

@@ -63,7 +63,7 @@ def test_adapters_within_a_mixer_are_not_mixed():
 
 
 @pytest.mark.parametrize("interprets", [False, True])
-def test_float16_on_a_t4(interprets, interpret, machine, monkeypatch, fresh_verdicts):
+def test_float16_on_a_t4(interprets, interpret, machine, monkeypatch, fresh_selection):
     monkeypatch.setattr(machine, "capability", (7, 5))
     interpret(interprets)
     attend, longest = Plan.attend, set()
@@ -75,7 +75,7 @@ def test_float16_on_a_t4(interprets, interpret, machine, monkeypatch, fresh_verd
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
-def test_attention_that_fails_its_check_costs_neither_fusions_nor_graphs(family, monkeypatch, fresh_verdicts):
+def test_attention_that_fails_its_check_costs_neither_fusions_nor_graphs(family, monkeypatch, fresh_selection):
     monkeypatch.setattr(Plan, "attend", lambda plan, query, *_: torch.zeros_like(query))
     with pytest.warns(RuntimeWarning, match="the slower 'sdpa'"):
         stock, paged = pair(tiny(family, **FAMILIES[family]))
@@ -83,7 +83,7 @@ def test_attention_that_fails_its_check_costs_neither_fusions_nor_graphs(family,
     assert_fused_and_replayed(paged)
 
 
-def test_fusions_that_fail_their_check_cost_neither_attention_nor_graphs(monkeypatch, fresh_verdicts):
+def test_fusions_that_fail_their_check_cost_neither_attention_nor_graphs(monkeypatch, fresh_selection):
     monkeypatch.setattr("hf_paged.kernels.triton.fusions.TritonFusions.compile", None)
     with pytest.warns(RuntimeWarning, match="fusions"):
         stock, paged = pair()

@@ -11,7 +11,8 @@ import torch
 
 from hf_paged.kernels.conformance import Problem, check_backend, make_problem
 from hf_paged.kernels.cpu import launch
-from hf_paged.kernels.cpu.backend import NO_WINDOW, AttentionTasks, CpuBackend
+from hf_paged.kernels.cpu.attention_tasks import AttentionTasks
+from hf_paged.kernels.cpu.backend import NO_WINDOW, CpuBackend
 from hf_paged.kernels.interface import LayerKV, LayerSpec, Scoring
 from hf_paged.kernels.reference import ReferenceBackend
 from tests.kernels.cpu_support import MIXED

@@ -144,7 +144,7 @@ def test_a_timed_choice_is_remembered_and_followed(monkeypatch, tmp_path):
     monkeypatch.setenv("HF_PAGED_CACHE", str(tmp_path))
     monkeypatch.setattr("hf_paged.kernels.cpu.fusions.MIN_TIMED_WEIGHT", 0)
     monkeypatch.setattr(tuning, "torch_may_lead", lambda target: True)
-    monkeypatch.setattr(tuning, "race", lambda *args: timings.append(args) or b"torch")
+    monkeypatch.setattr(tuning, "time_product", lambda *args: timings.append(args) or b"torch")
     monkeypatch.setattr(torch.nn.functional, "linear", lambda x, *rest: products.append(x.dtype) or linear(x, *rest))
     for _ in range(2):
         check_blocks(CpuFusions(CpuBackend(), torch.float32), spec, 16, 16, [(20, 20)], False)
@@ -159,7 +159,7 @@ def test_a_timed_choice_is_remembered_and_followed(monkeypatch, tmp_path):
 )
 def test_torch_is_timed_only_where_it_may_have_other_instructions(monkeypatch, tmp_path, triple, features, is_timed):
     monkeypatch.setenv("HF_PAGED_CACHE", str(tmp_path))
-    monkeypatch.setattr(tuning, "race", lambda linear, *_: b"torch" if linear.sizes[1] == 1001 else b"native")
+    monkeypatch.setattr(tuning, "time_product", lambda linear, *_: b"torch" if linear.sizes[1] == 1001 else b"native")
     fusions = CpuFusions(CpuBackend(Target(triple, "generic", features, 16, 32)), torch.float32)
     odd, even = (tuning.linear_of(torch.ones(200, inputs)) for inputs in (1001, 1008))
     assert fusions.prefers_torch(odd, 64) == is_timed
@@ -173,7 +173,7 @@ def test_torch_is_timed_only_where_it_may_have_other_instructions(monkeypatch, t
 def test_a_race_on_a_busy_machine_has_no_winner(monkeypatch, parallel, serial, theirs, winner):
     monkeypatch.setattr(tuning, "_seconds", lambda function, *_: {2: parallel, 1: serial, torch.mm: theirs}[function])
     monkeypatch.setattr(tuning.launch, "num_threads", lambda: 2)
-    assert tuning.race(tuning.linear_of(torch.ones(8, 8)), 16, lambda linear, threads: threads) == winner
+    assert tuning.time_product(tuning.linear_of(torch.ones(8, 8)), 16, lambda linear, threads: threads) == winner
 
 
 def test_a_race_times_no_conversion_on_torchs_threads(monkeypatch):
@@ -188,8 +188,8 @@ def test_a_race_times_no_conversion_on_torchs_threads(monkeypatch):
 
     monkeypatch.setattr(tuning, "_seconds", seconds)
     monkeypatch.setattr(tuning.launch, "num_threads", lambda: 2)
-    tuning.race_pairs(product)
-    tuning.race(tuning.linear_of(torch.ones(8, 8, dtype=torch.bfloat16)), 16, product)
+    tuning.time_pairs(product)
+    tuning.time_product(tuning.linear_of(torch.ones(8, 8, dtype=torch.bfloat16)), 16, product)
     assert set(dtypes) == {(*run, torch.float32) for run in [(1, False), (1, True), (1, None), (2, None)]}
 
 
@@ -210,7 +210,7 @@ def test_threads_step_back_while_cores_are_taken(monkeypatch, launches, usable):
     for seconds, had in launches:
         cores.note(8, seconds, had * seconds)
     assert cores.usable(8) == usable
-    launch.time.monotonic = lambda: 10.0 + launch.VERDICT
+    launch.time.monotonic = lambda: 10.0 + launch.LIMIT_SECONDS
     assert cores.usable(8) == 8
 
 

@@ -88,7 +88,7 @@ def test_pairs_are_used_only_if_chosen_and_chosen_only_if_faster_and_right(monke
 
     for seconds, shift, winner in [(0.5, 0, b"pairs"), (1, 0, b"wide"), (0.5, 1, b"wide")]:
         monkeypatch.setattr(tuning, "_seconds", lambda call, own=seconds: own if call.func.__defaults__[0] else 1)
-        assert tuning.race_pairs(partial(marked, shift=shift)) == winner
+        assert tuning.time_pairs(partial(marked, shift=shift)) == winner
 
 
 @pytest.mark.skipif(not shutil.which("objdump") or not HOST.triple.startswith("x86_64"), reason="needs x86's objdump")

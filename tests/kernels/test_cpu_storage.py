@@ -259,10 +259,10 @@ def test_the_tuner_times_a_weight_as_it_was() -> None:
         assert not storage.expired() and product(linear, threads)(torch.ones(2, 32)).eq(32).all()
         return product(linear, threads)
 
-    assert tuning.race(tuning.linear_of(weight), 16, prune_and_multiply) in (b"native", b"torch")
+    assert tuning.time_product(tuning.linear_of(weight), 16, prune_and_multiply) in (b"native", b"torch")
     weight.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="freed or cut"):
-        tuning.race(tuning.linear_of(weight), 16, product)
+        tuning.time_product(tuning.linear_of(weight), 16, product)
 
 
 @pytest.mark.parametrize("name", ["write", "attend", "blocks"])

@@ -61,8 +61,8 @@ def test_equals_sdpa(scoring: Scoring, kv_heads: int, block_size: int) -> None:
 def test_drawn_batches_in_one_group_or_many(seed: int, monkeypatch: pytest.MonkeyPatch) -> None:
     rng = random.Random(seed)
     monkeypatch.setitem(reference.GROUP_COST, "cpu", rng.choice([0, 200, 10**9]))
-    news = [rng.choice([1, 6, rng.randint(1, 20)] if seed % 3 else [1, 6][seed % 2 :][:1]) for _ in range(5)]
-    lengths = [(new, new + rng.choice([0, rng.randint(0, 30)] if seed % 5 > 1 else [0])) for new in news]
+    query_lens = [rng.choice([1, 6, rng.randint(1, 20)] if seed % 3 else [1, 6][seed % 2 :][:1]) for _ in range(5)]
+    lengths = [(new, new + rng.choice([0, rng.randint(0, 30)] if seed % 5 > 1 else [0])) for new in query_lens]
     check_backend(ReferenceBackend(), layer(), 4, lengths, Scoring(0.3, rng.choice([None, 3, 8])))
 
 

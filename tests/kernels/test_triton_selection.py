@@ -96,9 +96,9 @@ def test_no_step_needs_a_form_that_the_check_misses(
     backend = TritonBackend()
 
     def forms(spec: LayerSpec, window: int | None, planner: Any, lengths: Any, shared: int) -> set[Any]:
-        (news, contexts), unread = zip(*lengths, strict=True), torch.empty(len(lengths), device="meta")
-        batch = Batch(unread, unread, unread, unread, 16, max(news), max(contexts), shared)
-        plan = plan_passes(spec, batch, sum(news), window, backend.tiles(spec), planner.gpu(spec))
+        (query_lens, contexts), unread = zip(*lengths, strict=True), torch.empty(len(lengths), device="meta")
+        batch = Batch(unread, unread, unread, unread, 16, max(query_lens), max(contexts), shared)
+        plan = plan_passes(spec, batch, sum(query_lens), window, backend.tiles(spec), planner.gpu(spec))
         splits = [(one, sum(each.splits for each in passes) > 1) for passes in plan for one in passes]
         return {(one.mode, is_split, bool(one.short_len)) for one, is_split in splits}
 
@@ -239,7 +239,7 @@ def test_asking_for_the_reference_is_not_a_fallback(caplog: pytest.LogCaptureFix
 @pytest.mark.system
 @pytest.mark.sweep
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("Triton Error [CUDA]: out of memory")])
-def test_running_out_of_memory_is_no_verdict(monkeypatch: pytest.MonkeyPatch, error: Exception) -> None:
+def test_running_out_of_memory_is_not_remembered(monkeypatch: pytest.MonkeyPatch, error: Exception) -> None:
     with monkeypatch.context() as patch, pytest.raises(type(error)):
         fail_with(patch, TritonBackend, "attend", error)
         select_backend("auto", SPEC, 16)

@@ -14,7 +14,8 @@ from hf_paged.core.types import Sequence, SequenceGroup
 from hf_paged.engine.cuda.transfer import upload
 from hf_paged.engine.decoding.sample import SamplingParams
 from hf_paged.engine.decoding.sampler import invalid_scores, random_bits
-from hf_paged.engine.request import Decision, Decoder, End, Fail, Finish, InParts, LogitsSlice, Reorder, Request, Update
+from hf_paged.engine.decoding.updates import Decision, Fail, Finish, InParts, Reorder, Update
+from hf_paged.engine.request import Decoder, End, LogitsSlice, Request
 
 RULED_OUT = -1e9  # added to a score in float32, as Transformers does, so that rankings and scores are the same
 

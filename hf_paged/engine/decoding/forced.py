@@ -9,7 +9,8 @@ from typing import cast
 from torch import Tensor
 
 from hf_paged.core.types import Chunk, SequenceGroup
-from hf_paged.engine.request import Decision, Decoder, InParts, LogitsSlice, Park, Request, Update
+from hf_paged.engine.decoding.updates import Decision, InParts, Park, Update
+from hf_paged.engine.request import Decoder, LogitsSlice, Request
 
 
 class ForcedDecoder(Decoder):

@@ -19,23 +19,10 @@ from hf_paged.engine.decoding.constraint import Constraint
 from hf_paged.engine.decoding.logprobs import Logprob, read_logprobs, reduce_logits
 from hf_paged.engine.decoding.penalties import History, RowHistory
 from hf_paged.engine.decoding.sampler import INVALID, invalid_scores, random_bits, sample
+from hf_paged.engine.decoding.updates import Accept, Append, Decision, Fail, Finish, Fork, InParts, Update
 from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.engine.memory.layer_group import HOST
-from hf_paged.engine.request import (
-    Accept,
-    Append,
-    Decision,
-    Decoder,
-    End,
-    Fail,
-    Finish,
-    FinishReason,
-    Fork,
-    InParts,
-    LogitsSlice,
-    Request,
-    Update,
-)
+from hf_paged.engine.request import Decoder, End, FinishReason, LogitsSlice, Request
 from hf_paged.kernels.interface import Draws, SamplingKernel, Warpers
 
 SERIAL_COPY = 2**15  # elements that torch copies without its threads

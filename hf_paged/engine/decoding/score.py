@@ -10,7 +10,8 @@ from torch import Tensor
 from hf_paged.core.types import SequenceGroup
 from hf_paged.engine.cuda.transfer import upload
 from hf_paged.engine.decoding.logprobs import Logprob, read_logprobs, reduce_logits
-from hf_paged.engine.request import Branch, Decision, Decoder, Finish, InParts, LogitsSlice, Request, Update
+from hf_paged.engine.decoding.updates import Branch, Decision, Finish, InParts, Update
+from hf_paged.engine.request import Decoder, LogitsSlice, Request
 
 
 class _Target(NamedTuple):

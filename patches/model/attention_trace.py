@@ -1,5 +1,6 @@
 """Learns a model's attention from one short forward: shapes, windows, shared KV, and anything we cannot do."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,7 +21,7 @@ PASSED_THROUGH = {"position_ids", "cache_position", "use_cache", "return_dict", 
 
 
 @dataclass
-class Survey:
+class AttentionTrace:
     """An attention handler that runs dense attention on one sequence, and records each call in order."""
 
     applies_softcap: bool
@@ -33,9 +34,9 @@ class Survey:
     _windows: dict[MaskRule, int | None] = field(default_factory=dict)
     _states: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
-    def fresh(self) -> "Survey":
+    def fresh(self) -> "AttentionTrace":
         """One for further forwards, that already knows these masks."""
-        return Survey(self.applies_softcap, self.applies_dropout, self.reads_masks, _windows=self._windows)
+        return AttentionTrace(self.applies_softcap, self.applies_dropout, self.reads_masks, _windows=self._windows)
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
         if query.ndim != 4 or len(query) != 1 or not query.shape[2] == key.shape[2] == value.shape[2]:
@@ -101,7 +102,7 @@ class Survey:
 class _RepeatingTheLastToken(TorchFunctionMode):
     """Some mask rules look tokens up, to see if they are part of an image. This lets us ask past our short input."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__getitem__ and isinstance(args[1], tuple) and all(map(torch.is_tensor, args[1])):
             args = (
                 args[0],

@@ -1,4 +1,4 @@
-"""Opens a mixer to the recorder: its own forward runs with no cache, and each recurrence in it becomes one node.
+"""Inlines a mixer into the recording: its own forward runs with no cache, and each recurrence in it becomes one node.
 
 That is done if its states all belong to short convolutions and gated delta rules, and the rest goes token by token.
 """
@@ -22,21 +22,21 @@ DELTA_FUNCTION = "torch_chunk_gated_delta_rule"  # as the files of Transformers'
 AsNode = Callable[[str, tuple[Any, ...], Callable[[], Tensor]], Tensor]
 
 
-def run_opened(module: nn.Module, mixer: Mixer, arguments: Arguments, as_node: AsNode) -> Any:
+def run_inlined(module: nn.Module, mixer: Mixer, arguments: Arguments, as_node: AsNode) -> Any:
     """The nodes' own results are stand-ins, in which each token's inputs reach that token's output alone."""
-    function, opening = inspect.unwrap(type(module).forward), _Opening(module, mixer, as_node)
-    namespace = function.__globals__ | {DELTA_FUNCTION: opening.delta_rule}
+    function, inliner = inspect.unwrap(type(module).forward), _Inliner(module, mixer, as_node)
+    namespace = function.__globals__ | {DELTA_FUNCTION: inliner.delta_rule}
     forward = FunctionType(function.__code__, namespace, None, function.__defaults__, function.__closure__)
     forward.__kwdefaults__ = function.__kwdefaults__
     args, kwargs = mixer.with_cache(arguments, None)
-    with opening:
+    with inliner:
         output = forward(module, *args, **kwargs)
-    if opening.unused:
+    if inliner.unused:
         raise MismatchError("it has a state that no kernel updates")
     return output
 
 
-def can_open(module: nn.Module, mixer: Mixer, arguments: Arguments, fusions: Fusions) -> bool:
+def can_inline(module: nn.Module, mixer: Mixer, arguments: Arguments, fusions: Fusions) -> bool:
     """Try it on a call's arguments, whose first token becomes NaN."""
     specs = [(state.spec, state.is_convolution) for state in mixer.states]
     if not all(spec.dtype == torch.float32 and fusions.updates_state(spec.shape, kind) for spec, kind in specs):
@@ -49,7 +49,7 @@ def can_open(module: nn.Module, mixer: Mixer, arguments: Arguments, fusions: Fus
 
     try:
         arguments = picked(arguments, tensors_in(arguments)[0].shape[1], poisoned)
-        output = run_opened(module, mixer, arguments, lambda target, args, stand_in: stand_in())
+        output = run_inlined(module, mixer, arguments, lambda target, args, stand_in: stand_in())
         own = inspect.unwrap(type(module).forward).__globals__.get(DELTA_FUNCTION)
         is_ours = all(kind for _, kind in specs) or _is_our_delta_rule(own)
         return is_ours and not any(tensor[:, 1:].isnan().any() for tensor in tensors_in(output))
@@ -67,13 +67,13 @@ def _is_our_delta_rule(function: Any) -> bool:
     return torch.allclose(ours, theirs[0].flatten(1), atol=1e-4)
 
 
-class _Opening(TorchFunctionMode):
+class _Inliner(TorchFunctionMode):
     def __init__(self, module: nn.Module, mixer: Mixer, as_node: AsNode) -> None:
         super().__init__()
         self.module, self.as_node = module, as_node
         self.unused = dict(enumerate(mixer.states, mixer.first_layer))
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
         return (self._convolve if func is torch.conv1d else func)(*args, **(kwargs or {}))
 
     def _convolve(
