@@ -55,8 +55,9 @@ STATE_LAYERS = (
 LAYER_FIELDS = {"keys", "values", "is_initialized", "sliding_window", "cumulative_length", "record_past"}
 WINDOW_TENSOR = "_sliding_window_tensor"
 # To miss one of these after a renaming costs only another probe, a fusion or a cache hit.
+ROPE_LENGTH = "max_seq_len_cached"
 BOOKKEEPING = {  # attributes that Transformers leaves on modules
-    "max_seq_len_cached",  # which shows in the rotary embedding's buffers
+    ROPE_LENGTH,  # which shows in the rotary embedding's buffers
     "rope_deltas",  # of the last call with images, for forwards that are given no positions
     "_is_hf_initialized",
     "_gradient_checkpointing_func",

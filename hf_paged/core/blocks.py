@@ -104,6 +104,7 @@ class BlockPool:
         self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self.block_of: dict[bytes, int] = {}
         self.hash_of: dict[int, bytes] = {}
+        self.num_published = 0
 
     @property
     def size(self) -> int:
@@ -148,6 +149,7 @@ class BlockPool:
         if digest not in self.block_of and block not in self.hash_of:
             self.block_of[digest] = block
             self.hash_of[block] = digest
+            self.num_published += 1
 
     def forget(self, block: int) -> None:
         """Take a block out of the index, because its content is about to change or is no longer wanted."""

@@ -211,6 +211,7 @@ class Engine:
         self.speculator.forget_ended()
         if self.scheduler.has_work and not self.reclaimer.is_paused:
             return
+        self.sharing.on_idle()
         try:
             self.runner.trim(self.scheduler)
         except Exception as error:

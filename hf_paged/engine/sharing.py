@@ -11,6 +11,7 @@ from hf_paged.core.scheduler import Scheduler
 from hf_paged.core.types import Sequence, StepPlan
 from hf_paged.engine.request import Request
 from hf_paged.engine.request_table import RequestTable
+from hf_paged.engine.turns import has_other_threads
 
 TAG_BYTES = 16
 # A pass takes about as long as computing so many tokens, whatever the model's size.
@@ -50,7 +51,7 @@ class Sharing:
         self._arrivals: list[Request] = []
         self._exposed: list[Request] = []  # to the user's code, from their first token on
         self._values = -1  # that the prefix index is for
-        self._computed_at_pass = 0
+        self._computed_at_pass = self._published_when_idle = 0
         self._has_fresh_pass = False  # in this step
 
     def note_arrival(self, request: Request) -> None:
@@ -81,6 +82,14 @@ class Sharing:
             filling = (chunk for chunk in plan.chunks if chunk.sequence.publishes and chunk.end >= size)
             if any(request_of[chunk.group].is_read_ahead and self._is_found(chunk.sequence) for chunk in filling):
                 self._take_pass()
+
+    def on_idle(self) -> None:
+        """Another thread may have edited the weights under the new blocks, and could undo that before the next pass."""
+        published = sum(pool.num_published for pool in self._scheduler.tables.pools)
+        is_due = self._guard is not None and published != self._published_when_idle
+        if is_due and self._requests.world.any(has_other_threads()):
+            self._take_pass()
+        self._published_when_idle = published
 
     def _is_found(self, sequence: Sequence) -> bool:
         return (sequence.salt or b"").startswith(tagged(self._values, b""))

@@ -18,6 +18,12 @@ R = TypeVar("R")
 POLL_SECONDS = 0.1
 
 
+def has_other_threads() -> bool:
+    """That could edit a model. Any progress bar leaves a thread of tqdm's behind, which cannot."""
+    own = threading.current_thread()
+    return any(each is not own and type(each).__module__ != "tqdm._monitor" for each in threading.enumerate())
+
+
 def exclusive(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R]:
     """Run a method through its object's `edit`, which keeps other threads out."""
 

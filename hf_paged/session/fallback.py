@@ -42,7 +42,7 @@ COUNTS_PADDING = (
     *("min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "forced_bos_token_id"),
     *("bad_words_ids", "sequence_bias", "watermarking_config"),
 )
-NEEDS_LOOP = "a row has an adapter of its own, and settings that need Transformers' loop. Leave those out"
+NEEDS_LOOP = "a row has an adapter of its own, and settings or a wrapper that need Transformers' loop. Leave those out"
 DEFAULT_NEW_TOKENS = 20  # of Transformers
 NO_TOKEN = 2**31 - 1
 BATCH_MATTERS = (
@@ -252,7 +252,7 @@ def _generate_unbatched(
     announce(runtime, Route("stock", prepared.reason if isinstance(prepared, Refusal) else NEEDS_LOOP))
 
     def generate(**given: Any) -> Any:
-        return run_stock_generate(runtime, functools.partial(type(view).generate, view), given, given, False)
+        return run_stock_generate(runtime, view.generate, given, given, False)
 
     return generate_with(options, view, generate, "custom_generate" in arguments, **arguments)
 

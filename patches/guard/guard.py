@@ -72,8 +72,9 @@ class ModelGuard:
         with self._lock:
             is_read = self._checksum is not None and after_passes not in (None, self.num_passes)
             if not is_read and not self.is_private and self._current is not None:
-                # Weights that cannot be read count as changed each time.
-                checksum = Weights(self._current.model, self._current.code).checksum() or object()
+                weights = Weights(self._current.model, self._current.code)
+                sums = weights.checksum(), self.has_foreign_code and weights.unlisted_checksum()
+                checksum = object() if None in sums else sums  # what cannot be read counts as changed each time
                 if self._world.any(self._checksum not in (None, checksum)):
                     self._start_new_values()
                 self._checksum = checksum

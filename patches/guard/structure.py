@@ -2,7 +2,6 @@
 
 import logging
 import operator
-import threading
 from collections import deque
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -12,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from hf_paged.engine.ranks import World
+from hf_paged.engine.turns import has_other_threads
 from hf_paged.errors import NotPageable, Refusal
 from hf_paged.options import Options
 from hf_paged.patches.guard.weights import Weights
@@ -173,7 +173,7 @@ class ProbeResults:
         if rests_on_weights or fault:  # an edit may have been undone since. A true failure comes again, to the digit
             is_same &= self._last_failure == (fault or outcome)
             self._last_failure = fault or outcome
-        if self.world.any(threading.active_count() > 1 and not is_same):
+        if self.world.any(audit.is_disturbed or (has_other_threads() and not is_same)):
             return None
         if fault is not None:
             logger.warning("hf_paged: the model runs unfused, since with fusions %s. Please report this", fault)
@@ -191,7 +191,7 @@ class ProbeResults:
 
 def _values(inventory: Inventory) -> object:
     """Changes if another thread edits a weight or adds a hook. None if there is no other thread."""
-    if threading.active_count() == 1:
+    if not has_other_threads():
         return None
     weights = Weights(inventory)
     return weights.versions(), weights.checksum(), RemovableHandle.next_id

@@ -1,7 +1,9 @@
 """Reads the tensors that a model's forward depends on: their versions and addresses, or all of their bytes."""
 
+import pickle
 from collections.abc import Iterable, Iterator
 from itertools import chain
+from types import SimpleNamespace
 
 import torch
 import xxhash
@@ -51,6 +53,15 @@ class Weights:
             return checksums(present), offloaded, arrays, [(each.dtype, each.shape, each.stride()) for each in present]
         except (RuntimeError, TypeError, LookupError, BufferError, OSError):
             return None
+
+    def unlisted_checksum(self) -> bytes | None:
+        """Of the data that only foreign code can read, and no inventory lists. None if it cannot be pickled."""
+        digest = xxhash.xxh3_64()
+        try:
+            pickle.dump([each.unlisted for each in self._inventories], SimpleNamespace(write=digest.update))
+        except Exception:
+            return None
+        return digest.digest()
 
     def blank_places(self) -> list[int]:
         """Of the parameters that are still constant, or not finite. They can hide a fault from the probe.

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from hf_paged.errors import NotPageable
 from hf_paged.patches import compat
 from hf_paged.patches.model.attention import current_handler
-from hf_paged.patches.model.foreign import hook_tables, name_of
+from hf_paged.patches.model.foreign import hook_tables, is_compiled, name_of
 from hf_paged.patches.model.packed import PagedHandler
 from hf_paged.patches.model.view import make_view, walk
 
@@ -45,7 +45,12 @@ def with_adapter(model: PreTrainedModel, name: str) -> Any:
 
     Given PEFT's wrapper, PEFT itself switches the view, and later does all that its forward does for that kind.
     """
+    if is_compiled(model):
+        return with_adapter(cast(PreTrainedModel, model._orig_mod), name)
     view = make_view(model, None, copies=lambda module: _is_wrapper(model) and type(module).__module__.startswith(OWN))
+    for module in walk(view):
+        if module._modules:
+            vars(module).pop("generate", None)  # which would run the model itself
     if not _is_wrapper(model):
         for layer in compat.adapter_layers(walk(view)):
             compat.activate_adapters(layer, [] if name == BASE else [name])
@@ -53,7 +58,6 @@ def with_adapter(model: PreTrainedModel, name: str) -> Any:
     for module in walk(view):  # a switch freezes parameters, and a call adds hooks
         if module._modules or type(module).__module__.startswith(OWN):
             compat.detach_tables(module)
-    vars(view.get_base_model()).pop("generate", None)
     if name == BASE:
         vars(view)["_hf_paged_scope"] = scope = view.disable_adapter()  # which lasts as long as the view
         scope.__enter__()
@@ -179,7 +183,8 @@ def lifting_row_hooks(model: nn.Module) -> Iterator[list[str] | None]:
         for key, hook in list(module._forward_pre_hooks.items())
         if isinstance(hook, functools.partial) and name_of(hook) == compat.ADAPTER_NAMES_HOOK
     ]
-    if len({id(hook.keywords["adapter_names"]) for *_, hook in found}) != 1:
+    is_disabled = any(layer.disable_adapters for layer in compat.adapter_layers(walk(model)))  # which overrules them
+    if is_disabled or len({id(hook.keywords["adapter_names"]) for *_, hook in found}) != 1:
         yield None
         return
     try:

@@ -45,9 +45,13 @@ def is_utility(module: str) -> bool:
     return _within(module, UTILITIES) or (in_standard_library and module not in FRAMEWORKS)
 
 
+def is_framework(module: str) -> bool:
+    return _within(module, FRAMEWORKS)
+
+
 @functools.cache
 def is_library(module: str) -> bool:
-    return _within(module, FRAMEWORKS) or is_utility(module)
+    return is_framework(module) or is_utility(module)
 
 
 def is_foreign_code(code: CodeType, namespace: dict[str, Any]) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from itertools import chain
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -33,7 +33,8 @@ THREAD_IDS = threading.get_ident, threading.current_thread
 IMMUTABLE_TYPE = 1 << 8  # among the flags of a class that is written in C
 READ_APART = {"_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl"}
 MAX_DEPTH = 6  # of objects within objects, from a module or a function
-MAX_ITEMS = 4096  # a larger container counts by its identity and length
+MAX_ITEMS = 4096  # a larger container is not listed
+BY_IDENTITY = -9  # the depth of an object whose content cannot matter
 
 Code = dict[CodeType, dict[str, Any]]  # functions that were seen to run, each with its globals
 
@@ -50,6 +51,7 @@ class Inventory:
         self.containers: list[Any] = []  # those that can change: dicts, lists, sets, deques and classes
         self.tensors: list[Tensor] = []  # other than parameters and buffers
         self.arrays: list[np.ndarray] = []
+        self.unlisted: list[Any] = []  # data that is too large, too deep, or of a kind that cannot be walked
         self.hook: str | None = None  # why the model must step down, if a hook says so
         self.has_compiled_parts = False
         self.has_thread_state = False
@@ -115,7 +117,7 @@ class Inventory:
             self._add_container(value, depth)
         elif kind is MethodType:
             self.add(value.__func__, depth)
-            self.add(value.__self__, depth - 1 if foreign.is_foreign(value) else 0)
+            self.add(value.__self__, depth - 1 if foreign.is_foreign(value) else BY_IDENTITY)
         elif issubclass(kind, functools.partial):
             self.add((value.func, value.args, value.keywords), depth)
         else:
@@ -146,6 +148,7 @@ class Inventory:
         if depth <= 0 or len(container) > MAX_ITEMS:
             self.key.append(id(container))
             self.seen[id(container)] = container
+            self.unlisted += [container] if depth > BY_IDENTITY else []
             self.containers += [container] if isinstance(container, list | deque) else []  # a log, perhaps
             return
         if not isinstance(container, tuple | frozenset):
@@ -183,6 +186,8 @@ class Inventory:
             self.add(getattr(value, "__dict__", None), depth)
             for name in chain.from_iterable(_slots(owner) for owner in kind.__mro__):
                 self._add_attribute(value, name, depth - 1)
+        elif depth > BY_IDENTITY and _is_data(value):
+            self.unlisted.append(value)
 
     def _add_attribute(self, owner: Any, name: str, depth: int) -> None:
         self._readers.append(functools.partial(getattr, owner, name, None))
@@ -233,7 +238,7 @@ class Inventory:
             is_note = name.startswith("__") if is_foreign else name.startswith("_")
             if not is_note or callable(member) or isinstance(member, staticmethod | classmethod | property):
                 self.key.append(name)
-                self.add(member, MAX_DEPTH if is_foreign or not isinstance(member, dict | list | set) else 0)
+                self.add(member, MAX_DEPTH if is_foreign or not isinstance(member, dict | list | set) else BY_IDENTITY)
         self.add(kind.__bases__)
 
     def _add_function(self, function: FunctionType, depth: int) -> None:
@@ -257,6 +262,13 @@ class Inventory:
 
 def _is_code(value: Any) -> bool:
     return callable(value) or isinstance(value, ModuleType) or _is_registry(value)
+
+
+def _is_data(value: Any) -> bool:
+    kind = type(value)
+    if _is_code(value) or hasattr(kind, "__get__") or kind is TypeVar or foreign.is_framework(str(kind.__module__)):
+        return False
+    return hasattr(value, "__dict__") or hasattr(kind, "__len__")
 
 
 def _is_registry(value: Any) -> bool:

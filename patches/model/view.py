@@ -84,17 +84,22 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
-        # A rotary embedding may grow its table for a long text, and shrink it for a short one such as ours.
         for module in walk(model):
-            if module._buffers and not (module._modules or module._parameters):
-                for table in (vars(module), module._buffers):
-                    stack.callback(table.update, dict(table))
+            if lengths := {name: value for name, value in vars(module).items() if name.endswith(compat.ROPE_LENGTH)}:
+                stack.callback(_regrow, module, lengths, dict(module._buffers))
             elif "rope_deltas" in vars(module):
                 stack.callback(vars(module).update, rope_deltas=module.rope_deltas)
         for kind in ("cpu", "cuda"):
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         yield
+
+
+def _regrow(rotary: nn.Module, lengths: dict[str, Any], buffers: dict[str, Any]) -> None:
+    """Dynamic RoPE grows its table for a long text, and shrinks it for a short one such as ours."""
+    if any(getattr(rotary, name) is not length for name, length in lengths.items()):
+        vars(rotary).update(lengths)
+        rotary._buffers.update(buffers)
 
 
 def is_training(model: nn.Module) -> bool:
@@ -136,8 +141,12 @@ class _Copier:
         # Accelerate and others replace `forward` with a function that is bound to the module.
         if isinstance(value, MethodType) and id(value.__self__) in self.clones:
             return MethodType(self._redirect(value.__func__, depth), self.clones[id(value.__self__)])
-        if isinstance(value, functools.partial) and value.args and id(value.args[0]) in self.clones:
-            return functools.partial(value.func, self.clones[id(value.args[0])], *value.args[1:], **value.keywords)
+        if isinstance(value, functools.partial) and depth:
+            parts = [self._redirect_callable(part, depth - 1) for part in (value.func, *value.args)]
+            keywords = {name: self._redirect_callable(part, depth - 1) for name, part in value.keywords.items()}
+            old = value.func, *value.args, *value.keywords.values()
+            is_same = all(map(operator.is_, old, (*parts, *keywords.values())))
+            return value if is_same else functools.partial(parts[0], *parts[1:], **keywords)
         if type(value) is FunctionType and depth and not self.keeps_compile:
             return self._rebound(value, depth)
         if self.attention is None:
@@ -154,11 +163,12 @@ class _Copier:
             return type(value)(self._redirect(item, depth - 1) for item in value)
         return value
 
+    def _redirect_callable(self, value: Any, depth: int) -> Any:
+        return self._redirect(value, depth) if callable(value) else value
+
     def _rebound(self, function: FunctionType, depth: int) -> FunctionType:
         """Make a wrapper that closes over a module's old `forward` call the clone's. Other variables stay shared."""
-
-        def redirect(value: Any) -> Any:
-            return self._redirect(value, depth - 1) if callable(value) else value
+        redirect = functools.partial(self._redirect_callable, depth=depth - 1)
 
         def cell(old: CellType) -> CellType:
             new = redirect(cell_content(old))

@@ -3,10 +3,8 @@
 import dis
 import logging
 import random
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache
-from itertools import chain
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -18,9 +16,10 @@ from torch.utils._pytree import tree_leaves
 from hf_paged.engine.call_watcher import watch_calls
 from hf_paged.errors import NotPageable
 from hf_paged.patches.model import foreign
-from hf_paged.patches.model.inventory import PLAIN, Code, Inventory
+from hf_paged.patches.model.inventory import Code, Inventory
 from hf_paged.patches.model.view import running_module
 from hf_paged.patches.probe.operators import draws_random_numbers
+from hf_paged.patches.probe.side_effects import Snapshot
 
 T = TypeVar("T")
 
@@ -28,7 +27,6 @@ T = TypeVar("T")
 OUTPUT_FUNCTIONS = {"print", "write", "writelines", "open", "put", "put_nowait", "send"}
 OUTPUT_MODULES = ("queue", "pickle", "pathlib", "multiprocessing", "asyncio", "socket", "tqdm", "torch.serialization")
 GLOBAL_GENERATORS = {id(vars(random)["_inst"]), id(np.random.mtrand._rand)}  # a draw from torch's is seen by `Sandbox`
-MAX_SAVED_ELEMENTS = 1 << 22  # of a tensor that foreign code might write to
 
 
 class Audit:
@@ -40,7 +38,8 @@ class Audit:
         self.foreign_modules: set[nn.Module | None] = set()  # in whose own forward that ran
         self._given_tensors: set[CodeType] = set()
         self._noted: dict[int, CodeType] = {}  # the libraries' code that needs no second look
-        self._saved: list[tuple[Any, Any]] = []
+        self.is_disturbed = False  # if something has changed that foreign code was not seen to store
+        self._snapshot = Snapshot()
         self._saved_ids: set[int] = set()
         self._opaque: FrameType | None = None
         self.culprit: CodeType | None = None
@@ -53,16 +52,21 @@ class Audit:
     def takes_tensors(self, code: CodeType) -> bool:
         return code in self._given_tensors
 
-    def run(self, work: Callable[[], T]) -> T:
-        """Run a forward. If foreign code leaves a trace, that is undone, and the model is refused."""
-        self.foreign, self._saved, self._saved_ids, self._opaque = {}, [], set(), None
-        self.foreign_modules = set()
+    def run(self, work: Callable[[], T], written: Container[int] = ()) -> T:
+        """Run a forward. If foreign code leaves a trace, that is undone, and the model is refused.
+
+        `written` is the memory that this thread writes to meanwhile, if the caller watches that.
+        """
+        self.foreign, self._saved_ids, self._opaque = {}, set(), None
+        self.foreign_modules, self._snapshot = set(), Snapshot()
         try:
             return watch_calls(work, self._on_event)
         finally:
-            if any([_restore(*saved) for saved in self._saved]):
+            snapshot, self._snapshot = self._snapshot, Snapshot()
+            if snapshot.undo(self.foreign, written):
                 self._refusal = self._refusal or _side_effects(self.culprit)
-            self._saved = []
+            elif snapshot.has_changed():
+                self.is_disturbed = True
             if self._refusal is not None:
                 raise self._refusal
 
@@ -141,10 +145,8 @@ class Audit:
         buffers = [
             tensor for module in state.modules if id(module._buffers) not in exempt for tensor in module.buffers(False)
         ]
-        for target in (*state.containers, *state.tensors, *buffers, *state.arrays):
-            if id(target) not in exempt and ~id(target) not in self._saved_ids:
-                self._saved_ids.add(~id(target))
-                self._saved.append((target, _copy(target)))
+        targets = *state.containers, *state.tensors, *buffers, *state.arrays
+        self._snapshot.add((target for target in targets if id(target) not in exempt), state.modules)
 
     def _refuse_if_called_by_foreign_code(self, frame: FrameType) -> None:
         if frame.f_back is not None and frame.f_back.f_code in self.foreign:
@@ -177,42 +179,3 @@ def _assigns_outer_variables(code: CodeType) -> bool:
         or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
         for each in dis.get_instructions(code)
     )
-
-
-def _copy(target: Any) -> Any:
-    if isinstance(target, Tensor):
-        is_small = type(target) is Tensor and target.numel() <= MAX_SAVED_ELEMENTS
-        return 0 if target.is_inference() else target._version, target.detach().clone() if is_small else None
-    if isinstance(target, dict | type):
-        return dict(vars(target) if isinstance(target, type) else target)
-    return list(target) if isinstance(target, list | set | deque) else target.copy()
-
-
-def _restore(target: Any, saved: Any) -> bool:
-    """Put a container or a tensor back as it was, and say whether it had changed."""
-    if isinstance(target, Tensor):
-        version, values = saved
-        if target.is_inference() or target._version == version:
-            return False
-        if values is not None:
-            target.data.copy_(values)
-        return True
-    now = _copy(target)
-    if not isinstance(saved, dict | list):  # an array
-        if has_changed := bool(now.tobytes() != saved.tobytes()):
-            target[...] = saved
-        return has_changed
-    old, new = (list(chain.from_iterable(x.items())) if isinstance(x, dict) else x for x in (saved, now))
-    if len(old) == len(new) and all(
-        a is b or (type(a) in PLAIN and type(a) is type(b) and a == b) for a, b in zip(old, new, strict=True)
-    ):
-        return False
-    if isinstance(target, type) and isinstance(saved, dict):
-        for name in now.keys() - saved.keys():
-            delattr(target, name)
-        for name in [name for name, value in saved.items() if now.get(name) is not value]:
-            setattr(target, name, saved[name])
-    else:
-        target.clear()
-        (dict.update if isinstance(target, dict) else getattr(type(target), "extend", set.update))(target, saved)
-    return True

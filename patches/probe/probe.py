@@ -42,7 +42,7 @@ from hf_paged.patches.probe.mixing import (
 )
 from hf_paged.patches.probe.operators import Operators
 from hf_paged.patches.probe.quantized import check_per_token, rounds_activations
-from hf_paged.patches.probe.rehearsal import trial
+from hf_paged.patches.probe.rehearsal import CALL_EVAL, trial
 
 LENGTHS = (7, 4)  # of the two prompts
 NUM_STEPS = 3
@@ -108,7 +108,8 @@ def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit)
             _check_foreign_code(model, audit, inputs, packed)
         elif packed.has_mixers or has_additions(model):
             check_tokens_stay_apart(model, packed)
-        fault = _compare_fused(prompts, stock, packed, precision(model), options, world)
+        with _blaming_checkpointing(model):
+            fault = _compare_fused(prompts, stock, packed, precision(model), options, world)
         if dropout.was_active:  # its programs are recorded at their first use, with the dropout in them
             packed = assemble(model, options, audit, tolerance, has_dropout=True)
             if fault:
@@ -135,6 +136,19 @@ def _refusing_on_failure(audit: Audit) -> Iterator[None]:
             raise  # neither is a fact about the model
         detail = str(error).partition("\n")[0].rstrip(".")
         raise NotPageable(f"a forward on packed tokens fails with {type(error).__name__}: {detail}") from None
+
+
+@contextmanager
+def _blaming_checkpointing(model: PreTrainedModel) -> Iterator[None]:
+    """Some models go on in that state as if they had a cache, so their own logits are the wrong ones."""
+    try:
+        yield
+    except NotPageable as refusal:
+        if refusal.rests_on_weights and model.training and model.is_gradient_checkpointing:
+            raise NotPageable(
+                "in train mode with gradient checkpointing, its layers drop their cache", CALL_EVAL
+            ) from None
+        raise
 
 
 def precision(model: PreTrainedModel) -> torch.dtype:

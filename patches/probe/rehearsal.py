@@ -28,6 +28,7 @@ from hf_paged.patches.model.tokens import input_device, ordinary_tokens
 from hf_paged.patches.model.view import leaving_no_trace, make_view, walk
 from hf_paged.patches.probe.audit import Audit
 from hf_paged.patches.probe.operators import draws_random_numbers
+from hf_paged.patches.probe.side_effects import memory_of
 
 LENGTHS = 2, 5
 MAX_COPIED = 1 << 16  # elements. The copy shares the memory of a larger tensor, and may not write to it
@@ -45,7 +46,7 @@ def first_forward_changes(model: PreTrainedModel, inventory: Inventory) -> bool:
         for length in LENGTHS:
             try:
                 with Sandbox(scratch) as sandbox:
-                    audit.run(lambda: _forward(scratch, length))  # noqa: B023
+                    audit.run(lambda: _forward(scratch, length), sandbox.written)  # noqa: B023
             except Exception as error:
                 if isinstance(error, NotPageable) or is_out_of_memory(error):
                     raise
@@ -100,16 +101,18 @@ class Sandbox(OwnGenerator):
 
     def __init__(self, scratch: nn.Module) -> None:
         super().__init__()
+        self.written: set[int] = set()
         tensors = ((module, tensor) for module in walk(scratch) for tensor in _state_of(module))
-        self._shared = {_memory(each): module for module, each in tensors if _is_dense(each) and not _is_small(each)}
+        self._shared = {memory_of(each): module for module, each in tensors if _is_dense(each) and not _is_small(each)}
 
     def __torch_dispatch__(self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if func._schema.is_mutable:
             given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | (kwargs or {})
             names = (each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write)
             for tensor in filter(_is_dense, tree_leaves(list(map(given.get, names)))):
-                if (module := self._shared.get(_memory(tensor))) is not None:
+                if (module := self._shared.get(memory_of(tensor))) is not None:
                     raise _keeps_state(module)
+                self.written.add(memory_of(tensor))
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
@@ -148,13 +151,13 @@ def _states(scratch: nn.Module) -> dict[nn.Module, list[object]]:
     small = {id(each): each for state in held.values() for each in state if _is_dense(each) and _is_small(each)}
     sums = dict(zip(small, checksums(list(small.values())), strict=True))
     return {
-        module: [sums.get(id(each), _memory(each)) if _is_dense(each) else repr(each) for each in state]
+        module: [sums.get(id(each), memory_of(each)) if _is_dense(each) else repr(each) for each in state]
         for module, state in held.items()
     }
 
 
 def _state_of(module: nn.Module) -> list[Any]:
-    """The attributes of Transformers' own modules are bookkeeping, which `leaving_no_trace` puts back."""
+    """The attributes of Transformers' own modules are bookkeeping."""
     values = [*compat.stored(module._parameters).values(), *compat.stored(module._buffers).values()]
     if not type(module).__module__.startswith("transformers."):
         values += [value for name, value in vars(module).items() if name not in IGNORED]
@@ -169,10 +172,6 @@ def _is_dense(value: object) -> bool:
 
 def _is_small(tensor: Tensor) -> bool:
     return tensor.numel() <= MAX_COPIED
-
-
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
 
 
 def _keeps_state(module: nn.Module) -> NotPageable:

@@ -1,7 +1,5 @@
 """Trainers generate on the kernels, whether the model is enabled before or after they are built."""
 
-import importlib
-
 import pytest
 from datasets import Dataset
 from peft import LoraConfig
@@ -25,8 +23,7 @@ def reward(completions, **_):
 )
 @pytest.mark.parametrize("name", TRAINERS)
 def test_trl(name, enables_first, has_lora, bf16, tmp_path):
-    pytest.importorskip("trl")
-    library, model = importlib.import_module(TRAINERS[name]), text_model()
+    library, model = pytest.importorskip(TRAINERS[name]), text_model()  # the newest TRL has no online DPO
     model.save_pretrained(tmp_path)
     model.config._name_or_path = str(tmp_path)  # from which a reference model is loaded
     sizes = {"max_new_tokens": 5} if name == "OnlineDPO" else {"max_completion_length": 5, "num_generations": 2}

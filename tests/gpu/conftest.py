@@ -7,7 +7,7 @@ import torch
 
 from hf_paged.engine.cuda import graphs
 from hf_paged.engine.memory import budget
-from hf_paged.kernels import selection
+from hf_paged.kernels import checksum, selection
 from tests.pretend import machine as pretend
 
 if not torch.cuda.is_available():
@@ -44,7 +44,7 @@ def fresh_selection():
 
     def forget():
         selection.reported.clear()
-        for value in (*vars(selection).values(), describe_gpu, graphs._tell):
+        for value in (*vars(selection).values(), describe_gpu, graphs._tell, checksum._summer):
             getattr(value, "cache_clear", bool)()
 
     forget()

@@ -61,7 +61,8 @@ def test_many_calls_in_one_batch(client, machine):
     else:
         generate = hf_paged.TextGenerator(paged, byte_tokenizer(), **settings).generate
     texts = [str(7**power) for power in range(24)]
-    generate(texts)
+    for _ in range(2):  # with prefix hits, the steps fall into other buckets, and a capture syncs
+        generate(texts)
     machine.syncs.clear()
     with syncs_by_step() as steps:
         generate(texts)
@@ -97,13 +98,17 @@ def test_swapping_waits_once_and_copy_on_write_never(machine):
 def test_the_weights_are_read_on_the_device_with_one_sync(machine, monkeypatch):
     stock, paged = pair()
     first = check(stock, paged, **on_gpu(21))
-    moved, tolist = [], torch.Tensor.tolist
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda self: moved.append(self.nbytes * self.is_cuda) or tolist(self))
+    assert checksum._summer(paged.device) is checksum.sum_in_triton
+    sums = []
+    monkeypatch.setattr(
+        checksum, "_summer", lambda _: lambda words: sums.append(checksum.sum_in_triton(words)) or sums[-1]
+    )
     machine.syncs.clear()
     runtime = require_runtime(paged)
     runtime.prepare().read_state()
-    assert machine.syncs.total() == 1 and sum(moved) == 8 * len([*paged.parameters(), *paged.buffers()])
-    assert checksum._summer(paged.device) is checksum.sum_in_triton
+    assert machine.syncs.total() == 1 and [each.nbytes for each in sums] == [
+        8 * len([*paged.parameters(), *paged.buffers()])
+    ]
     for model in (stock, paged):
         model.model.layers[0].self_attn.v_proj.weight.data[3, 5] += 9
     assert not torch.equal(check(stock, paged, **on_gpu(21)), first)

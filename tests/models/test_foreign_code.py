@@ -1,6 +1,9 @@
 """A user's code runs as written: on the kernels if it computes token by token, and down a route otherwise."""
 
+import argparse
+import array
 import collections
+import contextlib
 import cProfile
 import functools
 import gc
@@ -28,7 +31,8 @@ from transformers.integrations import moe, sdpa_attention
 from transformers.models.llama import modeling_llama
 
 import hf_paged
-from tests.support.models import assert_route, batch, check, padded, pair, prompts, tiny
+from hf_paged.patches.model.tokens import ordinary_tokens
+from tests.support.models import another_thread, assert_route, batch, check, padded, pair, prompts, tiny
 
 SCORED = {"return_dict_in_generate": True, "output_logits": True}
 LONG = batch(90, 9)
@@ -209,6 +213,39 @@ def test_steering_whose_strength_changes_between_calls(where):
     assert outputs[0] == outputs[2] != outputs[1]
 
 
+class PerToken(nn.Module):
+    def __init__(self, inner, holder, table_of):
+        super().__init__()
+        self.inner, self.weight, self.holder, self.table_of = inner, inner.weight, holder, table_of
+
+    def forward(self, ids):
+        return self.inner(ids) * torch.as_tensor(self.table_of(self.holder))[ids][..., None]
+
+
+TABLES = {
+    "a long list": (lambda: [1.0] * 5000, lambda holder: holder),
+    "an array": (lambda: array.array("f", [1.0] * 500), lambda holder: holder),
+    "a library's object": (lambda: argparse.Namespace(table=torch.ones(500)), lambda holder: holder.table),
+    "deep down": (lambda: [[[[[[[[1.0] * 500]]]]]]], lambda holder: holder[0][0][0][0][0][0][0]),
+    "no pickle": (lambda: argparse.Namespace(table=[1.0] * 500, f=lambda: 0), lambda holder: holder.table),
+}
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_a_table_that_is_edited_where_no_trial_token_looks(kind):
+    (make, table_of), stock, paged = TABLES[kind], tiny(), tiny()
+    for model in (stock, paged):
+        model.model.embed_tokens = PerToken(model.model.embed_tokens, make(), table_of).eval()
+    inputs, trial = batch(40), ordinary_tokens(stock, 4).tolist()
+    first = check(stock, hf_paged.enable(paged), **inputs)
+    check(stock, paged, **inputs)
+    assert hf_paged.stats(paged).cached_tokens == (0 if kind == "no pickle" else 32)
+    for model in (stock, paged):
+        for token in set(inputs["input_ids"][0, :20].tolist()) - set(trial):
+            table_of(model.model.embed_tokens.holder)[token] = -3.0
+    assert not torch.equal(check(stock, paged, **inputs), first)
+
+
 def keep_last(wrapper, x):
     wrapper.last = x
     return x
@@ -246,10 +283,12 @@ SIDE_EFFECTS = {
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("company", [contextlib.nullcontext, another_thread])
 @pytest.mark.parametrize("effect", SIDE_EFFECTS)
-def test_code_with_side_effects_leaves_what_it_leaves_in_stock(effect):
+def test_code_with_side_effects_leaves_what_it_leaves_in_stock(effect, company):
     (stock_edit, stock_read), (edit, read) = SIDE_EFFECTS[effect](), SIDE_EFFECTS[effect]()
-    stock, paged = wrapped(stock_edit), hf_paged.enable(wrapped(edit))
+    with company():
+        stock, paged = wrapped(stock_edit), hf_paged.enable(wrapped(edit))
     for _ in range(3):
         assert read(paged.model.layers[0]) == stock_read(stock.model.layers[0])
         check(stock, paged, "cache", **batch(9, 4), max_new_tokens=3)
@@ -523,17 +562,19 @@ def test_a_librarys_decorator_does_not_hide_code_that_picks_tokens_by_place():
     check(*pair(model), "cache", None, **batch(30, 30, 30), max_new_tokens=4)
 
 
-@pytest.mark.parametrize("held_in", ["a closure", "an object"])
+@pytest.mark.parametrize("held_in", ["a closure", "a partial", "an object"])
 def test_a_lambda_as_the_forward_of_a_decoder_layer(held_in):
     def replace_forward(layer):
         old, holder = layer.forward, SimpleNamespace(old=layer.forward)
         if held_in == "a closure":
             layer.forward = lambda *args, **kwargs: old(*args, **kwargs) * 1.5
+        elif held_in == "a partial":
+            layer.forward = functools.partial(old)
         else:
             layer.forward = lambda *args, **kwargs: holder.old(*args, **kwargs) * 1.5
 
     stock, paged = pair()
     for model in (stock, paged):
         replace_forward(model.model.layers[0])
-    check(stock, paged, "continuous" if held_in == "a closure" else "cache", **LONG)
-    assert held_in == "a closure" or "<lambda> reaches a module or its old forward" in hf_paged.stats(paged).reason
+    check(stock, paged, "cache" if held_in == "an object" else "continuous", **LONG)
+    assert held_in != "an object" or "<lambda> reaches a module or its old forward" in hf_paged.stats(paged).reason

@@ -1,7 +1,6 @@
 """Any edit of any byte is seen, and the weights are read only where that pays."""
 
 import logging
-import threading
 from unittest import mock
 
 import pytest
@@ -18,6 +17,7 @@ from hf_paged.patches.probe import probe
 from hf_paged.patches.runtime import require_runtime
 from tests.models.test_changes import ENDLESS, SCORED, both, check_logits
 from tests.support.models import (
+    another_thread,
     assert_route,
     batch,
     byte_tokenizer,
@@ -86,6 +86,22 @@ def test_an_edit_that_is_undone_after_a_call(middle):
     both(models, negate_largest)
     check_logits(*models, **padded(longer.tolist()))
     assert torch.equal(check(*models, **batch(21)), tokens)
+
+
+def test_another_threads_edit_within_a_call_that_is_undone_after_it():
+    stock, paged = pair()
+    with another_thread():
+        call = submit(paged, **batch(9), **ENDLESS, max_new_tokens=30)
+        call.handle.step()
+        values(paged).neg_()
+        tokens = call.run()
+        values(paged).neg_()
+        for num_cached in (0, 36):
+            check_logits(stock, paged, **padded(tokens.tolist()))
+            assert hf_paged.stats(paged).cached_tokens >= num_cached
+        before = passes(paged)
+        check(stock, paged, **batch(2), max_new_tokens=1)
+    assert passes(paged) == before
 
 
 def test_an_offloaded_weight_that_is_replaced():
@@ -198,7 +214,7 @@ def test_probes_that_keep_recurring_are_told_of_once(caplog):
 @pytest.mark.parametrize("change", ["weights", "weights, and back", "a setting"])
 def test_a_probe_that_another_thread_disturbs_leaves_no_result(change):
     stock, paged = tiny("gpt2"), tiny("gpt2")
-    compare, other, sizes = probe._compare, threading.Event(), iter(range(1, 99))
+    compare, sizes = probe._compare, iter(range(1, 99))
 
     def disturbed(*arguments):
         if change == "a setting":
@@ -211,15 +227,19 @@ def test_a_probe_that_another_thread_disturbs_leaves_no_result(change):
             if change == "weights, and back":
                 paged.transformer.ln_f.weight.data.fill_(1)
 
-    thread = threading.Thread(target=other.wait)
-    thread.start()
-    try:
-        with mock.patch.object(probe, "_compare", disturbed):
-            hf_paged.enable(paged).generate(**batch(3), max_new_tokens=1)
-    finally:
-        other.set()
-        thread.join()
+    with another_thread(), mock.patch.object(probe, "_compare", disturbed):
+        hf_paged.enable(paged).generate(**batch(3), max_new_tokens=1)
     assert_route(paged, "cache")
     assert "another thread changed the model" in hf_paged.stats(paged).reason
     paged.transformer.ln_f.weight.data.fill_(1)
     check(stock, paged, **batch(9))
+
+
+def test_gradient_checkpointing_that_breaks_a_models_own_cache_is_named_and_probed_once():
+    models = tiny("gpt2").train(), tiny("gpt2").train()
+    both(models, lambda model: model.gradient_checkpointing_enable())
+    paged = hf_paged.enable(models[1])
+    for _ in range(3):
+        both(models, lambda model: model.transformer.ln_f.weight.data.mul_(1.1))
+        check(*models, "cache", **batch(9), max_new_tokens=3)
+    assert hf_paged.stats(paged).probes == 1 and "gradient checkpointing" in hf_paged.stats(paged).reason

@@ -1,6 +1,7 @@
 """Probes and seeded calls leave the model and the global generators as they were, also for a trainer beside them."""
 
 import copy
+import itertools
 import random
 import threading
 from unittest import mock
@@ -13,9 +14,20 @@ from torch import nn
 from torch.ao.quantization import FakeQuantize
 
 import hf_paged
+from hf_paged.patches.probe import audit
 from hf_paged.patches.runtime import require_runtime
 from tests.changing import Wrapper
-from tests.support.models import VOCAB, assert_route, batch, byte_tokenizer, check, pair, text_model, tiny
+from tests.support.models import (
+    VOCAB,
+    another_thread,
+    assert_route,
+    batch,
+    byte_tokenizer,
+    check,
+    pair,
+    text_model,
+    tiny,
+)
 
 
 @pytest.fixture
@@ -169,3 +181,45 @@ def check_training_beside_generation(stock, paged):
 def test_training_beside_a_thread_that_generates(has_lora):
     model = get_peft_model(text_model(), LoraConfig(target_modules="all-linear")) if has_lora else text_model()
     check_training_beside_generation(copy.deepcopy(model), hf_paged.enable(model, block_size=4))
+
+
+class Steer(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.strength, self.settings = inner, 1.0, {"shift": 0.0}
+        self.register_buffer("gain", torch.ones(32))
+
+    def forward(self, x):
+        x = self.inner(x) * self.strength
+        x *= self.gain
+        return x + self.settings["shift"]
+
+
+BY_ANOTHER_THREAD = {
+    "an attribute": lambda model: setattr(model.model.layers[0].mlp, "strength", 3.0),
+    "a buffer": lambda model: model.model.layers[0].mlp.gain.fill_(3.0),
+    "a dict": lambda model: model.model.layers[0].mlp.settings.update(shift=3.0),
+    "the mode": lambda model: model.train(),
+    "the angles": lambda model: setattr(model.model.rotary_emb, "inv_freq", torch.full((4,), 0.5)),
+}
+
+
+@pytest.mark.parametrize("edit", BY_ANOTHER_THREAD)
+@pytest.mark.parametrize("forward", [pytest.param(index, marks=pytest.mark.sweep) for index in range(3)])
+def test_a_probe_does_not_undo_another_threads_edit(edit, forward):
+    stock, paged, watch, count = tiny(), tiny(), audit.watch_calls, itertools.count()
+    for model in (stock, paged):
+        model.model.layers[0].mlp = Steer(model.model.layers[0].mlp).eval()
+
+    def watch_and_edit(*arguments):
+        result = watch(*arguments)
+        if next(count) == forward:
+            BY_ANOTHER_THREAD[edit](paged)
+        return result
+
+    with another_thread(), mock.patch.object(audit, "watch_calls", watch_and_edit):
+        hf_paged.enable(paged)
+    assert next(count) > forward
+    BY_ANOTHER_THREAD[edit](stock)
+    assert [module.training for module in paged.modules()] == [module.training for module in stock.modules()]
+    check(stock, paged, **batch(9, 4))

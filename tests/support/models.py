@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import re
+import threading
+from contextlib import contextmanager
 from unittest import mock
 
 import torch
@@ -177,3 +179,16 @@ def byte_tokenizer(pad=False):
 
 def text_model(**settings):
     return tiny(vocab_size=259, **settings)
+
+
+@contextmanager
+def another_thread():
+    """One that does nothing, so that a test can play its part at an exact moment."""
+    done = threading.Event()
+    thread = threading.Thread(target=done.wait)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -2,13 +2,14 @@
 
 import copy
 import dataclasses
+import functools
 
 import peft
 import pytest
 import torch
 
 from hf_paged import TextGenerator
-from tests.support.models import assert_same, batch, byte_tokenizer, pair, text_model
+from tests.support.models import assert_route, assert_same, batch, byte_tokenizer, pair, text_model
 from tests.text.test_adapters import using
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -107,3 +108,32 @@ def test_an_activated_lora_without_its_wrapper_is_refused():
     model.set_adapter("second")
     with pytest.raises(ValueError, match=r"'second' is an activated LoRA.*PeftModel"):
         TextGenerator(model.get_base_model(), byte_tokenizer(), max_new_tokens=2).generate(PROMPT)
+
+
+WRAPPERS = {
+    "mixed": lambda model: model,
+    "compiled": lambda model: torch.compile(model, backend="eager"),
+    "the tuner": lambda model: model.base_model,
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_named_adapter_under_another_wrapper(wrapper):
+    config = functools.partial(peft.LoraConfig, task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=32)
+    stock = peft.get_peft_model(text_model(), config(), adapter_name="first", mixed=wrapper == "mixed")
+    stock.add_adapter("second", config(use_dora=True))
+    stock.set_adapter("first")
+    paged = WRAPPERS[wrapper](copy.deepcopy(stock.eval()))
+    with stock.disable_adapter():
+        base = expected(stock, None)
+    stock.set_adapter("second")
+    assert actual(paged, "__base__") == base and actual(paged, "second") == expected(stock, None) != base
+
+
+def test_disabled_adapters_stay_so_whatever_the_rows_name():
+    stock, paged = pair(adapted("LORA"))
+    for model in (stock, paged):
+        model.disable_adapter_layers()
+    inputs = batch(9, 4) | {"max_new_tokens": 4, "adapter_names": ["second", "first"]}
+    assert_same(paged.generate(**inputs), stock.generate(**inputs))
+    assert_route(paged, "cache")
