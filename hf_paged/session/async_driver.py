@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from hf_paged.engine.engine import Engine, Handle
 from hf_paged.fork import call_after_fork
+from hf_paged.kernels.cpu.launch import dismiss_team
 from hf_paged.patches.generate.progress import cancellable
 from hf_paged.patches.generate.tasks import Result, Signal, Task, next_result
 
@@ -58,6 +59,7 @@ class AsyncDriver:
 
     async def run(self, task: Task[T]) -> AsyncGenerator[T, None]:
         """Yield a task's outputs. Once this is closed or cancelled, the task has let go of its blocks."""
+        dismiss_team()
         call, own_thread = _AsyncCall(task), None
         output: Result[T] | Signal = Signal.PAUSE
         try:

@@ -27,6 +27,7 @@ from hf_paged.kernels.interface import LayerKV
 logger = logging.getLogger("hf_paged")
 
 # In seconds: a launch that says something about the cores, enough such launches, and how long their result stands.
+SOFT_PAUSE = 1  # OpenMP's `omp_pause_soft`
 LONG_LAUNCH, SAMPLE, LIMIT_SECONDS = 0.002, 0.1, 1.5
 TOLERATED_LOSS = 0.35  # cores
 
@@ -101,6 +102,8 @@ class _OpenMP:
         self.parallel.restype = None
         functions = runtime.omp_get_thread_num, runtime.sched_yield
         self.team_functions = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
+        # Only in GNU's runtime does this concern the calling thread alone.
+        self.pause = None if hasattr(runtime, "kmp_get_blocktime") else getattr(runtime, "omp_pause_resource_all", None)
 
 
 def _find_openmp() -> tuple[_OpenMP | None, str]:
@@ -123,6 +126,15 @@ _cores = Cores()
 forked = False
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_openmp)
+
+
+def dismiss_team() -> None:
+    """End this thread's OpenMP workers, as another thread may run the steps. They come back when they are needed.
+
+    With more workers than cores, even idle ones, GNU's runtime sleeps between any two launches.
+    """
+    if _openmp and _openmp.pause:
+        _openmp.pause(SOFT_PAUSE)
 
 
 def num_threads() -> int:

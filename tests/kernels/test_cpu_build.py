@@ -1,6 +1,8 @@
-"""The child processes that compile and try the CPU kernels, the cache's permissions, and the missing-OpenMP warning."""
+"""The child processes that compile and try the CPU kernels, the cache's permissions, and OpenMP's threads."""
 
+import asyncio
 import ctypes
+import functools
 import importlib.metadata
 import logging
 import os
@@ -16,12 +18,14 @@ import pytest
 import torch
 from llvmlite import binding as llvm
 
+from hf_paged import TextGenerator
 from hf_paged.kernels import selection
 from hf_paged.kernels.cpu import launch
 from hf_paged.kernels.cpu.toolchain import cache, library
 from hf_paged.kernels.cpu.toolchain.library import BuildError
 from tests.kernels.children import in_child
 from tests.kernels.cpu_support import spec_for
+from tests.support.models import byte_tokenizer, text_model
 
 HOST = library.host()
 ENTRY_POINTS = (
@@ -252,3 +256,17 @@ def test_kernels_that_lose_their_threads_say_so_once(
     assert [launch.num_threads() for _ in range(3)] == [1, 1, 1]
     assert [record[:2] for record in caplog.record_tuples] == [("hf_paged", logging.WARNING)] * lines
     assert all("GOMP_parallel" in message and "\n" not in message for message in caplog.messages)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_an_event_loop_keeps_no_idle_team_beside_the_drivers(request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    generator = TextGenerator(text_model(), byte_tokenizer(), max_new_tokens=2)
+    torch.set_num_threads(3)
+    launch.dismiss_team()
+    before = set(os.listdir("/proc/self/task"))
+    assert torch.ones(1 << 20).sum() == 1 << 20
+    team = set(os.listdir("/proc/self/task")) - before
+    text = asyncio.run(generator.agenerate("one"))
+    assert len(team) == 2 and team.isdisjoint(os.listdir("/proc/self/task"))
+    assert generator.generate("one") == text and torch.get_num_threads() == 3
