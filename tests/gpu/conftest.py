@@ -14,6 +14,12 @@ if not torch.cuda.is_available():
     collect_ignore_glob = ["test_*.py"]
 
 
+def pytest_itemcollected(item):
+    """The pretend device is slow, so it takes each test's cases as a sweep. A real one runs them all."""
+    if pretend.installed:
+        item.add_marker(pytest.mark.sweep)
+
+
 @pytest.fixture
 def machine():
     """The pretend machine, for what a real one cannot show or be made to do. Its settings last for one test."""

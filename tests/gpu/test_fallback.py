@@ -38,6 +38,7 @@ def test_one_line_says_why_for_each_loss(cause, machine, monkeypatch, caplog, fr
     if cause == "Triton":
         for name in [name for name in sys.modules if name.startswith("hf_paged.kernels.triton")]:
             monkeypatch.delitem(sys.modules, name)
+        monkeypatch.delattr("hf_paged.kernels.triton", raising=False)  # so that it comes back too
         monkeypatch.setitem(sys.modules, "triton", None)
     else:
         monkeypatch.setattr(machine, "capability", (7, 0))
