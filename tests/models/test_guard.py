@@ -31,6 +31,12 @@ from tests.support.models import (
 )
 
 
+@pytest.fixture
+def alone(monkeypatch):
+    """Other tests leave idle threads behind, for which an engine takes one more pass."""
+    monkeypatch.setattr(sharing, "has_other_threads", lambda: False)
+
+
 def passes(model):
     return require_runtime(model).guard.num_passes
 
@@ -116,7 +122,7 @@ def test_an_offloaded_weight_that_is_replaced():
     assert not torch.equal(check(*models, **batch(21)), first)
 
 
-def test_only_a_call_with_a_whole_block_reads_the_weights_and_only_once():
+def test_only_a_call_with_a_whole_block_reads_the_weights_and_only_once(alone):
     stock, paged = pair(max_batch_tokens=8)
     check(stock, paged, **batch(3, 2))
     assert passes(paged) == 0
@@ -135,7 +141,7 @@ def test_a_model_that_nobody_else_holds_is_never_read(tmp_path):
     assert hf_paged.stats(generator._session.base).cached_tokens == 16 and passes(generator._session.base) == 0
 
 
-def test_on_a_busy_engine_calls_share_passes_or_go_without(monkeypatch):
+def test_on_a_busy_engine_calls_share_passes_or_go_without(monkeypatch, alone):
     monkeypatch.setattr(sharing, "FREE_BYTES", 0)
     stock, paged = pair()
     calls = [submit(paged, **batch(50, seed=seed), **ENDLESS, max_new_tokens=99) for seed in range(3)]
