@@ -54,8 +54,8 @@ STATE_LAYERS = (
 # What `PagedLayer` provides in place of a `DynamicLayer`'s own fields.
 LAYER_FIELDS = {"keys", "values", "is_initialized", "sliding_window", "cumulative_length", "record_past"}
 WINDOW_TENSOR = "_sliding_window_tensor"
+ROPE_LENGTH = "max_seq_len_cached"  # to which a dynamic RoPE has grown
 # To miss one of these after a renaming costs only another probe, a fusion or a cache hit.
-ROPE_LENGTH = "max_seq_len_cached"
 BOOKKEEPING = {  # attributes that Transformers leaves on modules
     ROPE_LENGTH,  # which shows in the rotary embedding's buffers
     "rope_deltas",  # of the last call with images, for forwards that are given no positions

@@ -27,9 +27,9 @@ from hf_paged.kernels.interface import LayerKV
 logger = logging.getLogger("hf_paged")
 
 # In seconds: a launch that says something about the cores, enough such launches, and how long their result stands.
-SOFT_PAUSE = 1  # OpenMP's `omp_pause_soft`
 LONG_LAUNCH, SAMPLE, LIMIT_SECONDS = 0.002, 0.1, 1.5
 TOLERATED_LOSS = 0.35  # cores
+SOFT_PAUSE = 1  # OpenMP's `omp_pause_soft`
 
 
 class Workspace:
