@@ -17,7 +17,7 @@ import hf_paged
 from benchmarks import report, workloads
 from benchmarks.engines import Run, run_paged
 from benchmarks.workloads import Workload
-from hf_paged.kernels.cpu.launch import LIMIT_SECONDS
+from hf_paged.kernels.cpu.threads import LIMIT_SECONDS
 
 USUAL = "as usual"
 

@@ -68,6 +68,7 @@ def check(model: PreTrainedModel) -> Report:
         "route": str(stats.route),
         "backend": stats.backend or "none: the model attends by itself",
         "fused": f"{stats.fused:.0%} of its weights are read by fused kernels",
+        "batches": "a row has the same bits in any" if stats.invariant else "a row's rounding can depend on the others",
         "why": stats.reason or "its structure and a numerical probe allow a packed forward",
         "tokens": parting if gaps else "identical to stock's, on a padded greedy batch",
         "logits": f"differ by {error:.1e} of their spread, where rounding explains {tolerance:.1e}",

@@ -12,6 +12,7 @@ class Stats:
     reason: str | None
     backend: str | None
     fused: float = 0.0  # the share of the weights that fused kernels read
+    invariant: bool = False  # a row's logits have the same bits in any batch
     # Now
     blocks_in_use: int
     committed_bytes: int
@@ -31,7 +32,8 @@ class Stats:
 
     def __repr__(self) -> str:
         return (
-            f"Stats(route={self.route!r}, backend={self.backend!r}, fused={self.fused:.2f}, reason={self.reason!r},\n"
+            f"Stats(route={self.route!r}, backend={self.backend!r}, fused={self.fused:.2f}, "
+            f"invariant={self.invariant}, reason={self.reason!r},\n"
             f"      blocks_in_use={self.blocks_in_use}, committed_bytes={self.committed_bytes} "
             f"({format_bytes(self.committed_bytes)}), peak_blocks={self.peak_blocks}, "
             f"peak_running={self.peak_running},\n"

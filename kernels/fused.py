@@ -34,7 +34,7 @@ ABSENT = -1  # in place of a column: the factor is zero there
 
 
 class MismatchError(Exception):
-    """The model's own code must run: a tensor is not what a program was made for, or a router has a tie."""
+    """The model's own code must run: a tensor is not what a program was made for."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -247,6 +247,10 @@ class Fusions:
 
     def updates_state(self, shape: tuple[int, ...], is_convolution: bool) -> bool:
         """Whether it has a fast form of a `Convolution`, or else a `DeltaRule`, with this float32 state."""
+        return False
+
+    def is_invariant(self, operation: Operation) -> bool:
+        """Whether a row's result has the same bits, whatever other rows are computed with it."""
         return False
 
     def compile(self, operations: Sequence[Operation], outputs: Sequence[Rows], device: torch.device) -> FusedSegment:

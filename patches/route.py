@@ -122,13 +122,17 @@ def choose_forward_route(cache: PagedCache, arguments: dict[str, Any], num_posit
 
 def announce(runtime: Runtime, route: Route) -> None:
     """Make a route that of this thread's last call, and log its reason once. Raise if the options rule it out."""
-    options, (name, reason, prepared, _) = runtime.options, route
+    options, (name, reason, prepared, prompts) = runtime.options, route
     if name in ("cache", "stock") and options.kv_budget:
         raise UnsupportedError(f"kv_budget cannot be honoured on route {name!r}, as {reason}. Or drop it")
     if name == "stock" and options.strict:
         raise UnsupportedError(f"this call needs route 'stock', as {reason}. Or pass strict=False")
     taken = RouteTaken(name, reason, prepared.packed.backend) if prepared else RouteTaken(name, reason)
-    runtime.last_call.taken = taken._replace(fused=prepared.fused) if prepared else taken
+    runtime.last_call.taken = taken
+    if prepared and prepared.fused:
+        # Eviction follows the chunks of a prompt, and torch computes the features of an image.
+        invariant = prepared.batch_key.is_invariant and not options.kv_budget and not (prompts and prompts.media)
+        runtime.last_call.taken = taken._replace(fused=prepared.fused, invariant=invariant)
     if reason and runtime.announces and taken not in runtime.announced:
         runtime.announced.add(taken)
         level = logging.INFO if name == options.route else logging.WARNING

@@ -82,7 +82,7 @@ class PreparedModel:
 
     @property
     def takes_drafts(self) -> bool:
-        """Ranks would have to agree on their timings, and dropout would draw in another order."""
+        """Ranks would have to agree on each guess, and dropout would draw in another order."""
         return self.engine.scheduler.tables.takes_drafts and self.engine.world.size == 1 and not self.packed.has_dropout
 
 
@@ -91,6 +91,7 @@ class RouteTaken(NamedTuple):
     reason: str | None = None
     backend: str | None = None
     fused: float = 0.0
+    invariant: bool = False
 
 
 class Load(NamedTuple):
@@ -216,7 +217,8 @@ class Runtime:
                 return Refusal("it has a recurrent state, or is sharded. Use another, or prompt_lookup_num_tokens")
             if assistant is None or state != (prepared.values, prepared.batch_key):
                 # An edit that this misses makes worse drafts, and no other tokens.
-                assistant = Assistant(prepared.engine, prepared.batch_key, prepared.salt_for(prepared.values))
+                salt, share = prepared.salt_for(prepared.values), _step_share(runtime.model, self.model)
+                assistant = Assistant(prepared.engine, prepared.batch_key, salt, share)
             self._assistant = runtime, (prepared.values, prepared.batch_key), assistant
             return assistant
 
@@ -282,6 +284,14 @@ class Runtime:
             tokens, rows = self._engine.scheduler.max_batch_tokens, self.options.running_limit
             self.account.working_bytes = packed.working_bytes(tokens, rows)
         return self._engine
+
+
+def _step_share(assistant: PreTrainedModel, model: PreTrainedModel) -> float:
+    """Guess how long a step of one takes beside the other's: its time goes with its bytes, and with its operations."""
+    own, theirs = (
+        [weight.numel() * weight.element_size() for weight in each.parameters()] for each in (assistant, model)
+    )
+    return 0.75 * sum(own) / sum(theirs) + 0.25 * len(own) / len(theirs)
 
 
 class Installed(Versioned):

@@ -171,7 +171,7 @@ def _time_next_token(server: RealServer, outputs: list[Sequence[int]], swap: boo
     """Until every row has one more token. Unless `swap` is None, all are preempted first."""
     began, lengths, scheduler = time.perf_counter(), [len(output) for output in outputs], server.scheduler
     if swap is not None:
-        scheduler.should_swap = lambda _: swap
+        scheduler.swaps = swap
         for group in scheduler.running[::-1]:
             scheduler.preempt(group)
     while any(len(output) == length for output, length in zip(outputs, lengths, strict=True)):

@@ -81,6 +81,9 @@ class Setup:
 class SimulatedModel:
     vocab_size, max_positions, has_dropout, num_axes, mixes_adapters = sys.maxsize, None, False, 0, False
 
+    def is_invariant(self, autocast: object) -> bool:
+        return False
+
     def addresses(self) -> int:
         return 0
 

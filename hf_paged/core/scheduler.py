@@ -1,7 +1,7 @@
 """Decides what each step computes, under one token budget: decode, chunked prefill and recomputation alike."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from weakref import WeakSet
@@ -23,13 +23,13 @@ class Scheduler:
         tables: BlockTables,
         max_batch_tokens: int,
         max_running: int,
-        should_swap: Callable[[SequenceGroup], bool] = lambda group: False,
+        swaps: bool = False,
         counters: Counters | None = None,
     ) -> None:
         self.tables = tables
         self.max_batch_tokens = max_batch_tokens
         self.max_running = max_running
-        self.should_swap = should_swap
+        self.swaps = swaps  # a preempted group, if there is room, in place of recomputing it
         self.counters = counters or Counters()
         self.running: list[SequenceGroup] = []  # in the order in which they are served
         # A queue for each owner: the preempted first, then by arrival. The owner that has waited longest comes first.
@@ -344,7 +344,7 @@ class Scheduler:
     def _take_blocks(self, group: SequenceGroup) -> None:
         if _holds_blocks(group):
             self.counters.preemptions += 1
-            if not (self.should_swap(group) and self.tables.swap(group)):
+            if not (self.swaps and self.tables.swap(group)):
                 self._release(group)
 
     def _release(self, group: SequenceGroup) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from collections.abc import Container
 from itertools import repeat
 from typing import cast
@@ -20,16 +19,16 @@ from hf_paged.engine.speculation import Acceptance, Guess
 logger = logging.getLogger("hf_paged")
 
 FIRST_CHANCE = 0.7
-IDLE_STEPS = 32  # without a draft, after which the estimates start again
+IDLE_STEPS = 32  # without a draft, after which its chance is raised
 
 
 class Assistant:
     """Follows the rows of all requests that name it, each with a sequence that is parked between two steps."""
 
-    def __init__(self, engine: Engine, batch_key: BatchKey, salt: bytes | None) -> None:
-        self.engine, self.batch_key, self.salt = engine, batch_key, salt
+    def __init__(self, engine: Engine, batch_key: BatchKey, salt: bytes | None, step_share: float) -> None:
+        self.engine, self.batch_key, self.salt, self.step_share = engine, batch_key, salt, step_share
         engine.reclaimer.may_wait = False  # the memory that it would wait for is held by the one who waits for it
-        self.step_seconds, self._acceptance, self._idle_steps = 0.0, Acceptance(FIRST_CHANCE), 0
+        self._acceptance, self._idle_steps = Acceptance(FIRST_CHANCE), 0
         self._own: dict[SequenceGroup, SequenceGroup] = {}  # by the group that it follows
         self._guesses: dict[SequenceGroup, Guess] = {}
 
@@ -40,13 +39,11 @@ class Assistant:
         self._idle_steps += 1
         if not self._idle_steps % IDLE_STEPS:
             self._acceptance.record(1.0)
-            self.step_seconds *= 0.8
         return [[self._acceptance.chance] * draft_slot.room for draft_slot in draft_slots]
 
     def draft(self, draft_slots: list[DraftSlot]) -> list[list[int]]:
         if not draft_slots:
             return []
-        has_prefill, started_at = any(each.chunk.group not in self._own for each in draft_slots), time.perf_counter()
         decoder = _DraftDecoder(self.engine.edit(lambda: {self._catch_up(each): each for each in draft_slots}))
         handle = self.engine.submit(Request([], decoder, self.batch_key))
         try:
@@ -57,9 +54,6 @@ class Assistant:
                 draft_slot.request.drafter = None
             self.keep_only(())
             return [[] for _ in draft_slots]
-        if not has_prefill:
-            seconds = (time.perf_counter() - started_at) / max(draft_slot.room for draft_slot in draft_slots)
-            self.step_seconds = min(seconds, 1.2 * self.step_seconds or seconds)
         self._idle_steps = 0
         for group, (request, chunk, _) in decoder.draft_slots.items():
             start = len(request.decoder.outputs[chunk.group.rows[0]])

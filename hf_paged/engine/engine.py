@@ -38,7 +38,7 @@ class Engine:
         self.runner = runner
         self.world = runner.world
         limits = runner.max_batch_tokens, runner.options.running_limit
-        self.scheduler = Scheduler(runner.kv_cache.tables, *limits, runner.should_swap, counters)
+        self.scheduler = Scheduler(runner.kv_cache.tables, *limits, runner.options.preemption != "recompute", counters)
         self.requests = RequestTable(self.scheduler, self.world)
         self.sharing = Sharing(self.requests, guard, runner.devices[0].type)
         self.recovery = Recovery(runner, self.requests)
@@ -47,7 +47,6 @@ class Engine:
         self._turns = Turns()
         self._needs_restart = False
         self._started_at = 0.0  # of the step's forward
-        self._planning_seconds = 0.0
 
     # For clients, on any thread
 
@@ -159,10 +158,7 @@ class Engine:
         self.requests.free_dropped()
         self.sharing.before_planning()
         self.scheduler.max_batch_tokens = min(self.runner.max_batch_tokens, self.runner.pressure.forwards.limit)
-        started = time.perf_counter()
-        plan = self.scheduler.schedule()
-        self._planning_seconds = time.perf_counter() - started
-        return self.speculator.add_drafts(plan)
+        return self.speculator.add_drafts(self.scheduler.schedule())
 
     def _run(self, plan: StepPlan) -> Tensor | None:
         """Return the logits of the plan's chunks, unless it has none or is withdrawn."""
@@ -185,16 +181,12 @@ class Engine:
         return logits
 
     def _update(self, plan: StepPlan, logits: Tensor | None) -> None:
-        launched_at, waited = time.perf_counter(), self.requests.waited_seconds
         has_settled = self.requests.settle()  # the last step's tokens, which may end a group that is stuck
         if logits is not None:
             for decoder_type, items in self.requests.logits_by_decoder(plan.chunks).items():
                 for decision in self._decide(decoder_type, items, logits):
                     self.requests.accept(decision, self.runner.overlaps and not self.speculator.needs_tokens)
-            now, waited = time.perf_counter(), self.requests.waited_seconds - waited
-            seconds, host_seconds = now - self._started_at, self._planning_seconds + now - launched_at - waited
-            self.runner.record_time(plan.chunks, seconds)
-            self.speculator.record_time(plan.chunks, seconds, host_seconds)
+            self.speculator.record_time(plan.chunks, time.perf_counter() - self._started_at)
         elif plan.stuck is not None and not has_settled:
             self.reclaimer.make_room_for(plan.stuck)
         if has_settled or (logits is not None and len(logits) and self.requests.pending is None):

@@ -69,6 +69,9 @@ class Model(Protocol):
     def has_dropout(self) -> bool:
         """If so, each row draws its own, and shares no KV with a row that has the same tokens."""
 
+    def is_invariant(self, autocast: AutocastState) -> bool:
+        """Whether a row's logits have the same bits, whatever else is in its step and however its KV came about."""
+
     def addresses(self) -> int:
         """A number that stays the same for as long as none of its parameters moves."""
 
@@ -82,6 +85,10 @@ class BatchKey:
 
     model: Model
     autocast: AutocastState = ()
+
+    @property
+    def is_invariant(self) -> bool:
+        return self.model.is_invariant(self.autocast)
 
     def run(self, batch: ForwardBatch) -> Tensor:
         with autocast_as(self.autocast, {device.type for _, device in batch.batches}):

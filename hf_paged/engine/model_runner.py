@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hf_paged.core.blocks import FULL, CacheSpec, ceil_div
 from hf_paged.core.scheduler import Scheduler
-from hf_paged.core.types import Chunk, SequenceGroup
+from hf_paged.core.types import Chunk
 from hf_paged.engine.cuda.graphs import make_graphs
 from hf_paged.engine.forward_batch import BatchKey, build_batch, input_tokens
 from hf_paged.engine.memory.budget import Account
@@ -52,8 +52,6 @@ class ModelRunner:
         self.overlaps = is_alone and device.type in OVERLAPPED_DEVICES
         self.graphs = make_graphs(self.kv_cache, is_alone) if use_graphs and device.type == "cuda" else None
         self._scratch: dict[object, Any] = {}
-        # Sums for a least-squares fit of the seconds per token. Large steps count most, and a recomputation is one.
-        self._token_seconds, self._squared_tokens = 0.0, 0
 
     @property
     def capacity(self) -> Capacity:
@@ -79,22 +77,6 @@ class ModelRunner:
     def in_parts(self, choose: Callable[[abc.Sequence[T]], R], rows: abc.Sequence[T]) -> list[R]:
         """Work on the logits of some rows, a part of them at a time if memory is short."""
         return self.pressure.choices.run(choose, rows, lambda _: self.pressure.cap_pool(), len, halves)
-
-    def record_time(self, chunks: Chunks, seconds: float) -> None:
-        tokens = _num_tokens(chunks)
-        self._token_seconds += tokens * seconds
-        self._squared_tokens += tokens * tokens
-
-    def should_swap(self, group: SequenceGroup) -> bool:
-        """Say whether a preempted group is swapped out rather than recomputed. "auto" measures both costs."""
-        if self.options.preemption != "auto":
-            return self.options.preemption == "swap"
-        kv_cache, lengths = self.kv_cache, [sequence.num_computed for sequence in group.sequences]
-        counts = (zip(self.spec.min_blocks(length), kv_cache.groups, strict=True) for length in lengths)
-        moved_bytes = 2 * sum(count * memory.block_bytes for pairs in counts for count, memory in pairs)
-        swapping = moved_bytes * kv_cache.swap_seconds / max(1, kv_cache.swapped_bytes)
-        recomputing = sum(lengths) * self._token_seconds / max(1, self._squared_tokens)
-        return self.world.first(not kv_cache.swapped_bytes or swapping < recomputing)  # the first swap measures
 
     def trim(self, scheduler: Scheduler) -> None:
         """Give back the memory that an idle engine has no use for, and forget that memory ran out."""

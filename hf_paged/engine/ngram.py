@@ -17,7 +17,7 @@ class NGramDrafter:
     A guess is judged whether or not it was drafted. Tokens are searched as the characters of a string.
     """
 
-    step_seconds = 0.0
+    step_share = 0.0
 
     def __init__(self) -> None:
         self._kinds = [Acceptance(length / (length + 4)) for length in MATCH_LENGTHS]

@@ -69,7 +69,7 @@ class DraftSlot(NamedTuple):
 class Drafter(Protocol):
     """Guesses the next tokens of rows."""
 
-    step_seconds: float  # that one more draft for all its rows takes
+    step_share: float  # of the served model's step, that one more draft for all its rows takes
 
     def chances(self, draft_slots: list[DraftSlot]) -> list[list[float]]:
         """For each draft that it could give a row: the chance that it is right, if those before it are."""

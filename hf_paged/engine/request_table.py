@@ -1,7 +1,6 @@
 """The requests that are in an engine, and how their decoders' updates reach the scheduler."""
 
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import cast
@@ -50,7 +49,6 @@ class RequestTable:
         self.request_of: dict[SequenceGroup, Request] = {}
         self.dropped: list[Iterable[SequenceGroup]] = []  # finalizers append to it, on any thread
         self.pending: PendingTokens | None = None
-        self.waited_seconds = 0.0  # for the device, in all
 
     def start(self, request: Request) -> None:
         self.live[request] = None
@@ -121,9 +119,7 @@ class RequestTable:
 
     def _wait_for(self, download: Download) -> list[Tensor]:
         """This is the one host sync of a step."""
-        started = time.perf_counter()
         tensors = download.wait()
-        self.waited_seconds += time.perf_counter() - started
         return tensors
 
     def apply(self, updates: Iterable[Update]) -> None:

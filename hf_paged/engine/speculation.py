@@ -1,7 +1,8 @@
 """Adds guessed tokens to a step, where the time that they may save is more than what they cost.
 
 A draft is accepted only if it is the very token that is chosen at its place. Draws are counter-based, so that leaves
-greedy and sampled output as they are.
+greedy and sampled output as they are. Costs are measured only where a step's size changes no bit of the logits.
+Elsewhere they are fixed, so that a program that is run twice gives the same texts.
 """
 
 import time
@@ -14,6 +15,7 @@ from typing import NamedTuple, cast
 
 from hf_paged.core.types import Chunk, SequenceGroup, StepPlan
 from hf_paged.engine.decoding.sample import SampleDecoder
+from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.engine.request import Drafter, DraftSlot
 from hf_paged.engine.request_table import RequestTable
 
@@ -27,13 +29,18 @@ FREE_TOKENS_ELSEWHERE = 64
 FULL_BATCH = 4
 MEMORY = 32  # the steps, or guesses, that an estimate rests on
 SEARCH_SHARE = 0.02  # of the time, at most, goes into searches that lead to no draft
+SEARCH_COST = 0.002  # where costs are fixed: the steps that a search takes for each row
+LOST_OVERLAP = 0.15  # the part of a step in which the host plans, which the device hides unless there are drafts
 MAX_REST = 64  # steps without a search, after one that was held up
 
 Offer = tuple[float, float, Drafter, DraftSlot]  # of one draft: its chance of being accepted, and its seconds
 
 
 class StepCost:
-    """A line through the recent steps of about one batch size: their seconds against their tokens."""
+    """A line through the recent steps of about one batch size: their seconds against their tokens.
+
+    Until a step is recorded, it is a guess, in which a step of one token takes one second.
+    """
 
     def __init__(self, free_tokens: int) -> None:
         self._free_tokens, self._count = free_tokens, 0
@@ -66,11 +73,11 @@ class Speculator:
         self.needs_tokens = False  # on the host before the next step, which then cannot be planned ahead
         self._free_tokens = free_tokens = FREE_TOKENS.get(device_type, FREE_TOKENS_ELSEWHERE)
         self._costs: dict[int, StepCost] = defaultdict(lambda: StepCost(free_tokens))
-        self._cost: StepCost | None = None  # of the step that runs, if it only decodes
+        self._cost: StepCost | None = None  # of the step that runs, if it only decodes and is timed
+        self._fixed_cost = StepCost(free_tokens)
         self._holders: set[Drafter] = set()
-        self._overlaps = overlaps
-        self._lost_overlap = 0.0  # the host's seconds in a step that the device hides, unless there are drafts
-        self._wasted_seconds = 0.0  # in searches, and not yet made up for
+        self._lost_overlap = LOST_OVERLAP if overlaps else 0.0
+        self._wasted_steps = 0.0  # in searches, and not yet made up for
 
     def add_drafts(self, plan: StepPlan) -> StepPlan:
         chunks, self.needs_tokens, self._cost = plan.chunks, False, None
@@ -79,18 +86,22 @@ class Speculator:
             return plan
         if len(chunks) >= FULL_BATCH * self._free_tokens:
             return plan
-        self._cost = cost = self._costs[len(chunks).bit_length()]
-        if self.scheduler.waiting or cost.per_token * len(chunks) > MAX_NEEDED_CHANCE * cost.seconds(len(chunks)):
+        if cast(BatchKey, chunks[0].group.batch_key).is_invariant:
+            self._cost = self._costs[len(chunks).bit_length()]
+        cost = self._cost or self._fixed_cost
+        seconds = cost.seconds(len(chunks))
+        if self.scheduler.waiting or cost.per_token * len(chunks) > MAX_NEEDED_CHANCE * seconds:
             return plan
-        allowance = SEARCH_SHARE * cost.seconds(len(chunks))
-        self._wasted_seconds = max(0.0, min(self._wasted_seconds, MAX_REST * allowance) - allowance)
-        if self._wasted_seconds:
+        self._wasted_steps = max(0.0, min(self._wasted_steps, MAX_REST * SEARCH_SHARE) - SEARCH_SHARE)
+        if self._wasted_steps:
             return plan
         started = time.perf_counter()
         offers = self._offers(chunks, cost)
-        search_seconds = time.perf_counter() - started
-        if not (chosen := self._choose(offers, len(chunks), cost, search_seconds + self._lost_overlap)):
-            self._wasted_seconds = search_seconds
+        search_seconds = time.perf_counter() - started if self._cost else SEARCH_COST * len(chunks)
+        if not (
+            chosen := self._choose(offers, len(chunks), cost, search_seconds + self._lost_overlap * cost.seconds(1))
+        ):
+            self._wasted_steps = search_seconds / seconds
             return plan
         longer: dict[SequenceGroup, Chunk] = {}
         for drafter, wanted in chosen.items():
@@ -103,12 +114,9 @@ class Speculator:
                 longer[draft_slot.chunk.group] = self.scheduler.add_drafts(draft_slot.chunk, drafts)
         return replace(plan, chunks=tuple(longer.get(chunk.group, chunk) for chunk in chunks))
 
-    def record_time(self, chunks: tuple[Chunk, ...], seconds: float, host_seconds: float) -> None:
-        """`host_seconds` are those in which the host planned the step and took its tokens."""
+    def record_time(self, chunks: tuple[Chunk, ...], seconds: float) -> None:
         if self._cost is not None:
             self._cost.record(sum(chunk.num_logits for chunk in chunks), seconds)
-            if self._overlaps:  # a step that was held up must not count for long
-                self._lost_overlap = min(host_seconds, 1.2 * self._lost_overlap or host_seconds)
 
     def forget_ended(self) -> None:
         self._holders = {drafter for drafter in self._holders if drafter.keep_only(self.requests.request_of)}
@@ -117,7 +125,7 @@ class Speculator:
         """The best value first."""
         offers = []
         for drafter, draft_slots in self._draft_slots(chunks).items():
-            each = cost.per_token + drafter.step_seconds / len(draft_slots)
+            each = cost.per_token + drafter.step_share * cost.seconds(len(chunks)) / len(draft_slots)
             for draft_slot, chances in zip(draft_slots, drafter.chances(draft_slots), strict=True):
                 offers += [
                     (chance, each, drafter, draft_slot) for chance in accumulate(chances[: draft_slot.room], mul)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from hf_paged.engine.engine import Engine, Handle
 from hf_paged.fork import call_after_fork
-from hf_paged.kernels.cpu.launch import dismiss_team
+from hf_paged.kernels.cpu.threads import dismiss_team
 from hf_paged.patches.generate.progress import cancellable
 from hf_paged.patches.generate.tasks import Result, Signal, Task, next_result
 

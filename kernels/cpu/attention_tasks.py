@@ -2,8 +2,8 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import accumulate, chain
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,30 +12,38 @@ from hf_paged.core.blocks import ceil_div
 from hf_paged.kernels.cpu.native import args
 from hf_paged.kernels.interface import Batch
 
-TASK_ROWS = 192  # query rows in a task: enough to repay widening its keys and values, few enough for the L2 cache
-TASKS_PER_THREAD = 4  # long contexts are split until each thread can have about this many tasks
-MIN_SPLIT_KEYS = 64
-MIN_SHARED_KEYS = 64  # a shorter common prefix saves less than merging costs
+TASK_ROWS = 192  # query rows in a task: enough to repay staging its keys and values, few enough for the L2 cache
+TASKS_PER_THREAD = 4  # work is divided until each thread can have about this many tasks
+MIN_TASK_ROWS = 24  # but not into fewer rows
 
 
-class AttentionSpan(NamedTuple):
-    """The attention of some packed tokens to the keys `start:end` in one sequence's block table."""
+class Span(NamedTuple):
+    """The keys `start:end` in a sequence's block table, and the run of a task's tokens that attend to them."""
 
     sequence: int
-    tokens: range | list[int]
     start: int
     end: int
+    first_reader: int
+    end_reader: int
+
+
+class Task(NamedTuple):
+    """Some packed tokens, and spans that cover the keys of each from the first to the last."""
+
+    tokens: Sequence[int]
+    spans: list[Span]
 
     @property
     def cost(self) -> int:
-        return (len(self.tokens) + 1) * (self.end - self.start)  # reading a key costs about as much as one token
+        """Reading a key costs about as much as one token."""
+        return sum((end - start) * (end_reader - first + 1) for _, start, end, first, end_reader in self.spans)
 
 
 class AttentionTasks:
     """Divides a batch's attention into tasks, and owns the arrays that its `plan` points to.
 
-    A task lists its tokens as a run of `members`. If it covers all their keys, it writes their output. If not, it
-    leaves a *part* for each, and `merged_tokens[i]` is made from `merge_parts[merge_starts[i]:merge_starts[i + 1]]`.
+    Keys are divided only where a chunk begins, so no division changes a result. A long context of a lone token is cut
+    into tasks that leave a *part* for each chunk: `merged_tokens[i]` has the parts `merge_starts[i:i + 2]`.
     """
 
     def __init__(self, batch: Batch, window: int, group: int, kv_heads: int, threads: int) -> None:
@@ -44,45 +52,54 @@ class AttentionTasks:
         lengths = batch.context_lens.tolist()
         self.num_tokens = starts[-1]
         positions, self.last_block = _check_tables(tables, starts, lengths, batch.block_size, window)
-        size = max(1, TASK_ROWS // group)
-        spans = list(_spans(tables, starts, lengths, batch.block_size, window, size))
-        total = sum(span.cost for span in spans)
-        limit = total // (threads * TASKS_PER_THREAD) if threads > 1 else total
-        spans = list(_split(spans, limit, kv_heads))
-        spans.sort(key=lambda span: -span.cost)  # so that the last tasks to finish are short
+        wanted = threads * TASKS_PER_THREAD if threads > 1 else 1
+        rows = min(TASK_ROWS, max(MIN_TASK_ROWS, ceil_div(self.num_tokens * group * kv_heads, wanted)))
+        whole = list(_tasks(tables, starts, lengths, batch.block_size, window, max(1, rows // group)))
+        costs = [task.cost for task in whole]
+        limit = max(1, sum(costs) // wanted)
 
         members: list[int] = []
-        tasks: list[int] = []
-        parts = defaultdict(list)
-        self.num_parts = 0
-        for span in spans:
-            sequence, tokens, start, end = span
-            whole = start == max(0, positions[tokens[0]] + 1 - window) and end == positions[tokens[-1]] + 1
+        spans: list[Span] = []
+        tasks: list[tuple[int, ...]] = []  # each after its cost
+        merged_tokens: list[int] = []
+        merge_starts = [0]
+
+        def add(cost: int, count: int, own: list[Span], part: int) -> None:
             # A block's heads are neighbours in memory: what the hardware fetches ahead helps only the same thread.
-            heads = kv_heads if span.cost <= 2 * limit else 1
-            part = -1 if whole else self.num_parts
-            for head in range(0, kv_heads, heads):
-                tasks += sequence, len(members), len(tokens), start, end, part, head, head + heads
+            heads = kv_heads if cost <= 2 * limit else 1
+            runs = len(members), count, len(spans), len(spans) + len(own)
+            tasks.extend((cost * heads, *runs, head, head + heads, part) for head in range(0, kv_heads, heads))
+            spans.extend(own)
+
+        for cost, (tokens, own) in zip(costs, whole, strict=True):
+            pieces = _cut(own[0], ceil_div(cost, limit)) if len(tokens) == len(own) == 1 and cost > limit else own[:1]
+            if len(pieces) == 1:
+                add(cost, len(tokens), own, -1)
+            else:
+                first_chunk = own[0].start // args.CHUNK
+                for piece in pieces:
+                    part = merge_starts[-1] + piece.start // args.CHUNK - first_chunk
+                    add(2 * (piece.end - piece.start), 1, [piece], part)
+                merged_tokens += tokens
+                merge_starts.append(merge_starts[-1] + ceil_div(own[0].end, args.CHUNK) - first_chunk)
             members += tokens
-            if not whole:
-                for token in tokens:
-                    parts[token].append(self.num_parts)
-                    self.num_parts += 1
-        self.max_rows = group * max((len(span.tokens) for span in spans), default=0)
+        tasks.sort(key=lambda task: -task[0])  # so that the last ones to finish are short
+        self.num_parts = merge_starts[-1]
+        self.max_rows = group * max((len(task.tokens) for task in whole), default=0)
         lists = {
             "positions": positions,
             "members": members,
-            "tasks": tasks,
-            "merged_tokens": list(parts),
-            "merge_starts": [0, *accumulate(map(len, parts.values()))],
-            "merge_parts": list(chain(*parts.values())),
+            "spans": [field for span in spans for field in span],
+            "tasks": [field for task in tasks for field in task[1:]],
+            "merged_tokens": merged_tokens,
+            "merge_starts": merge_starts,
         }
         self.tables, self.arrays = tables, {name: array("i", values) for name, values in lists.items()}
         self.plan = args.AttentionPlan(
             tables=tables.ctypes.data,
             table_stride=tables.shape[1],
-            num_tasks=len(tasks) // args.TASK_FIELDS,
-            num_merges=len(parts),
+            num_tasks=len(tasks),
+            num_merges=len(merged_tokens),
             num_parts=self.num_parts,
             **{name: values.buffer_info()[0] for name, values in self.arrays.items()},
         )
@@ -107,55 +124,51 @@ def _check_tables(
     return positions, last_block
 
 
-def _spans(
+def _tasks(
     tables: np.ndarray, starts: list[int], lengths: list[int], block_size: int, window: int, size: int
-) -> Iterator[AttentionSpan]:
-    """Yield spans of at most `size` tokens that cover every pair of a query and a key that it sees."""
-    decoding = [s for s, length in enumerate(lengths) if starts[s + 1] - starts[s] == 1 and length <= window]
-    covered = {}
-    for sharers, start, end in _shared_prefixes(tables, decoding, lengths, block_size):
-        for i in range(0, len(sharers), size):
-            yield AttentionSpan(sharers[0], [starts[sequence] for sequence in sharers[i : i + size]], start, end)
-        covered.update(dict.fromkeys(sharers, end))
+) -> Iterator[Task]:
+    """Yield tasks of at most `size` tokens. Decoding rows whose tables start alike go together."""
+    families = defaultdict(list)
     for sequence, length in enumerate(lengths):
+        if starts[sequence + 1] - starts[sequence] == 1 and args.CHUNK < length <= window:
+            families[tables.item(sequence, (args.CHUNK - 1) // block_size)].append(sequence)
+            continue
         offset = length - starts[sequence + 1]  # from a token's index to its position
         for first in range(starts[sequence], starts[sequence + 1], size):
             stop = min(first + size, starts[sequence + 1])
-            start = max(covered.get(sequence, 0), first + offset + 1 - window)
-            yield AttentionSpan(sequence, range(first, stop), start, stop + offset)
+            span = Span(sequence, max(0, first + offset + 1 - window), stop + offset, 0, stop - first)
+            yield Task(range(first, stop), [span])
+    for family in families.values():
+        if len(family) > 1:
+            family.sort(key=lambda sequence: tables[sequence].tobytes())
+        for first in range(0, len(family), size):
+            own = family[first : first + size]
+            yield Task([starts[sequence] for sequence in own], _spans(tables, own, lengths, block_size))
 
 
-def _shared_prefixes(
-    tables: np.ndarray, sequences: list[int], lengths: list[int], block_size: int
-) -> Iterator[tuple[list[int], int, int]]:
-    """Walk the tree of block tables, parents first: yield sequences, and a range of keys that they have in common."""
-    pending = [(sequences, 0, 0)] if len(sequences) > 1 else []
+def _spans(tables: np.ndarray, sequences: list[int], lengths: list[int], block_size: int) -> list[Span]:
+    """Cover the keys of sequences that are sorted by their tables. The chunks that neighbours share are read once."""
+    if len(sequences) == 1:
+        return [Span(sequences[0], 0, lengths[sequences[0]], 0, 1)]
+    own, ends = tables[sequences], np.array([lengths[sequence] for sequence in sequences])
+    common = (own[1:] == own[:-1]).cumprod(axis=1).sum(axis=1) * block_size
+    # What each has in common with the next. A sequence keeps at least its last key to itself.
+    shared = (np.minimum(common, np.minimum(ends[1:], ends[:-1]) - 1) // args.CHUNK * args.CHUNK).tolist()
+    spans, pending = [], [(0, len(sequences), 0)]
     while pending:
-        candidates, covered, depth = pending.pop()  # they agree on `depth` blocks, of which `covered` were yielded
-        branches = defaultdict(list)
-        for sequence in candidates:
-            if (depth + 1) * block_size < lengths[sequence]:  # a sequence keeps at least its last key to itself
-                branches[tables.item(sequence, depth)].append(sequence)
-        for sharers in branches.values():
-            if len(sharers) > 1:
-                run = tables[sharers, depth : (min(lengths[sequence] for sequence in sharers) - 1) // block_size]
-                same = (run == run[0]).all(axis=0)
-                end = depth + (len(same) if same.all() else int(same.argmin()))
-                worthwhile = (end - covered) * block_size >= MIN_SHARED_KEYS
-                if worthwhile:
-                    yield sharers, covered * block_size, end * block_size
-                pending.append((sharers, end if worthwhile else covered, end))
+        first, stop, start = pending.pop()
+        end = min(shared[first : stop - 1], default=lengths[sequences[first]])
+        if end > start:
+            spans.append(Span(sequences[first], start, end, first, stop))
+        if stop - first > 1:
+            cuts = [first, *(place + 1 for place in range(first, stop - 1) if shared[place] == end), stop]
+            pending += [(left, right, end) for left, right in pairwise(cuts)]
+    return spans
 
 
-def _split(spans: list[AttentionSpan], limit: int, kv_heads: int) -> Iterator[AttentionSpan]:
-    """Cut the keys of spans that cost more than `limit`. Those with several tokens first divide by head."""
-    for span in spans:
-        keys = span.end - span.start
-        allowed = max(limit, 1) * (kv_heads if len(span.tokens) > 1 else 1)
-        pieces = min(ceil_div(span.cost, allowed), keys // MIN_SPLIT_KEYS)
-        if pieces <= 1:
-            yield span
-        else:
-            step = ceil_div(keys, pieces * args.PIECE) * args.PIECE
-            for start in range(span.start, span.end, step):
-                yield span._replace(start=start, end=min(start + step, span.end))
+def _cut(span: Span, pieces: int) -> list[Span]:
+    """Cut a span into at most so many pieces, at the edges of chunks."""
+    first = span.start // args.CHUNK * args.CHUNK
+    step = ceil_div(span.end - first, pieces * args.CHUNK) * args.CHUNK
+    edges = [span.start, *range(first + step, span.end, step), span.end]
+    return [span._replace(start=start, end=end) for start, end in pairwise(edges)]

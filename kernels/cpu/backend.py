@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from hf_paged.kernels.cpu.attention_tasks import AttentionTasks
-from hf_paged.kernels.cpu.launch import Workspace, address, alias, alias_pool, in_memory, num_threads, padded
+from hf_paged.kernels.cpu.launch import Workspace, address, alias, alias_pool, in_memory, padded
 from hf_paged.kernels.cpu.native import args
 from hf_paged.kernels.cpu.sampling import choose
+from hf_paged.kernels.cpu.threads import num_threads
 from hf_paged.kernels.cpu.toolchain import library
 from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, SamplingKernel, Scoring, draw_seed
 
@@ -128,10 +129,10 @@ def find_schedule(kv: LayerKV, batch: Batch, scoring: Scoring, tokens: int, grou
 
 
 def attention_scratch(pool: args.KVPool, schedule: AttentionTasks, group: int) -> tuple[int, int]:
-    """Count the floats of each thread (scores, staged keys and values, queries, states), and those of the parts."""
+    """Count the floats of each thread (scores, staged keys and values, states, queries), and those of the parts."""
     width = padded(pool.value_dim)
     state = width + args.STATE_EXTRA
-    chunk = args.BAND * args.CHUNK + pool.key_dim * args.STAGED_KEY_STRIDE + args.CHUNK * width
+    chunk = args.BAND * args.CHUNK + pool.key_dim * args.STAGED_KEY_STRIDE + args.CHUNK * width + args.BAND * state
     return chunk + schedule.max_rows * (padded(pool.key_dim) + state), pool.heads * schedule.num_parts * group * state
 
 

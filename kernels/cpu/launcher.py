@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from hf_paged.kernels.cpu import backend, launch
-from hf_paged.kernels.cpu.launch import Storages, Workspace, address, alias, num_threads, padded
+from hf_paged.kernels.cpu.launch import Storages, Workspace, address, alias, padded
 from hf_paged.kernels.cpu.native import args
 from hf_paged.kernels.cpu.table import HAS_TIE, Table
+from hf_paged.kernels.cpu.threads import num_threads
 from hf_paged.kernels.fused import (
     PLAIN_TENSORS,
     Attention,
@@ -29,6 +30,10 @@ MIN_PARALLEL_WORK = 2**14  # numbers read or written
 Layers = Sequence[tuple[LayerKV, Batch]]  # one for each attention of a table
 
 
+class TieError(Exception):
+    """Two of a router's largest scores are equal, and torch may choose otherwise between them."""
+
+
 class TableLauncher:
     """Runs a table: checks the tensors, finds their addresses, and keeps them alive meanwhile.
 
@@ -36,21 +41,21 @@ class TableLauncher:
     usual. So whatever can be is worked out once, and at each launch only seen to hold.
     """
 
-    def __init__(self, table: Table, prefers_pairs: Callable[[], bool], threads: int | None = None) -> None:
-        self.table, self.prefers_pairs, self.threads = table, prefers_pairs, threads
+    def __init__(self, table: Table) -> None:
+        self.table = table
         self.inputs: Sequence[Rows] = table.inputs
         self.outputs = table.outputs
         self.pools: _Pools | None = None
         self._layers = [operation.layer for operation in table.attentions]
-        self._has_bfloat16 = any(linear.dtype == torch.bfloat16 for linear in table.linears)
-        widths = [(linear.choices, padded(linear.sizes[1]) + args.MAX_PANEL_DEPTH) for linear in table.linears]
+        widths = [(linear.choices, padded(linear.sizes[1]) + args.MAX_LANES) for linear in table.linears]
         self._packed_width = max((width for choices, width in widths if not choices), default=0)
-        self._gathered_width = max((2 * width for choices, width in widths if choices), default=0)  # and packed too
+        own_rows = (width * (args.EXPERT_ROWS if choices else args.FEW_ROWS) for choices, width in widths)
+        self._per_thread = args.PRODUCT_SCRATCH + max(own_rows, default=0)
         self._work = MIN_PARALLEL_WORK if table.attentions or table.recurrences else table.work
 
     def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
         table = self.table
-        threads = self.threads or (num_threads() if count * self._work >= MIN_PARALLEL_WORK else 1)
+        threads = num_threads() if count * self._work >= MIN_PARALLEL_WORK else 1
         held = [_as_input(tensor, rows, count) for tensor, rows in zip(tensors, self.inputs, strict=True)]
         outputs = [
             torch.empty(count, rows.width, dtype=dtype, device="cpu")
@@ -63,11 +68,8 @@ class TableLauncher:
         if layers := list(map(step.layer, self._layers)):
             attention.add(table.attentions, layers, self._pools_of(layers), count, threads)
 
-        uses_pairs = self._has_bfloat16 and self.prefers_pairs()
-        per_thread = max(args.PRODUCT_SCRATCH + args.ROW_BLOCK * self._gathered_width, attention.per_thread)
-        shared = count * self._packed_width if count > launch.few_rows(uses_pairs) else threads * args.STRIP_FLOATS
-        buffers = [count * width for width in table.buffer_widths]
-        space = Workspace(threads, per_thread, attention.parts, shared, *buffers, uses_pairs=uses_pairs)
+        per_thread, buffers = max(self._per_thread, attention.per_thread), [count * w for w in table.buffer_widths]
+        space = Workspace(threads, per_thread, attention.parts, count * self._packed_width, *buffers)
         addresses = [*space.buffers, *map(address, held), *map(address, outputs), *attention.symbols]
         addresses += [symbol for each in table.recurrences for symbol in _state_symbols(each, step, count)]
         linked = table.template.copy()
@@ -76,7 +78,7 @@ class TableLauncher:
         linked[table.symbol_words] += symbols[table.symbol_indices]
         space.run(table.entry_point, start)
         if linked[HAS_TIE] and table.dtype == torch.float32:  # half precision is full of ties, as stock's is
-            raise MismatchError("a router has a tie")
+            raise TieError
         return outputs
 
     def _pools_of(self, layers: Layers) -> "_Pools":

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from hf_paged.core.blocks import ceil_div
-from hf_paged.kernels.cpu.launch import Workspace, address, alias, in_memory, num_threads
+from hf_paged.kernels.cpu.launch import Workspace, address, alias, in_memory
 from hf_paged.kernels.cpu.native import args
+from hf_paged.kernels.cpu.threads import num_threads
 from hf_paged.kernels.cpu.toolchain.loader import Kernel
 from hf_paged.kernels.interface import MAX_TEMPERATURE, Draws
 

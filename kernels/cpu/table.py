@@ -166,8 +166,7 @@ class Table:
         kernel = library.load(replace(self._target, int8=linear.scales is not None), linear.dtype).linear
         fields |= {"shared": SHARED, "is_packed": self._packed == (linear.x, kernel.address)}
         fields |= {"following": self._layer(following)}
-        if output.width >= args.MAX_PANEL_WIDTH:
-            self._packed = linear.x, kernel.address
+        self._packed = linear.x, kernel.address
         self._add_stage(kernel, args.LinearArgs, fields, projection.sources, [output])
 
     def _add_experts(self, linear: Linear) -> None:

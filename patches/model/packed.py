@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -43,10 +43,17 @@ class PackedForward(nn.Module):
         return output.logits[0] if self.selects_logits else output.logits[0, indices]
 
 
+class Fusion(NamedTuple):
+    """What compiling has made of a model."""
+
+    share: float = 0.0  # of the weights, that fused kernels read
+    is_invariant: bool = False  # a row's logits have the same bits in any batch
+
+
 class Fuser(Protocol):
     """Puts programs in place of the forwards of a view."""
 
-    def compile(self, autocast: AutocastState) -> float: ...
+    def compile(self, autocast: AutocastState) -> Fusion: ...
 
     def turn_off(self) -> None: ...
 
@@ -75,7 +82,7 @@ class PackedModel:
     expert_configs: list[Any]  # of the view, where its experts have a better form for a few tokens
     adapter_choices: tuple[str | None, ...] = ()  # if it mixes adapters: what a `Sequence.adapter` counts
     media_refusals: dict[str, str | None] = field(default_factory=dict)  # by kind of input, once that has been tried
-    _fused_shares: dict[AutocastState, float] = field(default_factory=dict)
+    _fusions: dict[AutocastState, Fusion] = field(default_factory=dict)
 
     @property
     def backend(self) -> str:
@@ -105,12 +112,15 @@ class PackedModel:
 
     def fuse(self, autocast: AutocastState) -> float:
         """Compile for a state of autocast, if that is new. Return the share of the weights that fused kernels read."""
-        if autocast not in self._fused_shares:
-            self._fused_shares[autocast] = self.compiler.compile(autocast) if self.compiler else 0.0
-        return self._fused_shares[autocast]
+        if autocast not in self._fusions:
+            self._fusions[autocast] = self.compiler.compile(autocast) if self.compiler else Fusion()
+        return self._fusions[autocast].share
+
+    def is_invariant(self, autocast: AutocastState) -> bool:
+        return self._fusions.get(autocast, Fusion()).is_invariant and not self.has_dropout
 
     def turn_fusion_off(self) -> None:
-        self._fused_shares.clear()
+        self._fusions.clear()
         if self.compiler:
             self.compiler.turn_off()
 

@@ -25,14 +25,15 @@ from hf_paged.patches.model.attention import run_with, with_media
 from hf_paged.patches.model.embeddings import MediaForward
 from hf_paged.patches.model.foreign import is_foreign_class
 from hf_paged.patches.model.mixers import MixerForward, mixer_of
-from hf_paged.patches.model.packed import AttentionCall, PackedForward
+from hf_paged.patches.model.packed import AttentionCall, Fusion, PackedForward
 from hf_paged.patches.model.view import is_training, leaving_no_trace, walk
 from hf_paged.patches.program import assembler
 from hf_paged.patches.program.graph import LOGITS, TOKENS, Graph, find_graphs
 from hf_paged.patches.program.inlining import can_inline, run_inlined
 from hf_paged.patches.program.int8 import Int8Parts, RecordedInt8, int8_weights, is_int8_linear
+from hf_paged.patches.program.invariance import is_invariant
 from hf_paged.patches.program.linears import FusedLinear, is_plain_linear
-from hf_paged.patches.program.lowering import Fused, Lowering
+from hf_paged.patches.program.lowering import Fused, Instruction, Lowering
 from hf_paged.patches.program.recording import Call, Recorder, recording
 from hf_paged.patches.program.replay import Replay
 from hf_paged.patches.program.rewrites import Rewriter
@@ -70,16 +71,15 @@ class Compiler:
         for module in self._linears:
             module.forward = FusedLinear(module, fusions)
 
-    def compile(self, autocast: AutocastState) -> float:
-        """Return the fused share of the weights."""
+    def compile(self, autocast: AutocastState) -> Fusion:
         try:
             # Its many short-lived objects would set off a collection of the whole process.
-            return without_collection(lambda: self._compile(autocast)) if self._is_on else 0.0
+            return without_collection(lambda: self._compile(autocast)) if self._is_on else Fusion()
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             logger.warning("hf_paged: the model runs unfused, as its forward cannot be recorded: %r", error)
-            return 0.0
+            return Fusion()
 
     def turn_off(self) -> None:
         self._is_on = False
@@ -88,34 +88,45 @@ class Compiler:
         for module in self._linears:
             vars(module).pop("forward", None)
 
-    def _compile(self, autocast: AutocastState) -> float:
-        graphs, ran, read = self._find_graphs(autocast)
+    def _compile(self, autocast: AutocastState) -> Fusion:
+        graphs, recorded, ran, read = self._find_graphs(autocast)
         gc.collect(0)  # the recordings, so that the programs take their memory
         dtypes = {torch.float32, *(layer.spec.dtype for layer in self.layers), *dict(autocast).values()}
+        invariant = False
         for graph in graphs:
             module = graph.signature.module
             if module not in self._linears and module not in self._within_mixers and _is_own(module):
-                read.update(id(weight.table[weight.name]) for weight in self._install(graph, Rewriter(dtypes)))
+                instructions = self._install(graph, Rewriter(dtypes))
+                read.update(id(weight.table[weight.name]) for weight in assembler.weights_of(instructions))
+                if instructions and module is self.modules[0]:
+                    invariant = is_invariant(instructions, self.fusions, recorded)
         read.update(id(module.weight) for module in self._int8 if id(Int8Parts(module)["qdata"]) in read)
         used = [
             p for m in self.modules for p in m._parameters.values() if p is not None and (m in ran or id(p) in read)
         ]
         sizes = {id(parameter): parameter.numel() for parameter in used}
-        return sum(size for key, size in sizes.items() if key in read) / max(1, sum(sizes.values()))
+        return Fusion(sum(size for key, size in sizes.items() if key in read) / max(1, sum(sizes.values())), invariant)
 
-    def _find_graphs(self, autocast: AutocastState) -> tuple[list[Graph], set[nn.Module], set[int]]:
-        """Also return the modules whose weights count, and the ids of the weights that eager code has fused."""
+    def _find_graphs(
+        self, autocast: AutocastState
+    ) -> tuple[list[Graph], dict[object, list[Call]], set[nn.Module], set[int]]:
+        """Also return the calls of eager modules that hide nothing, the modules whose weights count, and the ids of
+        the weights that eager code has fused."""
         unreadable = {module for module in self.modules if not _has_plain_tensors(module)} - self._int8
         eager = self.foreign | unreadable
+        opaque = eager | self._mixers.keys()
         weights = [_weights(module) | (int8_weights(module) if module in self._int8 else {}) for module in self.modules]
         first, second = (self._record(eager, weights, autocast, *sizes) for sizes in zip(TOKENS, LOGITS, strict=True))
         graphs = list(find_graphs(first, first.calls[0], second.calls[0]))
+        recorded: dict[object, list[Call]] = {module: [] for module in eager - opaque}
+        for call in (*first.calls, *second.calls):
+            recorded.get(call.module, []).append(call)
         called = [c.module for call in first.calls if call.module in eager for c in call.body if isinstance(c, Call)]
         called += [inner for module in self._mixers.keys() & eager for inner in walk(module)]
         read = {id(p) for module in self._linears.intersection(called) for p in module._parameters.values()}
         # A table of embeddings is looked up and not read through, and an encoder of images has not run.
         ran = self._within_mixers | {call.module for call in first.calls}
-        return graphs, {module for module in ran if not isinstance(module, nn.Embedding)}, read
+        return graphs, recorded, {module for module in ran if not isinstance(module, nn.Embedding)}, read
 
     def _record(
         self, eager: set[nn.Module], weights: list[dict[str, Weight]], autocast: AutocastState, tokens: int, logits: int
@@ -169,9 +180,10 @@ class Compiler:
         with recorder.aside():
             return forward(*args, **kwargs)
 
-    def _install(self, graph: Graph, rewriter: Rewriter) -> list[Weight]:
+    def _install(self, graph: Graph, rewriter: Rewriter) -> list[Instruction]:
+        """Return the instructions of its program, if it gets one."""
         graph = rewriter.rewrite(graph)
-        # A tie in a fused router has the forward run again, which states do not bear.
+        # A tie in a fused router has its segment run again, which states do not bear.
         ranks = not self._mixers or self.fusions.dtype != torch.float32
         lowering = Lowering(rewriter, self.fusions.dtypes, self._attention, ranks)
         instructions, module = assembler.needed(lowering.lower(graph), graph), graph.signature.module
@@ -182,7 +194,7 @@ class Compiler:
             is_repeatable = self._mixers.keys().isdisjoint(walk(module))
             module.forward = self.replays[module] = Replay(module.forward, self.device, is_repeatable)
         self.replays[module].programs.append(program)
-        return list(assembler.weights_of(instructions))
+        return instructions
 
     def _attention(
         self, number: int, output: Rows, query: Rows, key: Rows, value: Rows, sinks: Rows | None

@@ -123,7 +123,7 @@ class Lowering:
             result = self._linear(node)
         elif node.target is int8_linear:
             result = self._int8_linear(node)
-        elif not any(value in self._fused for value in inputs):  # such as the angles of a rotation
+        elif name not in FUNCTIONS and not any(value in self._fused for value in inputs):  # such as a rotation's angles
             return None
         elif name in REARRANGING:
             return self._rearrange(node)

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, TorchAoConfig
 
 import hf_paged
+from tests import invariance
 from tests.support.models import assert_route, batch, check, count_fallbacks, pair, tiny, with_logits
 
 torchao = pytest.importorskip("torchao.quantization")
@@ -40,6 +41,11 @@ def test_stock_tokens_and_logits(build, lengths):
     check(stock, paged, **batch(*lengths), output_logits=True, return_dict_in_generate=True, route="lockstep")
     check(stock, paged, **batch(*lengths))
     assert_fused(paged)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_same_bits_in_any_batch(dtype):
+    assert invariance.run_setup(0, "int8", dtype, cases=4)["cases"] == 4
 
 
 def test_bfloat16_is_no_further_from_float32_than_stock():

@@ -52,7 +52,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.limit, self.max_cached = slots // block_size, max_cached
         kinds = tuple(window if window in (STATE, WHOLE) else attention_kind(window) for window in windows)
         self.spec = CacheSpec(block_size, kinds, self.limit if shared_cap else None)
-        self.scheduler = Scheduler(self.new_tables(), budget, max_running, lambda group: swap)
+        self.scheduler = Scheduler(self.new_tables(), budget, max_running, swap)
         self.remaining = {}  # of each live group: the tokens that it has yet to generate
         self.parks = set()
         self.held = []

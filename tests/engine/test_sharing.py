@@ -63,11 +63,9 @@ def test_two_short_prompts_in_a_pool_of_32_tokens():
     assert hf_paged.stats(paged).preemptions
 
 
-@pytest.mark.parametrize(("seconds", "swaps"), [(1e6, False), (1e-12, True)])
-def test_auto_preemption_follows_the_measured_cost(seconds, swaps):
-    stock, paged = pair(num_blocks=8)
-    measured = paged._hf_paged.runtime._engine.runner.kv_cache
-    measured.swap_seconds, measured.swapped_bytes = seconds, 1 << (20 if seconds > 1 else 60)
+@pytest.mark.parametrize(("preemption", "swaps"), [("auto", True), ("recompute", False)])
+def test_preemption_swaps_unless_told_not_to(preemption, swaps):
+    stock, paged = pair(num_blocks=8, preemption=preemption)
     check(stock, paged, **batch(3, 3), max_new_tokens=20, **ENDLESS)
     assert bool(hf_paged.stats(paged).swapped_blocks) == swaps
 

@@ -74,7 +74,7 @@ def test_a_request_survives_a_failed_swap():
         raise MemoryError
 
     tables = BlockTables(CacheSpec(4), [BlockPool(lambda size: size)], [BlockPool(fail)])
-    scheduler, request = Scheduler(tables, 8, 8, lambda _: True), SequenceGroup([Sequence([1, 2, 3], None)])
+    scheduler, request = Scheduler(tables, 8, 8, True), SequenceGroup([Sequence([1, 2, 3], None)])
     scheduler.add(request)
     scheduler.commit(scheduler.schedule())
     with pytest.raises(MemoryError):

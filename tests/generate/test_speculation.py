@@ -1,6 +1,8 @@
 """Drafts change the number of steps, and no token."""
 
 import copy
+import itertools
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -223,19 +225,43 @@ def test_measured_costs_or_the_number_of_rows_rule_out_drafts_in_a_full_batch(mo
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("search", "host", "drafts"), [(1e-5, 0, True), (0.1, 0, False), (1e-5, 0.1, False)])
-def test_drafts_must_pay_for_the_measured_search_and_lost_overlap(monkeypatch, search, host, drafts):
+@pytest.mark.parametrize(("search", "overlap", "drafts"), [(1e-5, 0, True), (0.1, 0, False), (1e-5, 10, False)])
+def test_drafts_must_pay_for_the_measured_search_and_the_lost_overlap(monkeypatch, search, overlap, drafts):
     """A step takes 10 ms by a clock that only the search moves, and nearly every guess is right."""
     searches, record, chances = [], Speculator.record_time, NGramDrafter.chances
     monkeypatch.setattr(model_runner, "OVERLAPPED_DEVICES", {"cpu"})
+    monkeypatch.setattr(speculation, "LOST_OVERLAP", overlap)
     monkeypatch.setattr(speculation, "time", SimpleNamespace(perf_counter=lambda: search * len(searches)))
-    monkeypatch.setattr(Speculator, "record_time", lambda self, chunks, *_: record(self, chunks, 0.01, host))
+    monkeypatch.setattr(Speculator, "record_time", lambda self, chunks, _: record(self, chunks, 0.01))
     monkeypatch.setattr(NGramDrafter, "chances", lambda *arguments: searches.append(1) or chances(*arguments))
     stock, paged = pair(speculate="auto")
     check(stock, paged, **batch(9), suppress_tokens=[*range(96)], max_new_tokens=100)
     stats = hf_paged.stats(paged)
     assert stats.steps < 30 if drafts else stats.drafted_tokens <= speculation.MAX_DRAFTS  # before any measurement
     assert search < 0.1 or len(searches) <= 4
+
+
+@pytest.mark.parametrize("with_assistant", [False, True])
+def test_where_a_steps_size_changes_bits_no_step_follows_the_clock(monkeypatch, with_assistant):
+    def steps_of_a_call(tick):
+        clock, steps, run = itertools.accumulate(map(tick, itertools.count())), [], model_runner.ModelRunner.run
+        _, paged = pair(speculate="auto", backend="reference", num_blocks=24)
+        more = {"assistant_model": tiny(hidden_size=8, num_hidden_layers=1)} if with_assistant else {}
+
+        def note(runner, chunks, pending):
+            steps.append([(chunk.start, chunk.end) for chunk in chunks])
+            return run(runner, chunks, pending)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "perf_counter", lambda: next(clock))
+            patch.setattr(model_runner.ModelRunner, "run", note)
+            paged.generate(**batch(9, 5, 7), suppress_tokens=[*range(96)], max_new_tokens=50, **more)
+        stats = hf_paged.stats(paged)
+        assert_route(paged, "continuous", "reference")
+        assert stats.drafted_tokens and stats.preemptions and not stats.invariant
+        return steps
+
+    assert steps_of_a_call(lambda call: 1e-6) == steps_of_a_call(lambda call: call % 7 * 0.3 + 1e-3)
 
 
 def test_the_measured_line_forgets_a_step_that_was_held_up():

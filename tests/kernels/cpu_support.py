@@ -1,13 +1,17 @@
 """What the tests of the CPU kernels share."""
 
+import itertools
 from functools import partial
+from unittest import mock
 
 import torch
 
+from hf_paged.kernels.conformance import make_problem
 from hf_paged.kernels.cpu.backend import CpuBackend
 from hf_paged.kernels.cpu.fusions import CpuFusions
-from hf_paged.kernels.interface import LayerSpec
-from tests.kernels.operations import check
+from hf_paged.kernels.fused import Linear, Rows, Weight
+from hf_paged.kernels.interface import Batch, LayerSpec, Scoring
+from tests.kernels.operations import Maker, check, step_on
 
 MIXED = [(1, 1), (1, 700), (150, 150), (3, 40), (70, 300), (1, 16), (2, 129)]
 
@@ -15,13 +19,29 @@ MIXED = [(1, 1), (1, 700), (150, 150), (3, 40), (70, 300), (1, 16), (2, 129)]
 def native(dtype=torch.float32, backend=None):
     """Fusions that use the kernels even on a machine where torch is faster."""
     fusions = CpuFusions(backend or CpuBackend(), dtype)
-    fusions.prefers_torch = lambda *args: False
-    fusions.prefers_pairs = lambda *args: True  # in a build that has them
+    fusions.has_amx = False
     return fusions
 
 
+def multiply(x, weight):
+    output, rows = (Rows(width, weight.dtype) for width in weight.shape)
+    linear = Linear(output, rows, Weight.at({"weight": weight}, "weight"))
+    return native(weight.dtype).compile([linear], [output], weight.device)([x], len(x), step_on([], None))[0]
+
+
 def check_linear(fusions, transposed=False, is_int8=False):
-    sizes = [(1, 1), (12, 7), (64, 48), (72, 203), (2100, 40), (16, 5000), (1120, 144), (3, 64), (576, 1100)]
+    sizes = [
+        (1, 1),
+        (12, 7),
+        (64, 48),
+        (72, 203),
+        (2100, 40),
+        (16, 5000),
+        (1120, 144),
+        (3, 64),
+        (576, 1100),
+        (2304, 70),
+    ]
 
     def build(make):
         linear = make.int8_linear if is_int8 else partial(make.linear, transposed=transposed)
@@ -29,6 +49,45 @@ def check_linear(fusions, transposed=False, is_int8=False):
 
     for count in [*range(1, 15), 31, 64, 300]:
         check(fusions, count, build)
+
+
+def check_same_products(fusions):
+    """In each layout, read in place or through a panel, on any number of threads."""
+    make = Maker(fusions.dtype, 300)
+    outputs = []
+    for inputs, width in [(320, 448), (2112, 70), (37, 7)]:
+        x = make.rows(inputs)
+        outputs += [make.linear(x, width, True), make.linear(x, width, transposed=True)]
+        outputs += [make.experts(x, make.choices(3, 2), 3, inputs, width, transposed=each) for each in (False, True)]
+    segment = fusions.compile(make.operations, outputs, torch.device("cpu"))
+
+    def run(rows, threads):
+        tensors = [make.inputs[each][rows] for each in segment.inputs]
+        with mock.patch("hf_paged.kernels.cpu.launcher.num_threads", lambda: threads):
+            return torch.cat(segment(tensors, len(tensors[0]), step_on([], None)), 1)
+
+    whole = run(slice(300), 1)
+    for count, threads in zip([*range(1, 15), 31, 150, 290], itertools.cycle([1, 2, 3])):
+        assert torch.equal(run(slice(7, 7 + count), threads), whole[7 : 7 + count]), (count, threads)
+
+
+def check_same_attention(backend, dtype):
+    """As a whole prompt, in pieces, alone on many threads, and beside rows that share its blocks, of any size."""
+    for spec, window in [(spec_for(6, 2, 64, dtype), None), (spec_for(5, 1, 7, dtype), 301)]:
+        scoring, whole = Scoring(0.3, window, 20.0, torch.linspace(-1, 4, spec.num_heads)), None
+        first = make_problem(backend, spec, 16, [(700, 700)])
+        for block_size, threads in [(16, 1), (1, 2), (4, 5), (256, 3)]:
+            problem = make_problem(backend, spec, block_size, [(700, 700)])
+            backend.write(problem.kv, first.key, first.value, problem.batch)
+            for pieces in [[(0, 700)], [(699, 700)], [(3, 130), (131, 600)], [(n, n + 1) for n in range(0, 700, 43)]]:
+                places = [place for piece in pieces for place in range(*piece)]
+                starts = torch.tensor([0, *itertools.accumulate(end - start for start, end in pieces)])
+                tables = problem.batch.block_tables.expand(len(pieces), -1)
+                batch = Batch(starts, torch.tensor([end for _, end in pieces]), tables, None, block_size, 700, 700)
+                with mock.patch("hf_paged.kernels.cpu.backend.num_threads", lambda threads=threads: threads):
+                    output = backend.attend(first.query[places], problem.kv, batch, scoring)
+                whole = output if whole is None else whole
+                assert torch.equal(output, whole[places]), (block_size, threads, pieces)
 
 
 def spec_for(heads, kv_heads, dim, dtype):

@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from hf_paged.kernels.conformance import Problem, check_backend, make_problem
-from hf_paged.kernels.cpu import launch
 from hf_paged.kernels.cpu.attention_tasks import AttentionTasks
 from hf_paged.kernels.cpu.backend import NO_WINDOW, CpuBackend
+from hf_paged.kernels.cpu.threads import num_threads
 from hf_paged.kernels.interface import LayerKV, LayerSpec, Scoring
 from hf_paged.kernels.reference import ReferenceBackend
-from tests.kernels.cpu_support import MIXED
+from tests.kernels.cpu_support import MIXED, check_same_attention
 
 BACKEND = CpuBackend()
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -103,7 +104,14 @@ def test_shared_prefixes(threads: int, block_size: int, window: int | None) -> N
         tables[first:end, : 256 // block_size] = tables[first, : 256 // block_size].clone()
     scoring = Scoring(0.25, window, sinks=torch.linspace(-1, 4, 6))
     torch.testing.assert_close(attend(problem, scoring), reference(problem, scoring))
-    assert AttentionTasks(problem.batch, window or NO_WINDOW, 3, 2, threads=1).plan.num_merges >= 15
+    spans = np.reshape(AttentionTasks(problem.batch, window or NO_WINDOW, 3, 2, threads=1).arrays["spans"], (-1, 5))
+    readers = [end - first for _, start, _, first, end in spans if start == 0]
+    assert max(readers) >= 15
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_query_has_the_same_bits_however_its_keys_are_divided(dtype: torch.dtype) -> None:
+    check_same_attention(BACKEND, dtype)
 
 
 def test_large_scores() -> None:
@@ -187,8 +195,8 @@ def test_a_forked_child_runs_alone(threads: int) -> None:
     expected = attend(problem)
 
     def child() -> None:
-        assert launch.num_threads() == 1
-        assert torch.allclose(attend(problem), expected, atol=1e-6)
+        assert num_threads() == 1
+        assert torch.equal(attend(problem), expected)
 
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
     process.start()

@@ -1,31 +1,23 @@
-"""The child processes that compile and try the CPU kernels, the cache's permissions, and OpenMP's threads."""
+"""The child processes that compile and try the CPU kernels, and the cache's permissions."""
 
-import asyncio
-import ctypes
-import functools
 import importlib.metadata
-import logging
 import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 import torch
 from llvmlite import binding as llvm
 
-from hf_paged import TextGenerator
 from hf_paged.kernels import selection
-from hf_paged.kernels.cpu import launch
 from hf_paged.kernels.cpu.toolchain import cache, library
 from hf_paged.kernels.cpu.toolchain.library import BuildError
 from tests.kernels.children import in_child
 from tests.kernels.cpu_support import spec_for
-from tests.support.models import byte_tokenizer, text_model
 
 HOST = library.host()
 ENTRY_POINTS = (
@@ -230,43 +222,3 @@ def test_a_directory_that_is_not_private_is_not_used(
     cache.write("other", b"content")
     assert [path.name for path in folder.iterdir()] == ["entry"]
     assert [str(folder) in message for message in caplog.messages] == [True]
-
-
-@pytest.fixture
-def no_openmp(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
-    other_library = ctypes.CDLL("libm.so.6")
-    with monkeypatch.context() as patch:
-        patch.setattr(ctypes, "CDLL", lambda path: other_library)
-        openmp, error = launch._find_openmp()
-    monkeypatch.setattr(launch, "_openmp", openmp)
-    monkeypatch.setattr(launch, "_lookup_error", error)
-    launch._warn_once.cache_clear()
-    yield
-    launch._warn_once.cache_clear()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="names a Linux library")
-@pytest.mark.usefixtures("no_openmp")
-@pytest.mark.parametrize(("threads", "forked", "lines"), [(4, False, 1), (1, False, 0), (4, True, 0)])
-def test_kernels_that_lose_their_threads_say_so_once(
-    threads: int, forked: bool, lines: int, monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture
-) -> None:
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    monkeypatch.setattr(launch, "forked", forked)
-    assert [launch.num_threads() for _ in range(3)] == [1, 1, 1]
-    assert [record[:2] for record in caplog.record_tuples] == [("hf_paged", logging.WARNING)] * lines
-    assert all("GOMP_parallel" in message and "\n" not in message for message in caplog.messages)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
-def test_an_event_loop_keeps_no_idle_team_beside_the_drivers(request):
-    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
-    generator = TextGenerator(text_model(), byte_tokenizer(), max_new_tokens=2)
-    torch.set_num_threads(3)
-    launch.dismiss_team()
-    before = set(os.listdir("/proc/self/task"))
-    assert torch.ones(1 << 20).sum() == 1 << 20
-    team = set(os.listdir("/proc/self/task")) - before
-    text = asyncio.run(generator.agenerate("one"))
-    assert len(team) == 2 and team.isdisjoint(os.listdir("/proc/self/task"))
-    assert generator.generate("one") == text and torch.get_num_threads() == 3

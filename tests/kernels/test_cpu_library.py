@@ -1,6 +1,7 @@
 """Building the CPU kernels for other machines, and keeping what was built."""
 
 import dataclasses
+import functools
 import re
 import shutil
 import subprocess
@@ -12,14 +13,17 @@ from pathlib import Path
 import pytest
 import torch
 
+from hf_paged.kernels import selection
 from hf_paged.kernels.conformance import check_backend
-from hf_paged.kernels.cpu import tuning
 from hf_paged.kernels.cpu.backend import CpuBackend
 from hf_paged.kernels.cpu.toolchain import cache, library
 from hf_paged.kernels.cpu.toolchain.library import Target
 from hf_paged.kernels.interface import Scoring
-from tests.kernels.cpu_support import MIXED, check_linear, native, spec_for
-from tests.kernels.operations import Maker, both_projections_of_experts, check, check_blocks, every_combination
+from hf_paged.patches.probe import assembly
+from tests import invariance
+from tests.kernels.cpu_support import MIXED, check_linear, check_same_attention, check_same_products, native, spec_for
+from tests.kernels.operations import both_projections_of_experts, check, check_blocks, every_combination
+from tests.support.sweeps import share
 
 pytestmark = pytest.mark.xdist_group("builds")  # one worker sets up the module's fixture
 HOST = library.host()
@@ -61,6 +65,23 @@ def test_other_vector_units(name: str) -> None:
         check_linear(native(dtype, backend), transposed)
         check(native(dtype, backend), 40, partial(both_projections_of_experts, transposed=transposed, sizes=(128, 64)))
     check(native(dtype, backend), 3, every_combination)
+    check_same_products(native(dtype, backend))
+    check_same_attention(backend, dtype)
+
+
+@pytest.mark.usefixtures("objects")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_other_vector_units_give_a_row_the_same_bits_in_any_batch(name: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    target, dtype = RUNNABLE[name]
+    monkeypatch.setattr(library, "host", lambda: target)
+    for cached in (selection.load_backend, selection.select_backend, invariance.plain_and_alone):
+        module = sys.modules[cached.__module__]
+        monkeypatch.setattr(module, cached.__name__, functools.cache(cached.__wrapped__))
+    monkeypatch.setattr(assembly, "select_backend", selection.select_backend)
+    for model in share(["llama", "ragged llama", "gpt2", "mistral", "gpt_oss", "qwen3_moe", "qwen3_5_text", "lfm2"]):
+        invariance.run_setup(name, model, dtype, cases=3)
+    assert selection.load_backend.cache_info().currsize and selection.load_backend("cpu").target == target
 
 
 @pytest.mark.usefixtures("objects")
@@ -75,28 +96,12 @@ def test_other_machines_compile_without_runtime_helpers(objects: dict[str, bytes
     assert not any(helper in objects[name] for helper in (b"__trunc", b"__extend", b"__gnu_", b"__aarch64_"))
 
 
-@pytest.mark.usefixtures("objects")
-def test_pairs_are_used_only_if_chosen_and_chosen_only_if_faster_and_right(monkeypatch: pytest.MonkeyPatch) -> None:
-    make, fusions = Maker(torch.bfloat16, 40), native(torch.bfloat16, CpuBackend(RUNNABLE["16 lanes"][0]))
-    output = make.gated_mlp(make.rows(128), 256)
-    (paired,) = make.compile(fusions, output)()
-    fusions.prefers_pairs = lambda *args: False
-    assert not torch.equal(make.compile(fusions, output)()[0], paired)  # pairs round the hidden layer
-
-    def marked(linear, threads, pairs, shift=0):
-        return lambda x, pairs=pairs: fusions.product(linear, threads, pairs)(x.roll(shift * pairs, 1))
-
-    for seconds, shift, winner in [(0.5, 0, b"pairs"), (1, 0, b"wide"), (0.5, 1, b"wide")]:
-        monkeypatch.setattr(tuning, "_seconds", lambda call, own=seconds: own if call.func.__defaults__[0] else 1)
-        assert tuning.time_pairs(partial(marked, shift=shift)) == winner
-
-
 @pytest.mark.skipif(not shutil.which("objdump") or not HOST.triple.startswith("x86_64"), reason="needs x86's objdump")
 def test_the_loop_over_pairs_uses_the_instruction_and_spills_nothing(objects: dict[str, bytes], tmp_path: Path) -> None:
     (tmp_path / "kernels.o").write_bytes(objects["avx-512"])
     listing = subprocess.run(["objdump", "-d", tmp_path / "kernels.o"], capture_output=True, text=True, check=True)
     loops = [block for block in re.split(r"\tj[a-z]+ .*", listing.stdout) if "vdpbf16ps" in block]
-    assert {loop.count("vdpbf16ps") for loop in loops} == {rows * 4 * 4 for rows in (4, 5, 6)}
+    assert {loop.count("vdpbf16ps") for loop in loops} >= {rows * 4 for rows in range(1, 7)}
     assert not any(re.search(r"zmm\d+,.*\(%r[sb]p\)", loop) for loop in loops)
 
 

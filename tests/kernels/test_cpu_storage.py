@@ -15,12 +15,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import hf_paged
 from hf_paged.kernels.conformance import make_problem
-from hf_paged.kernels.cpu import launch, tuning
+from hf_paged.kernels.cpu import launch
 from hf_paged.kernels.cpu.toolchain import library
-from hf_paged.kernels.fused import Linear, MismatchError
+from hf_paged.kernels.fused import MismatchError
 from hf_paged.kernels.interface import LayerKV, Scoring
 from tests.kernels.children import in_child
-from tests.kernels.cpu_support import native, spec_for
+from tests.kernels.cpu_support import multiply, native, spec_for
 from tests.kernels.operations import Maker, step_on
 from tests.support.models import assert_route, tiny
 
@@ -249,22 +249,6 @@ def test_a_call_works_after_an_interrupt_at_any_line(name: str) -> None:
     assert line > 20
 
 
-@in_child
-def test_the_tuner_times_a_weight_as_it_was() -> None:
-    weight, product = torch.ones(64, 32), native().product
-    storage = watch(weight)
-
-    def prune_and_multiply(linear: Linear, threads: int) -> Callable[[Tensor], Tensor]:
-        weight.data = torch.ones(1, 1)
-        assert not storage.expired() and product(linear, threads)(torch.ones(2, 32)).eq(32).all()
-        return product(linear, threads)
-
-    assert tuning.time_product(tuning.linear_of(weight), 16, prune_and_multiply) in (b"native", b"torch")
-    weight.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="freed or cut"):
-        tuning.time_product(tuning.linear_of(weight), 16, product)
-
-
 @pytest.mark.parametrize("name", ["write", "attend", "blocks"])
 @in_child
 def test_a_pool_whose_blocks_are_not_contiguous_is_refused(name: str) -> None:
@@ -288,9 +272,9 @@ def test_tensors_without_plain_memory_are_a_mismatch() -> None:
     x, weight = torch.ones(3, 16), torch.eye(16)
     for layer in (weight.to_sparse(), Tensor._make_wrapper_subclass(Wrapper, weight.shape, (16, 1), 4)):
         with pytest.raises(MismatchError):
-            native().product(tuning.linear_of(layer), 1)(x)
+            multiply(x, layer)
         with pytest.raises(MismatchError):
-            native().product(tuning.linear_of(weight), 1)(layer)
+            multiply(layer, weight)
 
 
 @in_child

@@ -123,7 +123,7 @@ def test_a_routers_exact_ties_are_broken_as_stock_breaks_them():
     for model in models:
         model.model.layers[0].mlp.gate.weight.data.zero_()
     check(*models, "lockstep", **batch(9, 4), **LOGITS)
-    assert count_fallbacks(models[1]) > 0
+    assert count_fallbacks(models[1]) == 0 and hf_paged.stats(models[1]).invariant
 
 
 def test_an_adapter_that_mixes_tokens_steps_down_while_its_weights_are_still_zero():

@@ -1,7 +1,6 @@
 """An engine's KV: the pool and the swap space of each layer group, and the tensors behind them."""
 
 import sys
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
@@ -45,7 +44,6 @@ class KVCache:
             self.tables: BlockTables = self._new_state_tables(spec, idle_bytes, account, world)
         else:
             self.tables = self._new_tables(spec, world.least(idle_bytes // self.block_bytes))
-        self.swapped_bytes, self.swap_seconds = 0, 0.0
 
     def _new_tables(self, spec: CacheSpec, max_cached: int) -> BlockTables:
         pools = [BlockPool(memory.grow, max_cached) for memory in self.groups]
@@ -81,11 +79,7 @@ class KVCache:
                 if pairs:
                     source = swap if kind is MoveKind.SWAP_IN else memory
                     target = swap if kind is MoveKind.SWAP_OUT else memory
-                    start = time.perf_counter()
                     source.copy_to(target, *zip(*pairs, strict=True))
-                    if source is not target:
-                        self.swap_seconds += time.perf_counter() - start
-                        self.swapped_bytes += len(pairs) * memory.block_bytes
 
     @contextmanager
     def keeping_states(self, chunks: Iterable[Chunk]) -> Iterator[None]:

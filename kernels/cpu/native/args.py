@@ -4,24 +4,26 @@ from hf_paged.kernels.cpu.toolchain.pointers import At, FloatPtr, IntPtr, ModelD
 
 MAX_LANES = 16  # floats in the widest vector, and in a cache line. Scratch rows are padded to this.
 PIECE = 16  # tokens that are read together, if a block has that many
-CHUNK = 128  # keys per step of the online softmax
+CHUNK = 128  # keys that are summed together. Chunks begin at multiples of this
 BAND = 24  # query rows whose scores exist at one time
 STAGED_KEY_STRIDE = CHUNK + MAX_LANES  # not a power of two, which would crowd a few cache sets
 STATE_EXTRA = 2 * MAX_LANES  # two vectors follow a query row's weighted values: its total weight and maximum score
 
-# A task is a row of integers: its sequence, its run of members, its range of keys, its first part or -1, and its
-# range of KV heads.
-TASK_FIELDS = 8
-SEQUENCE, FIRST_MEMBER, MEMBERS, START, END, PART, FIRST_HEAD, END_HEAD = range(TASK_FIELDS)
+# A task is a row of integers: its run of members, of spans and of KV heads, and its first part or -1.
+TASK_FIELDS = 7
+FIRST_MEMBER, MEMBERS, FIRST_SPAN, END_SPAN, FIRST_HEAD, END_HEAD, PART = range(TASK_FIELDS)
+# So is a span: a sequence and a range of its keys, and the run of its task's members that attend to those.
+SPAN_FIELDS = 5
+SEQUENCE, START, END, FIRST_READER, END_READER = range(SPAN_FIELDS)
 
-ROW_BLOCK = 128  # rows that stay in the L2 cache while the weight passes
-FEW_ROWS = 12  # up to here, a weight is streamed and nothing is packed
-FEW_PAIRED_ROWS = 7  # the same where bfloat16 is multiplied in pairs, which only packed rows are
-MAX_PANEL_WIDTH = 64
-MAX_PANEL_DEPTH = 288
-PANEL_FLOATS = 8 * 1024  # one thread's transposed piece of a weight
+ROW_BLOCK = 256  # rows that use a piece of a weight while it is in the L2 cache
+EXPERT_ROWS = 128  # the same for an expert, whose rows each thread gathers for itself
+FEW_ROWS = 12  # up to here, each thread packs the rows for itself, and a weight is not packed
+MAX_STRIP_WIDTH = 64  # outputs of an `[outputs, inputs]` weight that are computed together
+MAX_DEPTH = 1024  # words of each of those that are read at a time
+PANEL_FLOATS = MAX_STRIP_WIDTH * (MAX_DEPTH + MAX_LANES)  # one thread's packed piece of a weight
 STRIP_FLOATS = 32 * 1024  # one thread's products, before bias, activation and rounding
-PRODUCT_SCRATCH = PANEL_FLOATS + STRIP_FLOATS
+PRODUCT_SCRATCH = PANEL_FLOATS + STRIP_FLOATS  # the rows that a thread packs for itself follow these
 COUNTER_STRIDE = 32  # between counters that different threads write: two cache lines, as those are fetched in pairs
 
 MAX_TAPS = 16  # of a convolution
@@ -40,6 +42,7 @@ class Team(Struct):
     """The threads that run a kernel. The C functions are null when there is only one."""
 
     get_index: int
+    key: int  # its argument
     yield_core: int
     size: int  # shares of the work. Fewer threads may come to do them
     finished: IntPtr  # tasks. These three start from zero
@@ -47,8 +50,6 @@ class Team(Struct):
     records: IntPtr  # each thread's own
     scratch: FloatPtr
     scratch_stride: int
-    uses_pairs: int  # of bfloat16, if the build has them
-    few_rows: int
 
 
 @struct
@@ -77,17 +78,17 @@ class KVPool(Struct):
 
 @struct
 class AttentionPlan(Struct):
-    """The tasks of a batch's attention, and the merges of their parts. See `backend.AttentionTasks`."""
+    """The tasks of a batch's attention, and the merges of their parts. See `AttentionTasks`."""
 
     tables: IntPtr
     table_stride: int
     positions: IntPtr
     members: IntPtr
+    spans: IntPtr
     tasks: IntPtr
     num_tasks: int
     merged_tokens: IntPtr
     merge_starts: IntPtr
-    merge_parts: IntPtr
     num_merges: int
     num_parts: int
 
@@ -144,7 +145,7 @@ class LinearArgs(Struct):
     scale: float
     times: FloatPtr
     plus: FloatPtr
-    shared: FloatPtr  # room for the packed rows, or for each thread's partial sums
+    shared: FloatPtr  # room for the packed rows
     is_packed: int  # the last linear layer left these rows there
     following: LinearWeights  # the next linear layer's, to prefetch
 

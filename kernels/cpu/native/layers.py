@@ -1,8 +1,10 @@
 """Computes linear layers, with their epilogues, and those of experts. A task is some columns of a block of rows."""
 
 from hf_paged.kernels.cpu.native.args import (
+    EXPERT_ROWS,
+    FEW_ROWS,
     MAX_LANES,
-    MAX_PANEL_WIDTH,
+    MAX_STRIP_WIDTH,
     PANEL_FLOATS,
     PRODUCT_SCRATCH,
     ROW_BLOCK,
@@ -12,84 +14,55 @@ from hf_paged.kernels.cpu.native.args import (
     LinearWeights,
 )
 from hf_paged.kernels.cpu.native.elementwise import activate
-from hf_paged.kernels.cpu.native.products import pack_row, packing_of, product, stream_transposed, strip_stride
-from hf_paged.kernels.cpu.native.rows import copy_scaled, padded
+from hf_paged.kernels.cpu.native.products import packed_stride, product, strip_stride
+from hf_paged.kernels.cpu.native.rows import pack_row
 from hf_paged.kernels.cpu.native.team import end_task, first_task, own_scratch, take, thread_index, wait
-from hf_paged.kernels.cpu.native.tiles import PANEL_DEPTH, PANEL_WIDTH
 from hf_paged.kernels.cpu.toolchain.language import kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, WeightPtr
-from hf_paged.kernels.cpu.toolchain.settings import LANES
-from hf_paged.kernels.cpu.toolchain.vectors import load, load_some, nowhere, splat, store, store_some
+from hf_paged.kernels.cpu.toolchain.settings import LANES, WEIGHT_BYTES
+from hf_paged.kernels.cpu.toolchain.vectors import load, load_some, store, store_some
 
-TASK_COLUMNS = max(PANEL_WIDTH, MAX_LANES)
+# Of a weight, in use or being prefetched. Twice this stays in the L2 cache, which is smaller beside narrow vectors.
+STRIP_BYTES = LANES * 16 * 1024
+
+
+@kernel
+def task_width(layer: LinearWeights) -> int:
+    """The columns of an `[inputs, outputs]` weight are neighbours in memory, so a task takes more of them."""
+    return MAX_STRIP_WIDTH if layer.transposed else MAX_LANES
 
 
 @kernel
 def tasks_across(layer: LinearWeights) -> int:
-    return max(1, (layer.outputs + TASK_COLUMNS - 1) // TASK_COLUMNS)
+    return max(1, (layer.outputs + task_width(layer) - 1) // task_width(layer))
 
 
 @kernel
-def strip_width(height: int) -> int:
-    """Return how many columns of products fit in a thread's strip."""
-    return STRIP_FLOATS // height - MAX_LANES & -TASK_COLUMNS
+def strip_width(layer: LinearWeights, height: int) -> int:
+    """Return how many columns to compute at a time. It is a whole number of tasks."""
+    if layer.transposed:
+        return STRIP_FLOATS // height - MAX_LANES & -MAX_STRIP_WIDTH
+    return max(2 * MAX_LANES, min(MAX_STRIP_WIDTH, STRIP_BYTES // (layer.inputs * WEIGHT_BYTES + 1) & -MAX_LANES))
 
 
 @kernel
-def divide_inputs(args: LinearArgs) -> bool:
-    """Multiply with the inputs divided among the threads (split-K), if that is faster. Return whether it did.
-
-    The partial sums are left in the shared room. The inputs of an `[inputs, outputs]` weight are runs of memory:
-    divided by columns, each thread would fetch the others' too.
-    """
-    team = args.team
-    layer = args.layer
-    inputs = layer.inputs
-    outputs = layer.outputs
-    size = team.size
-    fits = args.rows * outputs <= STRIP_FLOATS and outputs % MAX_LANES == 0 and inputs >= size
-    if not (layer.transposed and 0 < args.rows <= team.few_rows and size > 1 and fits):
-        return False
-    wait(team)
-    while take(team, size):
-        for part in range(first_task(team), end_task(team)):
-            sums = args.shared + part * STRIP_FLOATS
-            start = inputs * part // size
-            end = inputs * (part + 1) // size
-            stream_transposed(
-                sums, outputs, args.x, args.rows, layer, layer.weight, 0, outputs, start, end, own_scratch(team)
-            )
-    wait(team)
-    return True
-
-
-@kernel
-def add_parts(args: LinearArgs, out: FloatPtr, row: int, first: int, count: int) -> None:
-    parts = args.shared + (row * args.layer.outputs + first)
-    size = args.team.size
-    for i in range(0, count, LANES):
-        total = splat(0.0)
-        for part in range(size):
-            total += load(parts + (part * STRIP_FLOATS + i))
-        store(out + i, total)
-
-
-@kernel
-def pack_rows(args: LinearArgs) -> int:
-    """Pack the rows into the shared room if that pays, and return their block stride, or else zero."""
+def pack_rows(args: LinearArgs) -> FloatPtr:
+    """Return the packed rows. Few are packed by each thread, which spares it the wait for the others."""
     team = args.team
     inputs = args.layer.inputs
-    if args.rows <= team.few_rows or args.layer.outputs < MAX_PANEL_WIDTH:
-        return 0
-    block_stride = args.rows * PANEL_DEPTH
+    stride = packed_stride(inputs)
+    if args.rows <= FEW_ROWS:
+        own = own_scratch(team) + PRODUCT_SCRATCH
+        for row in range(args.rows):
+            pack_row(own + row * stride, args.x + row * inputs, inputs)
+        return own
     if not args.is_packed:
-        packing = packing_of(team, args.layer)
         wait(team)
         while take(team, args.rows):
             for row in range(first_task(team), end_task(team)):
-                pack_row(args.shared + row * PANEL_DEPTH, block_stride, args.x + row * inputs, inputs, packing)
+                pack_row(args.shared + row * stride, args.x + row * inputs, inputs)
         wait(team)
-    return block_stride
+    return args.shared
 
 
 @kernel
@@ -143,7 +116,7 @@ def coming_weights(args: LinearArgs, task: int, blocks: int) -> WeightPtr:
     if not tasks * index // size < task < tasks * (index + 1) // size:
         layer = args.following
         task = blocks * tasks_across(layer) * index // size
-    return layer.weight + task % tasks_across(layer) * TASK_COLUMNS * layer.inputs
+    return layer.weight + task % tasks_across(layer) * task_width(layer) * layer.inputs
 
 
 @kernel
@@ -151,8 +124,8 @@ def linear(args: LinearArgs) -> None:
     team = args.team
     layer = args.layer
     strip = own_scratch(team) + PANEL_FLOATS
-    is_divided = divide_inputs(args)
-    block_stride = pack_rows(args)
+    packed = pack_rows(args)
+    width = task_width(layer)
     across = tasks_across(layer)
     blocks = (args.rows + ROW_BLOCK - 1) // ROW_BLOCK
     if across == 1:  # as of a router or an adapter: too narrow to divide
@@ -162,25 +135,24 @@ def linear(args: LinearArgs) -> None:
         while task < end_task(team):
             top = args.rows * (task // across) // blocks
             height = args.rows * (task // across + 1) // blocks - top
-            first = task % across * TASK_COLUMNS
-            count = min(strip_width(height), (end_task(team) - task) * TASK_COLUMNS, layer.outputs - first)
-            if not layer.transposed:  # so that the epilogue finds its rows in the cache, and strips are alike
-                count = min(count, MAX_PANEL_WIDTH)
-            stride = strip_stride(count)
-            task += (count + TASK_COLUMNS - 1) // TASK_COLUMNS
-            if is_divided:
-                for row in range(height):
-                    add_parts(args, strip + row * stride, top + row, first, count)
-            else:
-                x = args.x + top * layer.inputs
-                packed = args.shared + top * PANEL_DEPTH
-                output = args.output + top * layer.outputs if args.output else nowhere()
-                coming = coming_weights(args, task, blocks)
-                matrix = layer.weight
-                product(team, strip, x, packed, block_stride, height, layer, matrix, first, count, output, coming)
+            first = task % across * width
+            count = min(strip_width(layer, height), (end_task(team) - task) * width, layer.outputs - first)
+            task += (count + width - 1) // width
+            x = packed + top * packed_stride(layer.inputs)
+            product(team, strip, x, height, layer, layer.weight, first, count, coming_weights(args, task, blocks))
             if layer.scales or layer.bias or args.function:
                 activate_rows(args, strip, height, first, count)
             store_rows(args, strip, top, height, first, count)
+
+
+@kernel
+def next_expert(args: ExpertsArgs, expert: int) -> int:
+    """Return the first chosen expert after this one, or else the number of experts."""
+    following = args.num_experts
+    for choice in range(args.rows * args.num_choices):
+        if expert < args.choices[choice] < following:
+            following = int(args.choices[choice])
+    return following
 
 
 @kernel
@@ -192,17 +164,12 @@ def run_expert(
     layer = args.layer
     strip = own_scratch(team) + PANEL_FLOATS
     matrix = layer.weight + expert * layer.outputs * layer.inputs
-    packed = x + padded(height * layer.inputs)
-    block_stride = height * PANEL_DEPTH
-    for row in range(height if height > team.few_rows else 0):
-        pack_row(
-            packed + row * PANEL_DEPTH, block_stride, x + row * layer.inputs, layer.inputs, packing_of(team, layer)
-        )
+    following = matrix + (next_expert(args, expert) - expert) * layer.outputs * layer.inputs + first * layer.inputs
     while first < end:
-        count = min(strip_width(height), end - first)
+        count = min(strip_width(layer, height), end - first)
         stride = strip_stride(count)
-        coming = matrix + (first + count) * layer.inputs
-        product(team, strip, x, packed, block_stride, height, layer, matrix, first, count, nowhere(), coming)
+        coming = matrix + (first + count) * layer.inputs if first + count < end else following
+        product(team, strip, x, height, layer, matrix, first, count, coming)
         choice = first_choice
         for row in range(height):
             while args.choices[choice] != expert:
@@ -222,18 +189,20 @@ def run_experts(args: ExpertsArgs, first: int, end: int) -> None:
     layer = args.layer
     total = args.rows * args.num_choices
     gathered = own_scratch(args.team) + PRODUCT_SCRATCH
-    for expert in range(args.num_experts):
+    expert = next_expert(args, -1)
+    while expert < args.num_experts:
         height = 0
         first_choice = 0
         for choice in range(total):
             if args.choices[choice] == expert:
                 source = args.x + choice // args.choices_per_input * layer.inputs
-                copy_scaled(gathered + height * layer.inputs, source, layer.inputs, 1.0)
+                pack_row(gathered + height * packed_stride(layer.inputs), source, layer.inputs)
                 height += 1
-            if height == ROW_BLOCK or (height > 0 and choice == total - 1):
+            if height == EXPERT_ROWS or (height > 0 and choice == total - 1):
                 run_expert(args, expert, gathered, height, first_choice, first, end)
                 height = 0
                 first_choice = choice + 1
+        expert = next_expert(args, expert)
     for choice in range(total):
         if not 0 <= args.choices[choice] < args.num_experts:
             for column in range(first, end):
@@ -245,7 +214,8 @@ def experts(args: ExpertsArgs) -> None:
     """Every task gathers the rows, so there are only as many as threads."""
     team = args.team
     size = team.size
+    width = task_width(args.layer)
     across = tasks_across(args.layer)
     while take(team, size):
-        first = across * first_task(team) // size * TASK_COLUMNS
-        run_experts(args, first, min(args.layer.outputs, across * end_task(team) // size * TASK_COLUMNS))
+        first = across * first_task(team) // size * width
+        run_experts(args, first, min(args.layer.outputs, across * end_task(team) // size * width))

@@ -1,10 +1,12 @@
-"""Pads and copies rows of any length."""
+"""Pads and copies rows of any length, and packs them into the words that `tiles` multiplies."""
 
 from hf_paged.kernels.cpu.native.args import MAX_LANES
 from hf_paged.kernels.cpu.toolchain.language import kernel
-from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, ModelDtypePtr
-from hf_paged.kernels.cpu.toolchain.settings import LANES
-from hf_paged.kernels.cpu.toolchain.vectors import load_some, store_some
+from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, ModelDtypePtr, WeightPtr
+from hf_paged.kernels.cpu.toolchain.settings import LANES, PAIRS, PER_WORD
+from hf_paged.kernels.cpu.toolchain.vectors import load_some, narrow_pairs, pair, splat, store, store_some
+
+WORD_VECTOR = PER_WORD * LANES  # the numbers in a vector of words
 
 
 @kernel
@@ -13,7 +15,34 @@ def padded(size: int) -> int:
 
 
 @kernel
+def words_in(size: int) -> int:
+    return (size + PER_WORD - 1) // PER_WORD
+
+
+@kernel
 def copy_scaled(target: FloatPtr | ModelDtypePtr, source: FloatPtr, size: int, factor: float) -> None:
     """Compute `target = source * factor`."""
     for i in range(0, size, LANES):
         store_some(target + i, load_some(source + i, size - i) * factor, size - i)
+
+
+@kernel
+def pack_row(target: FloatPtr, source: FloatPtr | WeightPtr, size: int) -> None:
+    """Write whole vectors of words, padded with zeros. A pair is two neighbours. `target` may be `source`."""
+    for i in range(0, size, WORD_VECTOR):
+        words = load_some(source + i, size - i)
+        if PAIRS:
+            words = narrow_pairs(words, load_some(source + (i + LANES), size - i - LANES))
+        store(target + i // PER_WORD, words)
+
+
+@kernel
+def pack_across(
+    target: FloatPtr, first: WeightPtr, second: WeightPtr, size: int, has_first: bool, has_second: bool
+) -> None:
+    """Write a word for each column: that of the first row, or a pair of both. A row that is absent counts as zeros."""
+    for i in range(0, size, LANES):
+        words = load_some(first + i, size - i) if has_first else splat(0.0)
+        if PAIRS:
+            words = pair(words, load_some(second + i, size - i) if has_second else splat(0.0))
+        store_some(target + i, words, size - i)

@@ -18,9 +18,9 @@ PATIENCE = 2_000  # polls before a waiting thread offers its core to others: abo
 PASSED, HELD, FIRST, END = range(4)
 
 
-def _call(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
-    function = builder.inttoptr(address, ir.FunctionType(emit.I32, []).as_pointer())
-    return builder.sext(builder.call(function, []), emit.I64)
+def _call(builder: ir.IRBuilder, address: ir.Value, argument: ir.Value) -> ir.Value:
+    function = builder.inttoptr(address, ir.FunctionType(emit.I32, [emit.I64]).as_pointer())
+    return builder.sext(builder.call(function, [argument]), emit.I64)
 
 
 def _run(builder: ir.IRBuilder, address: ir.Value, args: ir.Value) -> None:
@@ -45,8 +45,8 @@ def _poll(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 
 
 @instruction(_call)
-def call(function: int) -> int:
-    """Call a C function that takes nothing and returns an int."""
+def call(function: int, argument: int) -> int:
+    """Call a C function that takes a pointer or nothing, and returns a small number."""
 
 
 @instruction(_run)
@@ -77,7 +77,7 @@ def pause() -> None: ...
 
 @kernel
 def thread_index(team: Team) -> int:
-    return call(team.get_index) if team.get_index else 0
+    return call(team.get_index, team.key) if team.get_index else 0
 
 
 @kernel
@@ -161,7 +161,7 @@ def wait(team: Team) -> None:
         pause()
         polls += 1
         if polls > PATIENCE:
-            call(team.yield_core)
+            call(team.yield_core, 0)
 
 
 @kernel

@@ -33,20 +33,31 @@ class _Bfloat(ir.Type):
         return "bfloat"
 
 
-def pairs_function(has_instruction: bool) -> str:
-    """Return the IR of `vdpbf16ps`, or of a slow emulation with which any CPU can test the kernels around it."""
-    module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(emit.VECTOR, [emit.VECTOR] * 3), emit.PAIRS_FUNCTION)
+def _define(module: ir.Module, name: str, arguments: int) -> tuple[ir.IRBuilder, tuple[ir.Value, ...]]:
+    function = ir.Function(module, ir.FunctionType(emit.VECTOR, [emit.VECTOR] * arguments), name)
     function.attributes.add("alwaysinline")
-    builder = ir.IRBuilder(function.append_basic_block())
-    (a, b, total) = function.args
-    if has_instruction:
-        a, b = (builder.bitcast(pairs, ir.VectorType(_Bfloat(), 32)) for pairs in (a, b))
+    return ir.IRBuilder(function.append_basic_block()), function.args
+
+
+def pairs_functions(has_instructions: bool) -> str:
+    """Return the IR of AVX-512's instructions for bfloat16, or of slow emulations with which any CPU can test."""
+    module, pairs = ir.Module(), ir.VectorType(_Bfloat(), 32)
+    builder, (a, b, total) = _define(module, emit.PAIRS_FUNCTION, 3)
+    if has_instructions:
+        a, b = (builder.bitcast(each, pairs) for each in (a, b))
         total = emit.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", emit.VECTOR, total, a, b)
     else:
         for left, right in zip(emit.unpair(builder, a), emit.unpair(builder, b), strict=True):
             total = emit.multiply_add(builder, left, right, total)
     builder.ret(total)
+
+    builder, (first, second) = _define(module, emit.NARROW_FUNCTION, 2)
+    if has_instructions:
+        both = emit.call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", pairs, second, first)
+    else:
+        first, second = (emit.narrow(builder, each, "bfloat16") for each in (first, second))
+        both = emit.shuffle(builder, first, second, range(2 * LANES))
+    builder.ret(builder.bitcast(both, emit.VECTOR))
     return str(module)
 
 
@@ -64,7 +75,7 @@ def link(triple: str, features: list[str]) -> llvm.ModuleRef:
         (compiled,) = getattr(module, name).overloads.values()
         program.link_in(llvm.parse_assembly(C_FUNCTION.format(symbol=compiled.fndesc.mangled_name, name=name)))
         program.link_in(llvm.parse_assembly(compiled.library.get_llvm_str()))
-    program.link_in(llvm.parse_assembly(pairs_function("+avx512bf16" in features and LANES == 16)))
+    program.link_in(llvm.parse_assembly(pairs_functions("+avx512bf16" in features and LANES == 16)))
     program.link_in(llvm.parse_assembly(pause_function(triple)))
     for symbol in (*program.functions, *program.global_variables):
         if not symbol.is_declaration and not symbol.name.startswith("hf_paged_"):

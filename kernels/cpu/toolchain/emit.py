@@ -21,6 +21,7 @@ STORED = {"float32": F32, "float16": I16, "bfloat16": I16, "int32": I32, "int8":
 BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4, "int8": 1}
 FUSE = ("contract",)  # lets a product and a sum become one instruction
 PAIRS_FUNCTION = "multiply_add_pairs"
+NARROW_FUNCTION = "narrow_pairs"
 PAUSE_FUNCTION = "pause_in_spin"
 
 
@@ -86,12 +87,11 @@ def store(builder: ir.IRBuilder, target: ir.Value, value: ir.Value, dtype: str) 
     builder.store(stored, builder.bitcast(target, stored.type.as_pointer()), align=BYTES[dtype])
 
 
-def prefetch(builder: ir.IRBuilder, address: ir.Value, level: int = 2, to_write: bool = False) -> None:
-    """Ask for a line in the cache of this level. A bad address does no harm."""
-    locality = I32(4 - level)
-    data = I32(1)
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """Ask for a line in the L1 cache. A bad address does no harm."""
+    to_read, locality, data = I32(0), I32(3), I32(1)
     target = builder.inttoptr(address, cgutils.voidptr_t)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), target, I32(int(to_write)), locality, data)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), target, to_read, locality, data)
 
 
 def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
@@ -114,6 +114,17 @@ def multiply_add_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Va
     """Add both products of each lane. `build` defines it, as Numba compiles for this CPU and it may be for another."""
     llvm.add_symbol(PAIRS_FUNCTION, 1)  # for Numba's own machine code, which never runs
     return call(builder, PAIRS_FUNCTION, c.type, a, b, c)
+
+
+def narrow_pairs(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    """Round two vectors to bfloat16, and lay them end to end in one. `build` defines this too."""
+    llvm.add_symbol(NARROW_FUNCTION, 1)
+    return call(builder, NARROW_FUNCTION, first.type, first, second)
+
+
+def fused_multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    """As `multiply_add`, but if `c` is a product too, the compiler has no choice of which one to round."""
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, c)
 
 
 def pause(builder: ir.IRBuilder) -> None:

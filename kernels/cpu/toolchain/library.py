@@ -72,7 +72,9 @@ def host() -> Target:
         registers = 16
     else:
         lanes, registers = 4, 32
-    return Target(triple, llvm.get_host_cpu_name(), features, lanes, registers, "+avx512bf16" in flags)
+    # Intel's cores multiply pairs no faster than float32. Only AMD's have SSE4a.
+    pairs = "+avx512bf16" in flags and "+sse4a" in flags
+    return Target(triple, llvm.get_host_cpu_name(), features, lanes, registers, pairs)
 
 
 @functools.cache

@@ -8,5 +8,6 @@ REGISTERS = int(os.environ.get("HF_PAGED_BUILD_REGISTERS", "16"))  # vector regi
 INT8 = os.environ.get("HF_PAGED_BUILD_INT8") == "1"  # only linear layers, whose weights are int8
 WEIGHT_DTYPE = "int8" if INT8 else DTYPE
 PAIRS = DTYPE == "bfloat16" and os.environ.get("HF_PAGED_BUILD_PAIRS") == "1"  # multiplied two at a time
+PER_WORD = 2 if PAIRS else 1  # numbers in the 32 bits that a lane multiplies
 DTYPE_BYTES = 4 if DTYPE == "float32" else 2
 WEIGHT_BYTES = 1 if INT8 else DTYPE_BYTES

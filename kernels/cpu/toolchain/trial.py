@@ -22,7 +22,7 @@ from hf_paged.kernels.cpu.toolchain.settings import INT8
 
 THREADS = 2
 BUFFER_FLOATS = 2**18  # more than any tensor below, and than one thread's scratch
-ROWS = (*range(1, 19), 50)  # every height of a tile, when the weight is streamed and when it is packed in panels
+ROWS = (*range(1, 19), 50)  # every height of a tile, when the weight is read in place and when it is packed
 WIDTHS = ((128, 160), (70, 83))  # inputs and outputs: whole vectors and panels, and ragged ones
 PAST_TOKENS = 150  # more than a chunk of keys
 KV_HEADS, GROUP = 2, 1
@@ -48,9 +48,7 @@ class Trial:
         addresses = [ctypes.cast(callback, ctypes.c_void_p).value for callback in self.callbacks]
         self.counters = [self.floats(THREADS * args.COUNTER_STRIDE) for _ in range(3)]
         scratch = self.floats(THREADS * BUFFER_FLOATS)
-        self.team = self.keep(
-            args.Team(*addresses, THREADS, *self.counters, scratch, BUFFER_FLOATS, True, args.FEW_ROWS)
-        )
+        self.team = self.keep(args.Team(addresses[0], 0, addresses[1], THREADS, *self.counters, scratch, BUFFER_FLOATS))
 
     def floats(self, count: int = BUFFER_FLOATS) -> Address:
         """Return the address of new zeros, on a cache line."""
@@ -84,22 +82,21 @@ class Trial:
         return args.LinearWeights(self.zeros, optional, optional, outputs, inputs, transposed)
 
     def plan(self, rows: int, split: bool) -> args.AttentionPlan:
-        """Plan one sequence with `rows` new tokens, as one task or as two whose parts are merged."""
+        """Plan one sequence with `rows` new tokens, or with only the last, whose two chunks are merged."""
         end = PAST_TOKENS + rows
-        tokens = range(rows)
-        spans = [(0, 64, 0), (64, end, rows)] if split else [(0, end, -1)]
+        members = [rows - 1] if split else range(rows)
         return args.AttentionPlan(
             tables=self.ints(*range(end)),
             table_stride=end,
             positions=self.ints(*range(PAST_TOKENS, end)),
-            members=self.ints(*tokens),
-            tasks=self.ints(*(field for span in spans for field in (0, 0, rows, *span, 0, KV_HEADS))),
-            num_tasks=len(spans),
-            merged_tokens=self.ints(*tokens),
-            merge_starts=self.ints(*range(0, 2 * rows + 1, 2)),
-            merge_parts=self.ints(*(part for token in tokens for part in (token, rows + token))),
-            num_merges=rows if split else 0,
-            num_parts=2 * rows if split else 0,
+            members=self.ints(*members),
+            spans=self.ints(0, 0, end, 0, len(members)),
+            tasks=self.ints(0, len(members), 0, 1, 0, KV_HEADS, 0 if split else -1),
+            num_tasks=1,
+            merged_tokens=self.ints(*members),
+            merge_starts=self.ints(0, 2),
+            num_merges=int(split),
+            num_parts=2 if split else 0,
         )
 
     def run_linear(self, rows: int, inputs: int, outputs: int, extras: bool) -> None:
@@ -170,7 +167,6 @@ def check_symbols(code: bytes) -> None:
 def run_others(trial: Trial) -> None:
     for rows, (inputs, outputs) in product(ROWS, WIDTHS):
         trial.run_other_layers(rows, inputs, outputs, extras=rows % 2 == 0)
-    # Keys and values are read in place with few rows, whole vectors and large blocks. Otherwise they are staged.
     for rows, (dim, block_shift), extras in product((1, 6, 29), ((64, 4), (22, 1)), (False, True)):
         trial.run_attention(rows, dim, block_shift, extras)
     for size in (64, 20):

@@ -115,6 +115,14 @@ def pair(first: Vector, second: Vector) -> Vector:
     """Put two widened bfloat16 into each lane."""
 
 
+@instruction(emit.narrow_pairs)
+def narrow_pairs(first: Vector, second: Vector) -> Vector: ...
+
+
+@instruction(emit.fused_multiply_add)
+def multiply_add(a: Vector, b: Vector, c: Vector) -> Vector: ...
+
+
 @instruction(emit.splat)
 def splat(value: float) -> Vector: ...
 
@@ -151,7 +159,7 @@ def sqrt(x: float) -> float: ...
 
 
 @instruction(lambda builder, address: address)
-def as_model_dtype(memory: FloatPtr) -> ModelDtypePtr: ...
+def address_of(memory: WeightPtr) -> int: ...
 
 
 @instruction(lambda builder: emit.I64(0))
@@ -161,7 +169,3 @@ def nowhere() -> FloatPtr:
 
 @instruction(emit.prefetch)
 def prefetch(source: ModelDtypePtr) -> None: ...
-
-
-@instruction(partial(emit.prefetch, level=1, to_write=True))
-def prefetch_to_write(target: FloatPtr) -> None: ...
