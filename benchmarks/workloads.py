@@ -9,7 +9,9 @@ from typing import Any
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STANDARD = ("instruct", "fewshot", "sample", "beam", "single")
 COPYING = ("copy", "edit", "copy-sampled", "edit-sampled", "single-sampled")
-EXTRA = ("top-p", "single-128", "long", "one-token")
+# Of random ids: the rows, the tokens of each prompt, and the new tokens.
+RANDOM = {"1-row": (1, 32, 48), "8-rows": (8, 64, 32), "32-rows": (32, 64, 32), "prompt-2048": (1, 2048, 1)}
+EXTRA = ("top-p", "single-128", "long", "one-token", *RANDOM)
 MILD_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 0, "top_p": 0.9}
 WORDS = "river stone market winter engine letter garden signal harbour number window story animal bridge planet".split()  # noqa: SIM905
 
@@ -43,6 +45,9 @@ def as_chats(texts: list[str]) -> list[list[dict[str, str]]]:
 
 
 def build(name: str, tokenizer: Any, data: Path | None) -> Workload:
+    if name in RANDOM:
+        (rows, length, new), rng = RANDOM[name], random.Random(0)
+        return Workload(name, [rng.choices(range(100, tokenizer.vocab_size), k=length) for _ in range(rows)], new)
     if name in ("fewshot", "long"):
         problems = word_problems(data, 100)
         worked = [f"Question: {question}\nAnswer: {answer}\n\n" for question, answer in problems]

@@ -119,8 +119,7 @@ class RequestTable:
 
     def _wait_for(self, download: Download) -> list[Tensor]:
         """This is the one host sync of a step."""
-        tensors = download.wait()
-        return tensors
+        return download.wait()
 
     def apply(self, updates: Iterable[Update]) -> None:
         for update in updates:
