@@ -30,7 +30,7 @@ def _best_seconds(call: Callable[[], object], budget: float = 0.4) -> float:
 def _ours(x: torch.Tensor, weight: torch.Tensor) -> Callable[[], object]:
     output, rows = (Rows(width, weight.dtype) for width in weight.shape)
     linear = Linear(output, rows, Weight.at({"weight": weight}, "weight"))
-    launcher = CpuFusions(CpuBackend(), weight.dtype).launcher([linear], [output])
+    launcher = CpuFusions(CpuBackend(), weight.dtype).launcher([linear], [output], [output])
     return partial(launcher, [x.float()], len(x), Step(NotImplemented, {}))
 
 

@@ -17,7 +17,7 @@ from torch.nn import functional
 from hf_paged.kernels import recurrent
 from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, Scoring
 
-Function = Literal["silu", "gelu", "gelu_tanh", "tanh", "sigmoid", "relu", "reciprocal", "softplus"]
+Function = Literal["silu", "gelu", "gelu_tanh", "tanh", "sigmoid", "relu", "reciprocal", "softplus", "cos", "sin"]
 FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -28,6 +28,7 @@ FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     "reciprocal": torch.reciprocal,
     "softplus": functional.softplus,
 }
+ANGLE_FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {"cos": torch.cos, "sin": torch.sin}
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 PLAIN_TENSORS = (nn.Parameter, Tensor)
 ABSENT = -1  # in place of a column: the factor is zero there
@@ -215,7 +216,39 @@ class DeltaRule(NamedTuple):
         return [self.query, self.key, self.value, self.log_decay, self.beta]
 
 
-Operation = Linear | Norm | Combine | Ranking | Attention | Convolution | DeltaRule
+class Lookup(NamedTuple):
+    """The rows of a table that `ids` name: embeddings from a weight, or a *selection* of some tokens' rows.
+
+    In a segment, all that follows a selection has as many rows as that.
+    """
+
+    output: Rows
+    ids: Rows
+    table: Weight | Rows
+
+    @property
+    def sources(self) -> list[Rows]:
+        return [self.ids, self.table] if isinstance(self.table, Rows) else [self.ids]
+
+
+class Media(NamedTuple):
+    """Puts one depth of the step's images into their tokens' rows, as `embed` does."""
+
+    output: Rows
+    x: Rows
+    depth: int
+
+    @property
+    def sources(self) -> list[Rows]:
+        return [self.x]
+
+
+Operation = Linear | Norm | Combine | Ranking | Attention | Convolution | DeltaRule | Lookup | Media
+Embedded = Sequence[tuple[Tensor, Tensor]]  # for each depth: packed tokens, and their vectors
+
+
+def is_selection(operation: object) -> bool:
+    return isinstance(operation, Lookup) and isinstance(operation.table, Rows)
 
 
 class Step(NamedTuple):
@@ -223,6 +256,7 @@ class Step(NamedTuple):
 
     layer: Callable[[int], tuple[LayerKV, Batch]]
     scratch: dict[Any, Any]  # lasts until a weight moves or the engine idles, so addresses may be kept in it
+    embedded: Embedded = ()
 
 
 class FusedSegment(Protocol):
@@ -240,6 +274,7 @@ Form = Callable[[list[Tensor], int, Step], Tensor]  # of an operation's sources
 class Fusions:
     dtypes: Sequence[torch.dtype] = FLOATS  # of the weights that it reads
     reads_int8 = False
+    runs_whole_step = False  # it also has `Lookup`, `Media` and the functions of angles
 
     def __init__(self, backend: Backend, dtype: torch.dtype) -> None:
         self.backend = backend
@@ -272,6 +307,10 @@ class Fusions:
                 return functools.partial(_attention, operation, operation.backend or self.backend)
             case Convolution() | DeltaRule():
                 return functools.partial(_recurrence, operation)
+            case Lookup():
+                return functools.partial(_lookup, operation)
+            case Media():
+                return lambda tensors, count, step: embed(tensors[0], step.embedded, operation.depth)
 
 
 class Single:
@@ -336,6 +375,14 @@ def expert_linear(x: Tensor, choices: Tensor, weight: Tensor, bias: Tensor | Non
     return output
 
 
+def embed(hidden: Tensor, embedded: Embedded, depth: int) -> Tensor:
+    """Put images into the embeddings, at depth 0, or add their deeper features to a layer's output."""
+    for places, vectors in embedded[depth : depth + 1]:
+        combine = hidden.index_add if depth else hidden.index_copy
+        return combine(-2, places.to(hidden.device), vectors.to(hidden).expand(*hidden.shape[:-2], -1, -1))
+    return hidden
+
+
 def int8_linear(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     return (x @ weight.T.to(x.dtype) * scales.flatten().to(x.dtype)).to(x.dtype)
 
@@ -383,10 +430,15 @@ def _combine(operation: Combine, tables: dict[int, Tensor], tensors: list[Tensor
         for factor in term.factors:
             columns = tables[id(factor)]
             values = sources[factor.source].index_select(1, columns.clamp_min(0))
-            values = FUNCTIONS[factor.function](values) if factor.function else values
+            values = (FUNCTIONS | ANGLE_FUNCTIONS)[factor.function](values) if factor.function else values
             product = (values + factor.offset).masked_fill(columns == ABSENT, 0.0) * product
         total = total + product
     return total.to(operation.output.dtype)
+
+
+def _lookup(operation: Lookup, tensors: list[Tensor], count: int, step: Step) -> Tensor:
+    table = operation.table.read() if isinstance(operation.table, Weight) else tensors[1]
+    return table.index_select(0, tensors[0].long().flatten()).to(operation.output.dtype)
 
 
 def _ranking(operation: Ranking, tensors: list[Tensor], count: int, step: Step) -> Tensor:

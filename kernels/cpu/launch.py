@@ -21,7 +21,7 @@ from hf_paged.kernels.interface import LayerKV
 
 
 class Workspace:
-    """The threads of one launch, the scratch of each, and the float32 buffers that they share. Sizes count floats."""
+    """The threads of a launch, the scratch of each, and the float32 buffers that they share. Sizes count floats."""
 
     def __init__(self, count: int, per_thread: int, *shared: int) -> None:
         counters = count * args.COUNTER_STRIDE
@@ -32,15 +32,16 @@ class Workspace:
         start += -start % (4 * args.MAX_LANES)  # to the next cache line
         addresses = list(accumulate([4 * size for size in sizes[:-1]], initial=start))
         self.buffers: list[Address] = [*addresses[:-4]]
-        ctypes.memset(addresses[-4], 0, 3 * 4 * counters)
-        self.threads = threads.cores.usable(count)
-        functions = threads.runtime.team_fields if self.threads > 1 else (0, 0, 0)
-        self._team = args.Team(*functions, count, *addresses[-4:], per_thread)
+        self._counters, self._count = (addresses[-4], 3 * 4 * counters), count
+        self._team = args.Team(0, 0, 0, count, *addresses[-4:], per_thread)
         self.team = ctypes.addressof(self._team)
 
     def run(self, kernel: Kernel, kernel_args: Address) -> None:
         """Run one kernel on every thread, once, without the GIL. Its arguments point to `self.team`."""
-        threads.run_on(self.threads, kernel, kernel_args)
+        team, count, (start, size) = self._team, threads.cores.usable(self._count), self._counters
+        ctypes.memset(start, 0, size)
+        team.get_index, team.key, team.yield_core = threads.runtime.team_fields if count > 1 else (0, 0, 0)
+        threads.run_on(count, kernel, kernel_args)
 
 
 def padded(size: int) -> int:

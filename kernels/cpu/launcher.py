@@ -11,7 +11,7 @@ from torch import Tensor
 from hf_paged.kernels.cpu import backend, launch
 from hf_paged.kernels.cpu.launch import Storages, Workspace, address, alias, padded
 from hf_paged.kernels.cpu.native import args
-from hf_paged.kernels.cpu.table import HAS_TIE, Table
+from hf_paged.kernels.cpu.table import FLAGS_WORD, Table
 from hf_paged.kernels.cpu.threads import num_threads
 from hf_paged.kernels.fused import (
     PLAIN_TENSORS,
@@ -28,6 +28,8 @@ from hf_paged.kernels.interface import Batch, LayerKV, draw_seed
 MIN_PARALLEL_WORK = 2**14  # numbers read or written
 
 Layers = Sequence[tuple[LayerKV, Batch]]  # one for each attention of a table
+# The storages of a table's weights; its tokens and selected ones; the threads, the scratch of each, and the parts.
+LinkKey = tuple[Storages, int, int, int, int, int]
 
 
 class TieError(Exception):
@@ -55,10 +57,11 @@ class TableLauncher:
 
     def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
         table = self.table
-        threads = num_threads() if count * self._work >= MIN_PARALLEL_WORK else 1
-        held = [_as_input(tensor, rows, count) for tensor, rows in zip(tensors, self.inputs, strict=True)]
+        held = [_as_input(tensor, rows) for tensor, rows in zip(tensors, self.inputs, strict=True)]
+        counts = self._counts(held, count)
+        threads = num_threads() if counts[0] * self._work >= MIN_PARALLEL_WORK else 1
         outputs = [
-            torch.empty(count, rows.width, dtype=dtype, device="cpu")
+            torch.empty(counts[rows in table.selected], rows.width, dtype=dtype, device="cpu")
             for rows, dtype in zip(self.outputs, table.output_dtypes, strict=True)
         ]
         storages, weights = step.scratch.get(self, (None, None))
@@ -66,20 +69,30 @@ class TableLauncher:
             storages, weights = step.scratch[self] = _locate(table.weights)
         attention = _AttentionSymbols()
         if layers := list(map(step.layer, self._layers)):
-            attention.add(table.attentions, layers, self._pools_of(layers), count, threads)
+            attention.add(table.attentions, layers, self._pools_of(layers), counts[0], threads)
+        addresses = [*map(address, held), *map(address, outputs), *attention.symbols]
+        addresses += [symbol for each in table.recurrences for symbol in _state_symbols(each, step, counts[0])]
 
-        per_thread, buffers = max(self._per_thread, attention.per_thread), [count * w for w in table.buffer_widths]
-        space = Workspace(threads, per_thread, attention.parts, count * self._packed_width, *buffers)
-        addresses = [*space.buffers, *map(address, held), *map(address, outputs), *attention.symbols]
-        addresses += [symbol for each in table.recurrences for symbol in _state_symbols(each, step, count)]
-        linked = table.template.copy()
-        start = linked.ctypes.data
-        symbols = np.concatenate((np.array([start, space.team, count, *addresses], np.int64), weights))
-        linked[table.symbol_words] += symbols[table.symbol_indices]
-        space.run(table.entry_point, start)
-        if linked[HAS_TIE] and table.dtype == torch.float32:  # half precision is full of ties, as stock's is
+        key = storages, *counts, threads, max(self._per_thread, attention.per_thread), attention.parts
+        if (link := step.scratch.pop(_Link, None)) is None or link.key != key:
+            del link  # and its memory, before more is taken
+            link = _Link(table, weights, self._packed_width, key)
+        flags = link.run(addresses)
+        step.scratch[_Link] = link
+        if flags[args.BAD_ID]:
+            raise MismatchError("an id lies outside its table")
+        if flags[args.TIE] and table.dtype == torch.float32:  # half precision is full of ties, as stock's is
             raise TieError
         return outputs
+
+    def _counts(self, inputs: list[Tensor], count: int) -> tuple[int, int]:
+        """Return the numbers of tokens and of selected ones, as the inputs have them."""
+        counts: dict[bool, int] = {}
+        for tensor, rows in zip(inputs, self.inputs, strict=True):
+            own = tensor.shape[0]
+            if own != (1 if rows.is_shared else counts.setdefault(rows in self.table.selected, own)):
+                raise MismatchError(f"an input has {own} rows, which does not suit the others")
+        return counts.get(False, count), counts.get(True, 0)
 
     def _pools_of(self, layers: Layers) -> "_Pools":
         pools = self.pools
@@ -92,6 +105,29 @@ class TableLauncher:
 
             pools = self.pools = _Pools(self.table.attentions, layers, forget)
         return pools
+
+
+class _Link:
+    """A copy of a table with its weights and its workspace filled in. The last one is kept for the next step."""
+
+    def __init__(self, table: Table, weights: np.ndarray, packed_width: int, key: LinkKey) -> None:
+        _, tokens, selected, threads, per_thread, parts = self.key = key
+        rows = max(tokens, selected)
+        buffers = [rows * width for width in (packed_width, *table.buffer_widths)]
+        self._table, self._space = table, Workspace(threads, per_thread, parts, *buffers)
+        self._words = table.template.copy()
+        self._start = self._words.ctypes.data
+        own = np.array([self._start, self._space.team, tokens, selected, *self._space.buffers], np.int64)
+        self._words[table.at_link.words] += np.concatenate((own, weights))[table.at_link.indices]
+        self._flags = self._words[FLAGS_WORD : FLAGS_WORD + 1].view(np.float32)
+
+    def run(self, addresses: list[int]) -> list[float]:
+        """Return the flags that its stages have set."""
+        words, indices = self._table.at_launch
+        self._words[words] = np.array(addresses, np.int64)[indices]
+        self._words[FLAGS_WORD] = 0
+        self._space.run(self._table.entry_point, self._start)
+        return list(self._flags.tolist())
 
 
 class _Pools:
@@ -170,10 +206,10 @@ def _state_symbols(operation: Convolution | DeltaRule, step: Step, count: int) -
     return states.data_ptr(), states.stride(0), *symbols
 
 
-def _as_input(tensor: Tensor, rows: Rows, count: int) -> Tensor:
+def _as_input(tensor: Tensor, rows: Rows) -> Tensor:
     tensor = alias(tensor)
-    if not launch.in_memory(tensor) or tensor.shape != (1 if rows.is_shared else count, rows.width):
-        raise MismatchError(f"expected {count} rows of {rows.width} on the CPU, not {tensor.shape} on {tensor.device}")
+    if not launch.in_memory(tensor) or tensor.shape[1:] != (rows.width,):
+        raise MismatchError(f"expected rows of {rows.width} on the CPU, not {tensor.shape} on {tensor.device}")
     return (tensor if tensor.dtype == torch.float32 else tensor.float()).contiguous()
 
 

@@ -1,20 +1,22 @@
 """Lays consecutive operations out as a table of stages, which one parallel region runs.
 
 A table is made once. Whatever differs between launches, such as an address or the number of rows, is a `Symbol` in
-it, and a launch fills those into a copy. All rows are float32, and each stage runs the build for its weight's dtype.
+it, which a launcher fills into a copy. All rows are float32, and each stage runs the build for its weight's dtype.
 """
 
 import ctypes
 import struct
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import accumulate, dropwhile
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from hf_paged.kernels.cpu import backend
+from hf_paged.kernels.cpu.epilogues import Projection, Stage
 from hf_paged.kernels.cpu.launch import padded
 from hf_paged.kernels.cpu.native import args
 from hf_paged.kernels.cpu.toolchain import library
@@ -28,11 +30,14 @@ from hf_paged.kernels.fused import (
     Factor,
     Function,
     Linear,
+    Lookup,
+    Media,
     Norm,
-    Operation,
     Ranking,
     Rows,
+    Term,
     Weight,
+    is_selection,
     last_uses,
 )
 from hf_paged.kernels.recurrent import L2_EPS
@@ -47,9 +52,11 @@ FUNCTIONS: dict[Function | None, int] = {
     "relu": args.RELU,
     "reciprocal": args.RECIPROCAL,
     "softplus": args.SOFTPLUS,
+    "sin": args.SIN,
+    "cos": args.COS,
 }
 RANKINGS = {"softmax": args.SOFTMAX, "values": args.VALUES, "places": args.PLACES}
-HAS_TIE = ctypes.sizeof(args.TableArgs) // 8  # the word of a table in which its rankings report
+FLAGS_WORD = ctypes.sizeof(args.TableArgs) // 8  # of a table: its stages report there
 
 
 class Symbol(NamedTuple):
@@ -60,65 +67,71 @@ class Symbol(NamedTuple):
     offset: int = 0
 
 
-GROUPS = ("launch", "buffers", "tensors", "attention", "states", "weights")  # in the order in which a launch lists them
+# In the order in which they are listed. The first hold for as long as a link does, and the others for one launch.
+LINK_GROUPS, LAUNCH_GROUPS = ("link", "buffers", "weights"), ("tensors", "attention", "states")
 STATE_FIELDS = tuple(args.States.__annotations__)
-TABLE, TEAM, COUNT, PARTS, SHARED = (Symbol("launch", index) for index in range(5))
+TABLE, TEAM, TOKENS, SELECTED, PARTS, SHARED = (Symbol("link", index) for index in range(6))
+FLAGS = TABLE._replace(offset=8 * FLAGS_WORD)
 
 
-class Projection(NamedTuple):
-    """A linear layer, with the `Combine` of its output as an epilogue."""
+class Relocations(NamedTuple):
+    """Which of a list of numbers is added to which word of a table."""
 
-    output: Rows
-    linear: Linear
-    function: Function | None = None
-    scale: float = 1.0
-    times: Rows | None = None
-    plus: Rows | None = None
-
-    @property
-    def sources(self) -> list[Rows]:
-        return [self.linear.x, *filter(None, (self.times, self.plus))]
+    words: np.ndarray
+    indices: np.ndarray
 
 
 class Table:
     def __init__(
-        self, operations: Sequence[Operation], outputs: Sequence[Rows], target: library.Target, dtype: torch.dtype
+        self,
+        operations: Sequence[Stage],
+        outputs: Sequence[Rows],
+        final: Sequence[Rows],
+        target: library.Target,
+        dtype: torch.dtype,
     ) -> None:
-        """`dtype` is that of the KV pool, whose build runs the stages that read no weight."""
+        """Only `final` outputs may be rounded. `dtype` is the KV pool's, whose build runs the stages with no weight."""
         made = {operation.output for operation in operations}
         read = dict.fromkeys(rows for operation in operations for rows in operation.sources)
         self.inputs = [rows for rows in read if rows not in made]
         self.outputs = outputs
+        self.selected = _selected_rows(operations)
         self.output_dtypes = [torch.float32] * len(outputs)
         self.buffer_widths: list[int] = []
         self.weights: dict[Weight, int] = {}  # each with its number
         self.attentions: list[Attention] = []
         self.recurrences: list[Convolution | DeltaRule] = []
-        self.linears = [operation for operation in operations if isinstance(operation, Linear)]
+        own = (each.linear if isinstance(each, Projection) else each for each in operations)
+        self.linears = [operation for operation in own if isinstance(operation, Linear)]
         self.work = sum(each.weight.shape.numel() for each in self.linears) + sum(o.output.width for o in operations)
         self.entry_point = library.load(target, dtype).run_table
 
-        self._target, self.dtype, self._read = target, dtype, read
+        self._target, self.dtype, self._final = target, dtype, set(final) - read.keys()
         self._places = {rows: Symbol("tensors", index) for index, rows in enumerate([*self.inputs, *outputs])}
-        self._memory = bytearray(8 * HAS_TIE + 8)
+        self._memory = bytearray(8 * FLAGS_WORD + 8)
         self._symbols: list[tuple[int, Symbol]] = []  # by word
         self._columns: dict[bytes, np.ndarray] = {}
         self._stages: list[dict[str, Any]] = []
         self._unfinished: list[tuple[set[Hashable], set[Hashable]]] = []  # what is read and written since the last wait
         self._packed: tuple[Rows, int] | None = None  # the rows in the shared room, and the kernel that packed
-        self._lay_out(with_epilogues(operations, outputs))
+        self._lay_out(operations)
         stages = self._add_structs(args.Stage, self._stages)
         self._fill(0, args.TableArgs, {"team": TEAM, "stages": stages, "num_stages": len(self._stages)})
 
-        sizes: tuple[int, ...] = 5, len(self.buffer_widths), len(self.inputs) + len(outputs), 4 * len(self.attentions)
-        sizes += (len(STATE_FIELDS) * len(self.recurrences),)
-        starts = dict(zip(GROUPS, np.cumsum([0, *sizes]), strict=True))
         self.template = np.frombuffer(bytes(self._memory), np.int64)
-        self.symbol_words = np.array([word for word, _ in self._symbols])
-        self.symbol_indices = np.array([starts[symbol.group] + symbol.index for _, symbol in self._symbols])
+        self.at_link = self._relocations(LINK_GROUPS, 6, len(self.buffer_widths))
+        self.at_launch = self._relocations(LAUNCH_GROUPS, len(self.inputs) + len(outputs), 4 * len(self.attentions))
         del self._memory, self._symbols, self._stages, self._unfinished
 
-    def _lay_out(self, operations: list[Operation | Projection]) -> None:
+    def _relocations(self, groups: Sequence[str], *sizes: int) -> Relocations:
+        starts = dict(zip(groups, accumulate(sizes, initial=0), strict=True))
+        own = [(word, starts[symbol.group] + symbol.index) for word, symbol in self._symbols if symbol.group in starts]
+        return Relocations(*np.array(own, np.int64).reshape(-1, 2).T.copy())
+
+    def _count(self, output: Rows) -> Symbol:
+        return SELECTED if output in self.selected else TOKENS
+
+    def _lay_out(self, operations: Sequence[Stage]) -> None:
         """Give each result a buffer, and add its stages."""
         free: dict[int, list[Symbol]] = defaultdict(list)
         linears = [each.linear for each in operations if isinstance(each, Projection)]
@@ -151,17 +164,28 @@ class Table:
                     self._add_attention(operation)
                 case Convolution() | DeltaRule():
                     self._add_recurrence(operation)
+                case Lookup():
+                    self._add_lookup(operation)
+                case Media():  # a step that has any is divided here
+                    whole = Factor(operation.x, np.arange(output.width, dtype=np.int32))
+                    self._add_combine(Combine(output, (Term(1.0, (whole,)),)))
             for rows in finished:
                 free[rows.width].append(self._places[rows])
 
     def _add_projection(self, projection: Projection, following: Linear) -> None:
         output, linear, function, scale, times, plus = projection
         # Logits are large, so they are written once, in the dtype that the caller wants.
-        is_final = output is linear.output and output in self.outputs and output not in self._read
+        is_final = output is linear.output and output in self._final
         is_narrow = is_final and output.dtype == linear.dtype
         if is_narrow:
             self.output_dtypes[self.outputs.index(output)] = output.dtype
-        fields = {"layer": self._layer(linear), "rows": COUNT, "x": linear.x, "times": times, "plus": plus}
+        fields = {
+            "layer": self._layer(linear),
+            "rows": self._count(output),
+            "x": linear.x,
+            "times": times,
+            "plus": plus,
+        }
         fields |= {"narrow_output" if is_narrow else "output": output, "function": FUNCTIONS[function], "scale": scale}
         kernel = library.load(replace(self._target, int8=linear.scales is not None), linear.dtype).linear
         fields |= {"shared": SHARED, "is_packed": self._packed == (linear.x, kernel.address)}
@@ -174,7 +198,7 @@ class Table:
         fields = {
             "layer": self._layer(linear),
             "num_experts": linear.weight.shape[0],
-            "rows": COUNT,
+            "rows": self._count(linear.output),
             "choices": linear.choices,
             "num_choices": linear.choices.width,
             "choices_per_input": linear.choices.width * linear.sizes[1] // linear.x.width,
@@ -191,7 +215,7 @@ class Table:
 
     def _add_norm(self, norm: Norm) -> None:
         weight_size = norm.weight.shape.numel() if norm.weight else norm.size
-        fields = norm._asdict() | {"rows": COUNT, "width": norm.x.width, "weight_size": weight_size}
+        fields = norm._asdict() | {"rows": self._count(norm.output), "width": norm.x.width, "weight_size": weight_size}
         kernel = library.load(self._target, norm.weight.dtype if norm.weight else self.dtype).norm
         self._add_stage(kernel, args.NormArgs, fields, norm.sources, [norm.output])
 
@@ -204,7 +228,7 @@ class Table:
             }
             for term in combine.terms
         ]
-        fields = {"rows": COUNT, "width": combine.output.width, "output": combine.output}
+        fields = {"rows": self._count(combine.output), "width": combine.output.width, "output": combine.output}
         fields |= {"terms": self._add_structs(args.Term, terms), "num_terms": len(terms)}
         kernel = library.load(self._target, self.dtype).combine
         self._add_stage(kernel, args.CombineArgs, fields, combine.sources, [combine.output])
@@ -223,10 +247,25 @@ class Table:
 
     def _add_ranking(self, ranking: Ranking) -> None:
         output, x, kind = ranking
-        fields = {"kind": RANKINGS[kind], "rows": COUNT, "width": x.width, "output_width": output.width, "x": x}
-        fields |= {"output": output, "has_tie": TABLE._replace(offset=8 * HAS_TIE)}
+        fields = {
+            "kind": RANKINGS[kind],
+            "rows": self._count(output),
+            "width": x.width,
+            "output_width": output.width,
+            "x": x,
+        }
+        fields |= {"output": output, "flags": FLAGS}
         kernel = library.load(self._target, self.dtype).ranking
         self._add_stage(kernel, args.RankingArgs, fields, [x], [output])
+
+    def _add_lookup(self, lookup: Lookup) -> None:
+        output, ids, table = lookup
+        fields = {"rows": self._count(output), "width": output.width, "ids": ids, "output": output, "flags": FLAGS}
+        if isinstance(table, Weight):
+            fields, dtype = fields | {"table": table, "table_rows": table.shape[0]}, table.dtype
+        else:
+            fields, dtype = fields | {"wide_table": table, "table_rows": TOKENS}, self.dtype
+        self._add_stage(library.load(self._target, dtype).lookup, args.LookupArgs, fields, lookup.sources, [output])
 
     def _add_attention(self, attention: Attention) -> None:
         spec, kernels = attention.spec, library.load(self._target, attention.spec.dtype)
@@ -236,7 +275,7 @@ class Table:
         if attention.new is not None:
             key, value = attention.new
             fields = {"pool": pool, "key": _heads(key, spec.key_dim), "value": _heads(value, spec.value_dim)}
-            fields |= {"slots": slots, "tokens": COUNT}
+            fields |= {"slots": slots, "tokens": TOKENS}
             self._add_stage(kernels.write, args.WriteArgs, fields, attention.new, ["pool"])
         fields = {
             "pool": pool,
@@ -310,36 +349,8 @@ def _heads(rows: Rows, dim: int) -> dict[str, Any]:
     return {"wide": rows, "token_stride": rows.width, "head_stride": dim}
 
 
-def with_epilogues(operations: Sequence[Operation], outputs: Sequence[Rows]) -> list[Operation | Projection]:
-    """Turn each linear layer into a projection, which takes in a `Combine` that alone reads it, if it can."""
-    uses = Counter([*outputs, *(rows for operation in operations for rows in operation.sources)])
-    result: dict[Rows, Operation | Projection] = {}
-    linears: dict[Rows, Linear] = {}
-    for operation in operations:
-        if isinstance(operation, Linear) and operation.choices is None:
-            result[operation.output] = Projection(operation.output, operation)
-            if uses[operation.output] == 1:
-                linears[operation.output] = operation
-        elif isinstance(operation, Combine) and (projection := _as_epilogue(operation, linears)):
-            del result[projection.linear.output]
-            result[operation.output] = projection
-        else:
-            result[operation.output] = operation
-    return list(result.values())
-
-
-def _as_epilogue(combine: Combine, linears: dict[Rows, Linear]) -> Projection | None:
-    factors = [factor for term in combine.terms for factor in term.factors]
-    is_simple = all(factor.is_in_order and not factor.offset and not factor.source.is_shared for factor in factors)
-    if not is_simple or len(combine.sources) < len(factors):
-        return None
-    for term in reversed(combine.terms):
-        others = [other for other in combine.terms if other is not term]
-        if len(others) > 1 or any(other.scale != 1 or len(other.factors) != 1 for other in others):
-            continue
-        for factor in term.factors:
-            times, plus = [f for f in term.factors if f is not factor], [other.factors[0] for other in others]
-            if factor.source in linears and len(times) <= 1 and not any(f.function for f in (*times, *plus)):
-                operands = (group[0].source if group else None for group in (times, plus))
-                return Projection(combine.output, linears[factor.source], factor.function, term.scale, *operands)
-    return None
+def _selected_rows(operations: Sequence[Stage]) -> set[Rows]:
+    """Those that have a row for each selected token, and not for each token."""
+    later = list(dropwhile(lambda operation: not is_selection(operation), operations))
+    read = (each.sources[:1] if is_selection(each) else each.sources for each in later)
+    return {operation.output for operation in later}.union(*read)

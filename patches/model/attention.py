@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from hf_paged.kernels.fused import embed
+
 T = TypeVar("T")
 
 ATTENTION_NAME = "hf_paged"
@@ -66,11 +68,7 @@ def paged_attention(
 
 
 def with_media(hidden: Tensor, depth: int) -> Tensor:
-    """Put the step's images into the embeddings, at depth 0, or add their deeper features to a layer's output."""
-    for places, vectors in getattr(current_handler.get(), "embedded", ())[depth : depth + 1]:
-        combine = hidden.index_add if depth else hidden.index_copy
-        return combine(1, places.to(hidden.device), vectors[None].to(hidden))
-    return hidden
+    return embed(hidden, getattr(current_handler.get(), "embedded", ()), depth)
 
 
 def mask_rule(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: object) -> MaskRule:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 
 import torch
 
-from hf_paged.kernels.fused import Attention, Fusions, Rows, Weight, last_uses
+from hf_paged.kernels.fused import Attention, Fusions, Lookup, Rows, Weight, is_selection, last_uses
 from hf_paged.patches.program import replay
 from hf_paged.patches.program.graph import Graph, Signature, Value, values_in
 from hf_paged.patches.program.lowering import Fused, Instruction, ToRows, ToTensor
@@ -46,9 +46,9 @@ def assemble(instructions: list[Instruction], graph: Graph, fusions: Fusions, de
 
 
 def weights_of(instructions: list[Instruction]) -> Iterator[Weight]:
-    """Yield the weights that fused operations read."""
+    """Yield the weights that fused operations read through."""
     for instruction in instructions:
-        if isinstance(instruction, Fused):
+        if isinstance(instruction, Fused) and not isinstance(instruction.operation, Lookup):
             yield from (field for field in instruction.operation if isinstance(field, Weight))
         elif isinstance(instruction, ToRows) and isinstance(instruction.value.origin, Weight):
             yield instruction.value.origin
@@ -60,7 +60,7 @@ def _with_segments(instructions: list[Instruction]) -> Iterator[list[Fused] | No
     made: set[Rows] = set()
     for instruction in instructions:
         if isinstance(instruction, Fused):
-            ends = bool(segment) and instruction.num_rows != segment[0].num_rows
+            ends = bool(segment) and not _goes_on(segment, instruction)
         else:
             ends = _calls_module(instruction) or not made.isdisjoint(_inputs(instruction))
         if ends and segment:
@@ -73,6 +73,13 @@ def _with_segments(instructions: list[Instruction]) -> Iterator[list[Fused] | No
             yield instruction
     if segment:
         yield segment
+
+
+def _goes_on(segment: list[Fused], fused: Fused) -> bool:
+    """The number of rows may change once in a segment, at a selection."""
+    if is_selection(fused.operation) and not is_selection(segment[-1].operation):
+        return not any(is_selection(each.operation) for each in segment)
+    return fused.num_rows == segment[-1].num_rows
 
 
 def _with_origins(actions: list[Action], results: list[Value]) -> Iterator[Action]:

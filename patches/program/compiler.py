@@ -37,6 +37,7 @@ from hf_paged.patches.program.lowering import Fused, Instruction, Lowering
 from hf_paged.patches.program.recording import Call, Recorder, recording
 from hf_paged.patches.program.replay import Replay
 from hf_paged.patches.program.rewrites import Rewriter
+from hf_paged.patches.program.selection import selecting_early
 
 logger = logging.getLogger("hf_paged")
 
@@ -185,8 +186,8 @@ class Compiler:
         graph = rewriter.rewrite(graph)
         # A tie in a fused router has its segment run again, which states do not bear.
         ranks = not self._mixers or self.fusions.dtype != torch.float32
-        lowering = Lowering(rewriter, self.fusions.dtypes, self._attention, ranks)
-        instructions, module = assembler.needed(lowering.lower(graph), graph), graph.signature.module
+        lowering = Lowering(rewriter, self.fusions, self._attention, ranks)
+        instructions, module = selecting_early(assembler.needed(lowering.lower(graph), graph)), graph.signature.module
         if not any(isinstance(instruction, Fused) for instruction in instructions):
             return []
         program = assembler.assemble(instructions, graph, self.fusions, self.device)

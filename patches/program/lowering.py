@@ -6,8 +6,8 @@ into expressions, and computed only where something needs the rows or would othe
 
 import functools
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -20,7 +20,10 @@ from hf_paged.kernels.fused import (
     DeltaRule,
     Factor,
     Function,
+    Fusions,
     Linear,
+    Lookup,
+    Media,
     Norm,
     Operation,
     Ranking,
@@ -29,6 +32,7 @@ from hf_paged.kernels.fused import (
     expert_linear,
     int8_linear,
 )
+from hf_paged.patches.model.attention import with_media
 from hf_paged.patches.program import expressions
 from hf_paged.patches.program.expressions import Expression
 from hf_paged.patches.program.graph import Graph, Size, Value, values_in
@@ -50,6 +54,8 @@ REARRANGING = {
     "split_with_sizes",
     "unbind",
 }
+TOWARDS_ANGLES = {"_to_copy", "reshape", "expand", "transpose", "clone", "mul", "bmm", "cat"}
+MAX_ID = 2**24  # that a float32 holds exactly
 MAX_RANKED = 512  # numbers in a row: a router's, and not a vocabulary
 MAX_SUMMED = 16  # terms into which a sum over an axis is written out
 
@@ -77,12 +83,11 @@ AttentionMaker = Callable[[int, Rows, Rows, Rows, Rows, Rows | None], Attention]
 class Lowering:
     """Not all of its instructions are needed: an operation that takes in its successor is added again."""
 
-    def __init__(
-        self, rewriter: Rewriter, weight_dtypes: Sequence[torch.dtype], attention: AttentionMaker, ranks: bool
-    ) -> None:
+    def __init__(self, rewriter: Rewriter, fusions: Fusions, attention: AttentionMaker, ranks: bool) -> None:
         """Without `ranks`, torch finds a row's largest numbers."""
         self.rankings = ("_softmax", "topk") if ranks else ("_softmax",)
-        self.rewriter, self.weight_dtypes, self.attention = rewriter, weight_dtypes, attention
+        self.rewriter, self.weight_dtypes, self.attention = rewriter, fusions.dtypes, attention
+        self.runs_whole_step = fusions.runs_whole_step
         self.instructions: list[Instruction] = []
         self._fused: dict[Value, Expression] = {}  # the values that come from fused operations
         self._imported: dict[Value, Expression] = {}
@@ -90,10 +95,12 @@ class Lowering:
         self._makers: dict[Rows, Fused] = {}
         self._weights: dict[Rows, Weight] = {}
         self._uses: Counter[Value] = Counter()
+        self._angles: set[Node] = set()
 
     def lower(self, graph: Graph) -> list[Instruction]:
         nodes = graph.nodes
         self._uses.update(values_in([graph.signature.outputs, *((node.args, node.kwargs) for node in nodes)]))
+        self._angles = _casts_to_angles(nodes) if self.runs_whole_step else set()
         for node in nodes:
             results = self._lower(node)
             if results is None:
@@ -117,13 +124,15 @@ class Lowering:
         inputs, name = list(values_in((node.args, node.kwargs))), name_of(node)
         if name in self.rankings and inputs[0] in self._fused:
             return self._ranking(node)
+        if self.runs_whole_step and (result := self._from_tokens(node)):
+            return [result]
         if not self._is_by_rows(node, inputs):
             return None
         if node.target is expert_linear or name in ("mm", "addmm"):
             result = self._linear(node)
         elif node.target is int8_linear:
             result = self._int8_linear(node)
-        elif name not in FUNCTIONS and not any(value in self._fused for value in inputs):  # such as a rotation's angles
+        elif name not in FUNCTIONS and not any(value in self._fused for value in inputs):
             return None
         elif name in REARRANGING:
             return self._rearrange(node)
@@ -212,6 +221,30 @@ class Lowering:
         query, key, value = map(self._rows, states)
         (output,) = node.outputs
         return self._result(self.attention(number, _new_rows(output), query, key, value, shared), output)
+
+    def _from_tokens(self, node: Node) -> Expression | None:
+        """Lower what reads the ids of the tokens, their positions, their images, or which of them want logits."""
+        if node in self._angles:
+            return self._import(node.args[0])
+        output, name = node.outputs[0] if node.outputs else None, name_of(node)
+        if not isinstance(output, Value) or output.row_axis is None or output.dtype not in self.rewriter.dtypes:
+            return None
+        if node.target is with_media and node.args[0] in self._fused and output.row_axis == len(output.shape) - 2:
+            return self._result(Media(_new_rows(output), self._rows(node.args[0]), node.args[1]), output)
+        if name == "embedding":
+            (weight, ids), found = node.args[:2], self._weight_behind(node.args[0])
+            if found and not found[1] and math.prod(ids.row_shape) == 1 and weight.shape[0] <= MAX_ID:
+                return self._result(Lookup(_new_rows(output), self._rows(ids), found[0]), output)
+        if name == "index" and node.args[0] in self._fused:
+            x, (*skipped, ids) = node.args
+            if (
+                len(skipped) == x.row_axis == output.row_axis
+                and not any(skipped)
+                and ids.row_shape == (1,)
+                and not ids.is_fixed
+            ):
+                return self._result(Lookup(_new_rows(output), self._rows(ids), self._rows(x)), output)
+        return None
 
     def _recurrence(self, node: Node) -> Expression:
         (layer, *inputs), (output,) = node.args, node.outputs
@@ -347,6 +380,10 @@ class Lowering:
         match name, node.args:
             case _, (Value() as x,) if name in FUNCTIONS:
                 return self._apply(FUNCTIONS[name], x, output)
+            case "cos" | "sin", (Value() as x,) if self.runs_whole_step:
+                return self._apply(cast(Function, name), x, output)
+            case "bmm", (Value() as x, Value() as y) if x.shape[-1] == 1 and self.runs_whole_step:
+                return self._multiply(self._operand(x, output), self._operand(y, output), output)
             case "softplus", (Value() as x,):
                 return self._apply("softplus", x, output)
             case "copy", (_, Value() as x):
@@ -422,6 +459,24 @@ class Lowering:
         size, width = factor.source.width, factor.columns.size
         is_repeated = width % size == 0 and (factor.columns.reshape(-1, size) == np.arange(size)).all()
         return (self._weights[factor.source], factor.offset) if is_repeated else (None, 0.0)
+
+
+def _casts_to_angles(nodes: list[Node]) -> set[Node]:
+    """Find the casts of positions that lead only to cosines and sines, by steps that can all be fused."""
+    readers: dict[Value, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for value in values_in((node.args, node.kwargs)):
+            readers[value].append(node)
+
+    def leads_there(node: Node) -> bool:
+        if name_of(node) in ("cos", "sin"):
+            return True
+        output = node.outputs[0] if name_of(node) in TOWARDS_ANGLES else None
+        is_exact = output is not None and output.dtype == torch.float32 and output.row_axis is not None
+        return is_exact and bool(readers[node.outputs[0]]) and all(map(leads_there, readers[node.outputs[0]]))
+
+    casts = (node for node in nodes if name_of(node) == "_to_copy" and node.args[0].dtype == torch.int64)
+    return set(filter(leads_there, casts))
 
 
 def _new_rows(like: Value) -> Rows:

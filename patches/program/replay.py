@@ -1,12 +1,13 @@
 """Runs a module's program in place of its forward, whenever it is called as it was when that was recorded."""
 
+import functools
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from hf_paged.engine.forward_batch import autocast_as, autocast_state
 from hf_paged.errors import StateLostError, is_out_of_memory
@@ -49,7 +50,7 @@ class Replay:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         handler = cast(PagedHandler, current_handler.get())
-        (leaves, spec), autocast, start = tree_flatten((args, kwargs)), autocast_state(self.device_types), handler.count
+        (leaves, spec), autocast, start = _flattened(args, kwargs), autocast_state(self.device_types), handler.count
         for program in self.programs:
             signature, run = program.signature, Run(handler, {}, self.device_types)
             is_in_turn = not signature.attentions or signature.attentions.start == start
@@ -71,6 +72,17 @@ class Replay:
                     break
         self.num_fallbacks += 1
         return self.forward(*args, **kwargs)
+
+
+def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], TreeSpec]:
+    if kwargs or not all(type(each) is Tensor for each in args):
+        return tree_flatten((args, kwargs))
+    return list(args), _spec_of_tensors(len(args))
+
+
+@functools.cache
+def _spec_of_tensors(count: int) -> TreeSpec:
+    return tree_flatten(((0,) * count, {}))[1]
 
 
 def _run(program: Program, leaves: list[Any], run: Run) -> Any:

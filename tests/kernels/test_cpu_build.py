@@ -28,6 +28,7 @@ ENTRY_POINTS = (
     "norm",
     "combine",
     "ranking",
+    "lookup",
     "choose",
     "convolution",
     "delta_rule",

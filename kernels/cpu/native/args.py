@@ -33,8 +33,9 @@ KEY_UNIT = 4  # rows of a delta rule's state that are read together. Its keys ar
 SEGMENT = 256  # scores that are summed up together, so that only one such run is searched
 DRAW_BITS, LOW_BITS = 53, 27  # a draw travels as two 32-bit integers
 
-SILU, GELU, GELU_TANH, TANH, SIGMOID, RELU, RECIPROCAL, SOFTPLUS = range(1, 9)
+SILU, GELU, GELU_TANH, TANH, SIGMOID, RELU, RECIPROCAL, SOFTPLUS, SIN, COS = range(1, 11)
 SOFTMAX, VALUES, PLACES = range(3)
+TIE, BAD_ID = range(2)  # the flags of a table
 
 
 @struct
@@ -215,7 +216,20 @@ class RankingArgs(Struct):
     output_width: int
     x: FloatPtr
     output: FloatPtr
-    has_tie: FloatPtr  # set if one of a row's largest numbers has an equal
+    flags: FloatPtr  # `TIE` is set if one of a row's largest numbers has an equal
+
+
+@struct
+class LookupArgs(Struct):
+    team: At[Team]
+    rows: int
+    width: int
+    ids: FloatPtr
+    table: ModelDtypePtr
+    wide_table: FloatPtr  # read in place of `table` if it is set
+    table_rows: int
+    output: FloatPtr
+    flags: FloatPtr  # `BAD_ID` is set if the table has no such row
 
 
 @struct

@@ -1,8 +1,10 @@
-"""Computes norms, activations, sums of products and rankings. Threads divide the rows."""
+"""Computes norms, activations, sums of products, rankings and lookups. Threads divide the rows."""
 
 import math
 
 from hf_paged.kernels.cpu.native.args import (
+    BAD_ID,
+    COS,
     GELU,
     GELU_TANH,
     PLACES,
@@ -10,10 +12,13 @@ from hf_paged.kernels.cpu.native.args import (
     RELU,
     SIGMOID,
     SILU,
+    SIN,
     SOFTMAX,
     SOFTPLUS,
+    TIE,
     CombineArgs,
     Factor,
+    LookupArgs,
     NormArgs,
     RankingArgs,
 )
@@ -29,6 +34,7 @@ from hf_paged.kernels.cpu.toolchain.vectors import (
     load_some,
     mask_outside,
     maximum,
+    sine,
     splat,
     sqrt,
     store_some,
@@ -56,6 +62,8 @@ def activate(x: Vector, function: int) -> Vector:
         return maximum(splat(0.0), x)
     if function == RECIPROCAL:
         return one / x
+    if SIN <= function <= COS:
+        return sine(x, splat(function - SIN))
     if function == SOFTPLUS:  # log(1 + u) is 2 * atanh(u / (2 + u)), whose series here is within 1e-8 of that
         small = exp(maximum(x * -1.0, x) * -1.0)
         t = small / (small + 2.0)
@@ -164,7 +172,7 @@ def largest(args: RankingArgs, out: FloatPtr, x: FloatPtr) -> None:
         out[rank] = last
         for i in range(args.width):
             if i != last and x[i] == x[last]:
-                args.has_tie[0] = 1
+                args.flags[TIE] = 1
     if args.kind != PLACES:
         for rank in range(args.output_width):
             out[rank] = x[int(out[rank])]
@@ -178,3 +186,20 @@ def ranking(args: RankingArgs) -> None:
                 softmax(args.output + row * args.width, args.x + row * args.width, args.width)
             else:
                 largest(args, args.output + row * args.output_width, args.x + row * args.width)
+
+
+@kernel
+def lookup(args: LookupArgs) -> None:
+    width = args.width
+    while take(args.team, args.rows):
+        for row in range(first_task(args.team), end_task(args.team)):
+            is_valid = 0 <= args.ids[row] < args.table_rows
+            if not is_valid:
+                args.flags[BAD_ID] = 1
+            start = int(args.ids[row]) * width if is_valid else 0
+            for i in range(0, width, LANES):
+                if args.wide_table:
+                    value = load_some(args.wide_table + (start + i), width - i)
+                else:
+                    value = load_some(args.table + (start + i), width - i)
+                store_some(args.output + (row * width + i), value, width - i)

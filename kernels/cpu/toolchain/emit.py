@@ -155,3 +155,19 @@ def exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     bits = builder.bitcast(shifted, shaped(I32, x))
     result = builder.fmul(series, builder.bitcast(builder.shl(bits, constant(bits, 23)), x.type))
     return builder.select(builder.fcmp_ordered("<", x, constant(x, -87.0)), constant(x, 0.0), result)
+
+
+def sine(builder: ir.IRBuilder, x: ir.Value, quarters: ir.Value) -> ir.Value:
+    """Compute `sin(x + quarters * pi / 2)` in float64, in which whole turns can be taken from any likely angle."""
+    wide = shaped(ir.DoubleType(), x)
+    turns, quarters = builder.fpext(x, wide), builder.fpext(quarters, wide)
+    turns = builder.fadd(
+        builder.fmul(turns, constant(turns, 1 / math.tau)), builder.fmul(quarters, constant(turns, 0.25))
+    )
+    rounder = constant(turns, 1.5 * 2**52)
+    turns = builder.fsub(turns, builder.fsub(builder.fadd(turns, rounder), rounder))
+    square, series = builder.fmul(turns, turns), constant(turns, 0.0)
+    for power in range(21, 0, -2):
+        coefficient = (-1) ** (power // 2) * math.tau**power / math.factorial(power)
+        series = multiply_add(builder, series, square, constant(turns, coefficient))
+    return builder.fptrunc(builder.fmul(series, turns), x.type)

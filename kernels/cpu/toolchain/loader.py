@@ -15,6 +15,7 @@ KERNELS = {  # the entry points, each with its module in `native`
     "norm": "elementwise",
     "combine": "elementwise",
     "ranking": "elementwise",
+    "lookup": "elementwise",
     "choose": "choosing",
     "convolution": "recurrent",
     "delta_rule": "recurrent",

@@ -103,7 +103,7 @@ class Trial:
         optional = self.zeros if extras else None
         for transposed in (False, True):
             sources = self.team, self.layer(inputs, outputs, extras, transposed), rows, self.zeros
-            epilogue = self.output if extras else None, rows % (args.RECIPROCAL + 1), 1.0, optional, optional
+            epilogue = self.output if extras else None, rows % (args.COS + 1), 1.0, optional, optional
             self.run(self.library.linear, args.LinearArgs(*sources, self.output, *epilogue, self.parts))
 
     def run_other_layers(self, rows: int, inputs: int, outputs: int, extras: bool) -> None:
@@ -114,10 +114,13 @@ class Trial:
             self.run(library.experts, args.ExpertsArgs(team, layer, 2, rows, zeros, 1, 1, zeros, self.output))
         weights = optional, optional, inputs, 1.0
         self.run(library.norm, args.NormArgs(team, rows, inputs, inputs, 1e-6, extras, *weights, zeros, self.output))
-        factor = args.Factor(zeros, inputs, optional, rows % 4 != 0, rows % (args.RECIPROCAL + 1), 0.0)
+        factor = args.Factor(zeros, inputs, optional, rows % 4 != 0, rows % (args.COS + 1), 0.0)
         term = args.Term(1.0, self.keep(factor), 1)
         self.run(library.combine, args.CombineArgs(team, rows, inputs, self.keep(term), 1, self.output))
         self.run(library.ranking, args.RankingArgs(team, rows % 3, rows, inputs, 2, zeros, self.output, self.ints(0)))
+        self.run(
+            library.lookup, args.LookupArgs(team, rows, inputs, zeros, zeros, optional, 1, self.output, self.ints(0, 0))
+        )
 
     def run_choices(self, extras: bool) -> None:
         optional, width = self.zeros if extras else None, args.SEGMENT + 3
