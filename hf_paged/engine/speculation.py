@@ -84,7 +84,7 @@ class Speculator:
         self.forget_ended()
         if not chunks or any(not chunk.end - chunk.start == chunk.num_logits == 1 for chunk in chunks):
             return plan
-        if len(chunks) >= FULL_BATCH * self._free_tokens:
+        if len(chunks) >= FULL_BATCH * self._free_tokens or not any(request.drafter for request in self.requests.live):
             return plan
         if cast(BatchKey, chunks[0].group.batch_key).is_invariant:
             self._cost = self._costs[len(chunks).bit_length()]

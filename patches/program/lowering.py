@@ -225,7 +225,10 @@ class Lowering:
     def _from_tokens(self, node: Node) -> Expression | None:
         """Lower what reads the ids of the tokens, their positions, their images, or which of them want logits."""
         if node in self._angles:
-            return self._import(node.args[0])
+            positions = node.args[0]
+            while name_of(positions.node) in ("reshape", "expand") and _is_same_rows(positions, positions.node.args[0]):
+                positions = positions.node.args[0]
+            return self._import(positions).reshaped(node.outputs[0].row_shape)
         output, name = node.outputs[0] if node.outputs else None, name_of(node)
         if not isinstance(output, Value) or output.row_axis is None or output.dtype not in self.rewriter.dtypes:
             return None
@@ -492,6 +495,10 @@ def _layout(value: Value) -> object:
     if value.row_axis is None:
         return "fixed" if value.is_fixed else object()
     return _count(value), math.prod(value.row_shape[: value.row_axis])
+
+
+def _is_same_rows(first: Value, second: Value) -> bool:
+    return _layout(first) == _layout(second) and math.prod(first.row_shape) == math.prod(second.row_shape)
 
 
 def _is_number(value: Any) -> bool:

@@ -9,9 +9,9 @@ import torch
 from hf_paged.kernels.conformance import make_problem
 from hf_paged.kernels.cpu.backend import CpuBackend
 from hf_paged.kernels.cpu.fusions import CpuFusions
-from hf_paged.kernels.fused import Linear, Rows, Weight
+from hf_paged.kernels.fused import Linear, Lookup, Rows, Weight
 from hf_paged.kernels.interface import Batch, LayerSpec, Scoring
-from tests.kernels.operations import Maker, check, step_on
+from tests.kernels.operations import Maker, check, step_on, term, whole
 
 MIXED = [(1, 1), (1, 700), (150, 150), (3, 40), (70, 300), (1, 16), (2, 129)]
 
@@ -51,11 +51,11 @@ def check_linear(fusions, transposed=False, is_int8=False):
         check(fusions, count, build)
 
 
-def check_same_products(fusions):
+def check_same_products(fusions, rows=300, sizes=((320, 448), (2112, 70), (37, 7))):
     """In each layout, read in place or through a panel, on any number of threads."""
-    make = Maker(fusions.dtype, 300)
+    make = Maker(fusions.dtype, rows)
     outputs = []
-    for inputs, width in [(320, 448), (2112, 70), (37, 7)]:
+    for inputs, width in sizes:
         x = make.rows(inputs)
         outputs += [make.linear(x, width, True), make.linear(x, width, transposed=True)]
         outputs += [make.experts(x, make.choices(3, 2), 3, inputs, width, transposed=each) for each in (False, True)]
@@ -66,28 +66,46 @@ def check_same_products(fusions):
         with mock.patch("hf_paged.kernels.cpu.launcher.num_threads", lambda: threads):
             return torch.cat(segment(tensors, len(tensors[0]), step_on([], None)), 1)
 
-    whole = run(slice(300), 1)
-    for count, threads in zip([*range(1, 15), 31, 150, 290], itertools.cycle([1, 2, 3])):
+    whole = run(slice(rows), 1)
+    for count, threads in zip([*range(1, 15), rows // 9, rows // 2, rows - 7], itertools.cycle([1, 2, 3])):
         assert torch.equal(run(slice(7, 7 + count), threads), whole[7 : 7 + count]), (count, threads)
 
 
-def check_same_attention(backend, dtype):
+def check_same_attention(backend, dtype, length=700, dim=64):
     """As a whole prompt, in pieces, alone on many threads, and beside rows that share its blocks, of any size."""
-    for spec, window in [(spec_for(6, 2, 64, dtype), None), (spec_for(5, 1, 7, dtype), 301)]:
+    for spec, window in [(spec_for(6, 2, dim, dtype), None), (spec_for(5, 1, 7, dtype), length // 2 - 9)]:
         scoring, whole = Scoring(0.3, window, 20.0, torch.linspace(-1, 4, spec.num_heads)), None
-        first = make_problem(backend, spec, 16, [(700, 700)])
+        first = make_problem(backend, spec, 16, [(length, length)])
         for block_size, threads in [(16, 1), (1, 2), (4, 5), (256, 3)]:
-            problem = make_problem(backend, spec, block_size, [(700, 700)])
+            problem = make_problem(backend, spec, block_size, [(length, length)])
             backend.write(problem.kv, first.key, first.value, problem.batch)
-            for pieces in [[(0, 700)], [(699, 700)], [(3, 130), (131, 600)], [(n, n + 1) for n in range(0, 700, 43)]]:
+            for pieces in [
+                [(0, length)],
+                [(length - 1, length)],
+                [(3, 130), (131, length - 9)],
+                [(n, n + 1) for n in range(0, length, length // 16)],
+            ]:
                 places = [place for piece in pieces for place in range(*piece)]
                 starts = torch.tensor([0, *itertools.accumulate(end - start for start, end in pieces)])
                 tables = problem.batch.block_tables.expand(len(pieces), -1)
-                batch = Batch(starts, torch.tensor([end for _, end in pieces]), tables, None, block_size, 700, 700)
+                batch = Batch(
+                    starts, torch.tensor([end for _, end in pieces]), tables, None, block_size, length, length
+                )
                 with mock.patch("hf_paged.kernels.cpu.backend.num_threads", lambda threads=threads: threads):
                     output = backend.attend(first.query[places], problem.kv, batch, scoring)
                 whole = output if whole is None else whole
                 assert torch.equal(output, whole[places]), (block_size, threads, pieces)
+
+
+def check_lookups(fusions):
+    """Embeddings, functions of them as angles, and some of the tokens."""
+
+    def build(make):
+        ids, chosen = make.given(torch.tensor([[4], [0], [9], [4], [2]])), make.given(torch.tensor([[4], [1]]))
+        x = make.add(Lookup, 37, ids, make.weight(10, 37))
+        return [x, make.add(Lookup, 37, chosen, make.combine(term(whole(x, "cos")), term(whole(x, "sin"))))]
+
+    check(fusions, 5, build)
 
 
 def spec_for(heads, kv_heads, dim, dtype):

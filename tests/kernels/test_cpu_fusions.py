@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from hf_paged.kernels.cpu.backend import CpuBackend
 from hf_paged.kernels.cpu.fusions import CpuFusions
-from hf_paged.kernels.fused import FUNCTIONS, MismatchError
+from hf_paged.kernels.fused import ANGLE_FUNCTIONS, FUNCTIONS, Lookup, MismatchError
 from tests.kernels import operations
-from tests.kernels.cpu_support import check_linear, check_same_products, multiply, native, spec_for
+from tests.kernels.cpu_support import check_linear, check_lookups, check_same_products, multiply, native, spec_for
 from tests.kernels.operations import DTYPES, PLAIN, Maker, assert_close, check, check_blocks, some, term, whole
 
 
@@ -106,6 +106,29 @@ def test_outputs_round_as_torch_does(dtype):
     x = x[~(x.abs() < 1e-30)][:, None]  # NaN and infinities stay
     actual = multiply(x, torch.full((1, 1), 1.5, dtype=dtype))
     torch.testing.assert_close(actual, (x.float() * 1.5).to(dtype), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_lookups(dtype, threads):
+    check_lookups(native(dtype))
+
+
+@pytest.mark.parametrize("bad", [-1, 10, 2**40])
+def test_an_id_outside_its_table_is_a_mismatch(bad):
+    make = Maker(torch.float32, 2)
+    run = make.compile(native(), make.add(Lookup, 8, make.given(torch.tensor([[3], [bad]])), make.weight(10, 8)))
+    with pytest.raises(MismatchError, match="outside its table"):
+        run()
+
+
+@pytest.mark.parametrize("function", ANGLE_FUNCTIONS)
+def test_the_angles_of_far_positions_lose_nothing(function):
+    angles = torch.cat([torch.linspace(-7, 7, 999), torch.linspace(0, 2**24, 999), torch.tensor([torch.nan])])[None]
+    make = Maker(torch.float32, 1)
+    (actual,) = make.compile(native(), make.combine(term(whole(make.given(angles), function))))()
+    torch.testing.assert_close(
+        actual.double(), ANGLE_FUNCTIONS[function](angles.double()), atol=4e-8, rtol=0, equal_nan=True
+    )
 
 
 def test_weights_are_read_in_place():

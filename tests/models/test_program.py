@@ -11,6 +11,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 import hf_paged
+from hf_paged.kernels.cpu import launcher
 from hf_paged.kernels.cpu.launcher import TableLauncher
 from hf_paged.patches.probe.probe import relative_error
 from hf_paged.patches.program import lowering
@@ -115,6 +116,19 @@ def test_lora_is_followed_through_training_switching_and_merging():
         check_fused(*models)
     with models[0].disable_adapter(), models[1].disable_adapter():
         check_fused(*models)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_step_is_one_launch_and_a_prompts_last_mlp_runs_for_one_token(name, monkeypatch):
+    _, paged = pair(tiny(name))
+    links, run = [], launcher._Link.run
+    monkeypatch.setattr(launcher._Link, "run", lambda self, addresses: links.append(self) or run(self, addresses))
+    paged.generate(**batch(9), max_new_tokens=6, eos_token_id=999)
+    assert_route(paged, "continuous")
+    assert len(links) == hf_paged.stats(paged).steps == 6 and len(set(links)) == 2
+    table = links[0]._table
+    assert links[0].key[1:3] == (9, 1)
+    assert sum(linear.x in table.selected for linear in table.linears) == {"llama": 5, "gpt2": 4}[name]
 
 
 def test_a_routers_exact_ties_are_broken_as_stock_breaks_them():

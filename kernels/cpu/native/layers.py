@@ -20,7 +20,7 @@ from hf_paged.kernels.cpu.native.team import end_task, first_task, own_scratch, 
 from hf_paged.kernels.cpu.toolchain.language import kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, WeightPtr
 from hf_paged.kernels.cpu.toolchain.settings import LANES, WEIGHT_BYTES
-from hf_paged.kernels.cpu.toolchain.vectors import load, load_some, store, store_some
+from hf_paged.kernels.cpu.toolchain.vectors import load, load_some, prefetch_to_write, store, store_some
 
 # Of a weight, in use or being prefetched. Twice this stays in the L2 cache, which is smaller beside narrow vectors.
 STRIP_BYTES = LANES * 16 * 1024
@@ -63,6 +63,14 @@ def pack_rows(args: LinearArgs) -> FloatPtr:
                 pack_row(args.shared + row * stride, args.x + row * inputs, inputs)
         wait(team)
     return args.shared
+
+
+@kernel
+def prefetch_output(args: LinearArgs, top: int, height: int, first: int, count: int) -> None:
+    """The lines that a strip is stored to were last read by other cores, and are slow to take back one by one."""
+    for row in range(top, top + height if args.output else top):
+        for column in range(first, first + count, MAX_LANES):
+            prefetch_to_write(args.output + (row * args.layer.outputs + column))
 
 
 @kernel
@@ -138,6 +146,7 @@ def linear(args: LinearArgs) -> None:
             first = task % across * width
             count = min(strip_width(layer, height), (end_task(team) - task) * width, layer.outputs - first)
             task += (count + width - 1) // width
+            prefetch_output(args, top, height, first, count)
             x = packed + top * packed_stride(layer.inputs)
             product(team, strip, x, height, layer, layer.weight, first, count, coming_weights(args, task, blocks))
             if layer.scales or layer.bias or args.function:

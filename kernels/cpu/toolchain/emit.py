@@ -87,11 +87,11 @@ def store(builder: ir.IRBuilder, target: ir.Value, value: ir.Value, dtype: str) 
     builder.store(stored, builder.bitcast(target, stored.type.as_pointer()), align=BYTES[dtype])
 
 
-def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+def prefetch(builder: ir.IRBuilder, address: ir.Value, to_write: bool = False) -> None:
     """Ask for a line in the L1 cache. A bad address does no harm."""
-    to_read, locality, data = I32(0), I32(3), I32(1)
+    locality, data = I32(3), I32(1)
     target = builder.inttoptr(address, cgutils.voidptr_t)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), target, to_read, locality, data)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), target, I32(int(to_write)), locality, data)
 
 
 def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:

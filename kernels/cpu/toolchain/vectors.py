@@ -173,3 +173,7 @@ def nowhere() -> FloatPtr:
 
 @instruction(emit.prefetch)
 def prefetch(source: ModelDtypePtr) -> None: ...
+
+
+@instruction(partial(emit.prefetch, to_write=True))
+def prefetch_to_write(target: FloatPtr) -> None: ...
