@@ -23,7 +23,7 @@ SHRINK = 8  # ShareGPT-like lengths are divided by this
 SETUP = Setup(slots=512, longest=MAX_LENGTH // SHRINK, max_batch_tokens=512)
 USERS = (1, 2, 4, 8, 16, 32)
 LOADS = (0.25, 0.5, 0.75, 1.0)  # of the rate that hf_paged serves with a full queue
-PREEMPTIONS = ("recompute", "swap", "auto")
+PREEMPTIONS = ("recompute", "swap")
 ABLATION_ROWS, ABLATION_CONTEXT = 8, 256
 ROUNDS = 3  # in which the settings of an ablation take turns
 PERCENTILES = (50, 95, 99)

@@ -26,10 +26,7 @@ SOFT_PAUSE = 1  # OpenMP's `omp_pause_soft`
 
 
 class Cores:
-    """Starts fewer threads for a while if they have had fewer cores: one without a core keeps the others waiting.
-
-    The work is divided as before, so the result has the same bits.
-    """
+    """Starts fewer threads for a while if they have had fewer cores: one without a core keeps the others waiting."""
 
     def __init__(self) -> None:
         self.limit, self.until, self.seconds, self.lost = 1, 0.0, 0.0, 0.0
