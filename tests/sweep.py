@@ -21,7 +21,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 import hf_paged
-from tests.support.models import VOCAB, batch, count_fallbacks, with_logits
+from tests.support.models import VOCAB, batch, count_fallbacks, padded, prompts, with_logits
 from tests.support.vision import FIRST_SPECIAL, image_batch
 
 MAX_PARAMETERS = 30_000_000
@@ -103,6 +103,7 @@ class Result(NamedTuple):
     same_tokens: bool = True
     fused: float = 0.0
     text_only: bool = False
+    invariant: bool = False
 
     @property
     def right(self):
@@ -189,6 +190,10 @@ def examine(model_type, images=False, text_only=False):
     tokens, continuous = with_logits(model, **arguments)
     stats = hf_paged.stats(model)
     hf_paged.release(model)
+    if stats.invariant:
+        _, alone = with_logits(model, **arguments | padded(prompts(15, 3, 9)[2:]))
+        assert torch.equal(torch.stack(alone)[:, 0], torch.stack(continuous)[:, 2]), "a row has other bits alone"
+        hf_paged.release(model)
     logits = model.generate(**arguments, return_dict_in_generate=True, output_logits=True).logits
     if not images and "comes without position_ids" not in (hf_paged.stats(model).reason or ""):
         assert hf_paged.stats(model).backend == stats.backend
@@ -197,7 +202,7 @@ def examine(model_type, images=False, text_only=False):
     pairs = [*zip(logits, expected.logits, strict=True), *zip(continuous, expected.logits, strict=bool(continuous))]
     error = max(float((a - b).abs().max() / b.std()) for a, b in pairs)
     is_same = torch.equal(tokens, expected.sequences)
-    return Result(stats.route, stats.backend, stats.reason, error, is_same, stats.fused, text_only)
+    return Result(stats.route, stats.backend, stats.reason, error, is_same, stats.fused, text_only, stats.invariant)
 
 
 def _label(name, result):
@@ -239,7 +244,9 @@ def render(causal, with_images):
         f"blocks of 4 and chunked prefill, and compares tokens and logits with stock's. Of {len(causal)} causal LM "
         f"types, **{sum(r.route == 'continuous' for r in causal.values())} run on the tuned CPU backend, and "
         f"{sum(r.fused >= WELL_FUSED for r in causal.values())} have at least {WELL_FUSED:.0%} of their weights read "
-        f"by fused kernels**. Of {len(with_images)} image-text-to-text types, "
+        f"by fused kernels**. {sum(r.invariant for r in causal.values())} give a row "
+        f"the same bits in any batch. "
+        f"Of {len(with_images)} image-text-to-text types, "
         f"**{sum(not r.text_only for r in on_kernels)} run there with images**. In all, "
         f"**{sum(not r.right for r in everything)} are wrong**; the largest difference is "
         f"{max(r.error for r in everything):.0e} of the logits' standard deviation. hf_paged does not read this list: "
