@@ -117,6 +117,8 @@ def choose_forward_route(cache: PagedCache, arguments: dict[str, Any], num_posit
     route = Route("cache", model.reason) if isinstance(model, Refusal) else Route("lockstep", None, model)
     if route.prepared is None or facts.in_generate is None:  # or else `generate` has announced it, with its reason
         announce(facts.runtime, route)
+    elif not route.prepared.batch_key.is_invariant:  # a callback may have changed the model since
+        facts.runtime.last_call.taken = facts.runtime.last_call.taken._replace(invariant=False)
     return route
 
 

@@ -24,6 +24,11 @@ CASES_PER_SETUP = 10
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 SHRUNK = "phi3 olmo2 gpt_neox gemma3_text qwen3_moe mixtral deepseek_v3 qwen3_5_text qwen3_5_moe_text qwen3_next lfm2"
 WIDE = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 32, "initializer_range": 0.15}
+LONGROPE = {
+    "max_position_embeddings": 4096,
+    "original_max_position_embeddings": 512,
+    "rope_parameters": {"rope_type": "longrope", "short_factor": [1.1] * 4, "long_factor": [2.0] * 4},
+}
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
 
 
@@ -54,6 +59,10 @@ MODELS = {
     "mistral": lambda dtype: tiny("mistral", sliding_window=141, **WIDE).to(dtype),
     "gemma2": lambda dtype: tiny("gemma2", sliding_window=21, attention="eager", **WIDE).to(dtype),
     "gpt_oss": lambda dtype: tiny("gpt_oss", sliding_window=5, **EXPERTS, **WIDE).to(dtype),
+    "longrope": lambda dtype: tiny("phi3", **LONGROPE).to(dtype),
+    "dynamic rope": lambda dtype: tiny(
+        rope_parameters={"rope_type": "dynamic", "factor": 2.0}, max_position_embeddings=512
+    ).to(dtype),
     "tied router": with_tied_router,
     "lora": with_lora,
     **{name: lambda dtype, name=name: sweep.shrink(name)[0].to(dtype) for name in SHRUNK.split()},

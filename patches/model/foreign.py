@@ -132,7 +132,8 @@ def describe_hook(hook: Any, owner: str) -> str:
     author = next(_authors(hook), "")
     if _within(author, ["peft"]):
         return (
-            "PEFT treats rows or tokens differently, in a way that needs its own hooks. Use plain LoRA and plain calls"
+            "PEFT treats rows or tokens differently, in a way that needs its own hooks. Use plain LoRA, and name "
+            "adapters by row only if they are all on attention or dense MLP layers"
         )
     remedy = (
         "Make it permanent with prune.remove" if author == "torch.nn.utils.prune" else "Remove it while you generate"

@@ -53,6 +53,10 @@ class Fusion(NamedTuple):
 class Fuser(Protocol):
     """Puts programs in place of the forwards of a view."""
 
+    @property
+    def has_fallen_back(self) -> bool:
+        """Whether any step has run the model's own code in place of its whole program."""
+
     def compile(self, autocast: AutocastState) -> Fusion: ...
 
     def turn_off(self) -> None: ...
@@ -117,7 +121,8 @@ class PackedModel:
         return self._fusions[autocast].share
 
     def is_invariant(self, autocast: AutocastState) -> bool:
-        return self._fusions.get(autocast, Fusion()).is_invariant and not self.has_dropout
+        is_whole = self.compiler is not None and not self.compiler.has_fallen_back
+        return is_whole and self._fusions.get(autocast, Fusion()).is_invariant and not self.has_dropout
 
     def turn_fusion_off(self) -> None:
         self._fusions.clear()

@@ -85,7 +85,6 @@ def assemble(
     kind = Recurrent(all(mixer.resumes for mixer in mixers))
     for state in (state for mixer in mixers for state in mixer.states):
         layers += (Layer(state.spec, _backend_on(state.device, layers, spec, options), kind),)
-    # Fusions are chosen by timing, so ranks might round differently.
     uniform = len({(layer.backend.name == "cpu", layer.spec.device) for layer in layers}) == 1 and not is_sharded(model)
     is_resident = not is_spread and not any(parameter.is_meta for parameter in model.parameters())
     root, compiler = PackedForward(view, selects), None

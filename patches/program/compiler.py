@@ -82,6 +82,11 @@ class Compiler:
             logger.warning("hf_paged: the model runs unfused, as its forward cannot be recorded: %r", error)
             return Fusion()
 
+    @property
+    def has_fallen_back(self) -> bool:
+        root = self.replays.get(self.modules[0])
+        return root is None or root.num_fallbacks > 0
+
     def turn_off(self) -> None:
         self._is_on = False
         for replay in self.replays.values():

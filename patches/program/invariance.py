@@ -19,9 +19,12 @@ OPERATORS = {
     "they are exact, or rounded correctly": """
         _to_copy abs add bitwise_and bitwise_not bitwise_or clamp clamp_max clamp_min div eq floor ge gt le lt maximum
         minimum mul ne neg sub""",
-    "the last elements of a run take the same vector code": "cos sin",
+    "the last elements of a run take the same vector code": "cos exp log sin sqrt",
 }
 INVARIANT = {name for names in OPERATORS.values() for name in names.split()}
+# A rotary embedding that rescales itself finds the largest position, and may compute frequencies. A call that would
+# reach the length at which those change never runs on the kernels.
+RESCALING = {"max", "_local_scalar_dense", "pow", "reciprocal"}
 
 
 def is_invariant(instructions: Iterable[Instruction], fusions: Fusions, recorded: dict[object, list[Call]]) -> bool:
@@ -40,8 +43,12 @@ def is_invariant(instructions: Iterable[Instruction], fusions: Fusions, recorded
 
 def _is_invariant_call(call: Call, recorded: dict[object, list[Call]]) -> bool:
     """Of an eager module, such as one that interleaves the angles of several axes."""
+    own = RESCALING if hasattr(call.module, "rope_type") else ()
     return call.module in recorded and all(
-        _is_invariant_call(each, recorded) if isinstance(each, Call) else _is_invariant_node(each) for each in call.body
+        _is_invariant_call(each, recorded)
+        if isinstance(each, Call)
+        else name_of(each) in own or _is_invariant_node(each)
+        for each in call.body
     )
 
 

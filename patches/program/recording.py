@@ -205,7 +205,10 @@ class Recorder(TorchDispatchMode):
             memory = Memory(len(self.traced), is_lasting=False, is_blank=True)
         elif memory is not None and not node.target.is_view:
             memory.writes, memory.writers = memory.writes + 1, list(self._open)
-            for each in self._open:
+            # A module that writes to a buffer of its own is eager, and those around it need not be.
+            given = (leaf for each in self._open for leaf in each.inputs[0] if isinstance(leaf, Traced))
+            is_own = memory.is_lasting and all(leaf.memory is not memory for leaf in given)
+            for each in () if is_own else self._open:
                 each.writes_to_inputs |= memory.born < each.lifetime.start
             if memory.is_lasting:
                 self.eager.add(call.module)

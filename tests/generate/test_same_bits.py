@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import hf_paged
 from hf_paged import TextGenerator
 from hf_paged.kernels.cpu.fusions import CpuFusions
+from hf_paged.patches.program.invariance import OPERATORS
 from tests import invariance, sweep
 from tests.support.models import assert_route, batch, byte_tokenizer, pair, text_model, tiny
 from tests.support.sweeps import SHARE
@@ -73,6 +74,31 @@ def test_elsewhere_it_is_not_promised(build, options):
     _, paged = pair(build(), **options)
     paged.generate(**batch(5, 3), max_new_tokens=2)
     assert not hf_paged.stats(paged).invariant
+
+
+@pytest.mark.parametrize("edit", ["a layout", "a module"])
+def test_nor_once_a_callback_has_made_torch_compute_a_part(edit):
+    _, paged = pair()
+    mlp = paged.model.layers[0].mlp
+
+    def processor(input_ids, scores):
+        if edit == "a layout":
+            mlp.up_proj.weight.data = mlp.up_proj.weight.data.T.contiguous().T
+        elif input_ids.shape[1] == 6:
+            mlp.act_fn = torch.nn.Mish()
+        return scores
+
+    paged.generate(**batch(5, 3), max_new_tokens=6, logits_processor=[processor])
+    assert_route(paged, "lockstep")
+    assert not hf_paged.stats(paged).invariant
+
+
+@pytest.mark.parametrize("dtype", invariance.DTYPES)
+@pytest.mark.parametrize("name", OPERATORS["the last elements of a run take the same vector code"].split())
+def test_torch_computes_these_functions_alike_at_any_place(name, dtype):
+    x = (torch.rand(1000, generator=torch.Generator().manual_seed(0)) * 9).to(dtype)
+    function = getattr(torch, name)
+    assert torch.equal(function(x), torch.cat([function(part) for part in x.split(3)]))
 
 
 def test_nor_where_torch_multiplies(monkeypatch):
