@@ -29,8 +29,9 @@ FREE_TOKENS_ELSEWHERE = 64
 FULL_BATCH = 4
 MEMORY = 32  # the steps, or guesses, that an estimate rests on
 SEARCH_SHARE = 0.02  # of the time, at most, goes into searches that lead to no draft
-SEARCH_COST = 0.002  # where costs are fixed: the steps that a search takes for each row
-LOST_OVERLAP = 0.15  # the part of a step in which the host plans, which the device hides unless there are drafts
+SEARCH_COST = 0.004  # where costs are fixed: the steps that a search takes for each row
+# The steps that the host takes to plan one, which the device hides unless there are drafts. It doubles at so many rows.
+LOST_OVERLAP, OVERLAP_ROWS = 0.15, 16
 MAX_REST = 64  # steps without a search, after one that was held up
 
 Offer = tuple[float, float, Drafter, DraftSlot]  # of one draft: its chance of being accepted, and its seconds
@@ -90,7 +91,8 @@ class Speculator:
             self._cost = self._costs[len(chunks).bit_length()]
         cost = self._cost or self._fixed_cost
         seconds = cost.seconds(len(chunks))
-        if self.scheduler.waiting or cost.per_token * len(chunks) > MAX_NEEDED_CHANCE * seconds:
+        lost_seconds = self._lost_overlap * (1 + len(chunks) / OVERLAP_ROWS) * cost.seconds(1)
+        if self.scheduler.waiting or cost.per_token * len(chunks) + lost_seconds > MAX_NEEDED_CHANCE * seconds:
             return plan
         self._wasted_steps = max(0.0, min(self._wasted_steps, MAX_REST * SEARCH_SHARE) - SEARCH_SHARE)
         if self._wasted_steps:
@@ -98,9 +100,7 @@ class Speculator:
         started = time.perf_counter()
         offers = self._offers(chunks, cost)
         search_seconds = time.perf_counter() - started if self._cost else SEARCH_COST * len(chunks)
-        if not (
-            chosen := self._choose(offers, len(chunks), cost, search_seconds + self._lost_overlap * cost.seconds(1))
-        ):
+        if not (chosen := self._choose(offers, len(chunks), cost, search_seconds + lost_seconds)):
             self._wasted_steps = search_seconds / seconds
             return plan
         longer: dict[SequenceGroup, Chunk] = {}

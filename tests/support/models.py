@@ -55,6 +55,7 @@ def always_drafting():
         mock.patch.object(speculation, "MIN_GAIN", 0.0),
         mock.patch.object(speculation, "SEARCH_SHARE", 1e9),
         mock.patch.object(speculation, "SEARCH_COST", 0.0),
+        mock.patch.object(speculation, "MAX_NEEDED_CHANCE", 1e9),
         mock.patch.object(speculation, "FULL_BATCH", 10**6),
         mock.patch.object(assistant.Assistant, "step_share", property(lambda _: 0, lambda *_: None), create=True),
     ):
