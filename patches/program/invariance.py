@@ -13,9 +13,10 @@ from hf_paged.patches.program.rewrites import name_of
 # `sigmoid`, are not here: torch computes the last elements of a run by another formula.
 OPERATORS = {
     "they only move, choose or make up numbers": """
-        alias arange cat clone copy detach embedding expand fill full full_like gather index index_select masked_fill
-        ones ones_like permute repeat reshape scalar_tensor scatter select select_scatter slice slice_scatter split
-        split_with_sizes squeeze stack t topk transpose unbind unsqueeze view where zeros zeros_like""",
+        _unsafe_view alias arange cat clone copy detach embedding expand fill full full_like gather index
+        index_select masked_fill ones ones_like permute repeat reshape scalar_tensor scatter select
+        select_scatter slice slice_scatter split split_with_sizes squeeze stack t topk transpose unbind
+        unsqueeze view where zeros zeros_like""",
     "they are exact, or rounded correctly": """
         _to_copy abs add bitwise_and bitwise_not bitwise_or clamp clamp_max clamp_min div eq floor ge gt le lt maximum
         minimum mul ne neg sub""",
