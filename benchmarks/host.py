@@ -156,7 +156,7 @@ def on_a_clock(engine: Any, text: list[int]) -> Iterator[list[float]]:
 
     def take(self: Any, decision: Any, may_run_ahead: bool) -> None:
         if not (may_run_ahead and decision.ahead):  # the engine would not wait for tensors on the CPU
-            self._wait_for(Download(*decision.tensors))
+            Download(*decision.tensors).wait()
         accept(self, decision, may_run_ahead)
 
     with (

@@ -106,20 +106,16 @@ class RequestTable:
             return
         tensors = decision.tensors
         if not all(tensor.is_cpu for tensor in tensors):
-            tensors = self._wait_for(Download(*tensors))
+            tensors = Download(*tensors).wait()  # the one host sync of a step
         self.apply(decision.finish(self.world.first_tensors(tensors)))
 
     def settle(self) -> bool:
         """Apply the decision that has run ahead, and say whether there was one."""
         if self.pending is None:
             return False
-        self.apply(self.pending.settle(self._wait_for(self.pending.download)))
+        self.apply(self.pending.settle(self.pending.download.wait()))
         self.pending = None
         return True
-
-    def _wait_for(self, download: Download) -> list[Tensor]:
-        """This is the one host sync of a step."""
-        return download.wait()
 
     def apply(self, updates: Iterable[Update]) -> None:
         for update in updates:

@@ -7,22 +7,21 @@ from hf_paged.patches.model.attention import with_media
 from hf_paged.patches.program.graph import Signature, values_in
 from hf_paged.patches.program.lowering import MAX_RANKED, Fused, Instruction
 from hf_paged.patches.program.recording import Call, Node
-from hf_paged.patches.program.rewrites import name_of
+from hf_paged.patches.program.rewrites import RESHAPES, name_of
 
 # Torch's operators, by why an element of their result does not depend on its place in a tensor. Most functions, such as
 # `sigmoid`, are not here: torch computes the last elements of a run by another formula.
 OPERATORS = {
     "they only move, choose or make up numbers": """
-        _unsafe_view alias arange cat clone copy detach embedding expand fill full full_like gather index
-        index_select masked_fill ones ones_like permute repeat reshape scalar_tensor scatter select
-        select_scatter slice slice_scatter split split_with_sizes squeeze stack t topk transpose unbind
-        unsqueeze view where zeros zeros_like""",
+        arange cat clone copy embedding expand fill full full_like gather index index_select masked_fill ones
+        ones_like permute repeat scalar_tensor scatter select select_scatter slice slice_scatter split
+        split_with_sizes stack t topk transpose unbind where zeros zeros_like""",
     "they are exact, or rounded correctly": """
         _to_copy abs add bitwise_and bitwise_not bitwise_or clamp clamp_max clamp_min div eq floor ge gt le lt maximum
         minimum mul ne neg sub""",
     "the last elements of a run take the same vector code": "cos exp log sin sqrt",
 }
-INVARIANT = {name for names in OPERATORS.values() for name in names.split()}
+INVARIANT = RESHAPES | {name for names in OPERATORS.values() for name in names.split()}
 # A rotary embedding that rescales itself finds the largest position, and may compute frequencies. A call that would
 # reach the length at which those change never runs on the kernels.
 RESCALING = {"max", "_local_scalar_dense", "pow", "reciprocal"}

@@ -6,7 +6,7 @@ into expressions, and computed only where something needs the rows or would othe
 
 import functools
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -34,6 +34,7 @@ from hf_paged.kernels.fused import (
 )
 from hf_paged.patches.model.attention import with_media
 from hf_paged.patches.program import expressions
+from hf_paged.patches.program.angles import casts_to_angles
 from hf_paged.patches.program.expressions import Expression
 from hf_paged.patches.program.graph import Graph, Size, Value, values_in
 from hf_paged.patches.program.inlining import CONVOLUTION, DELTA_RULE
@@ -54,7 +55,6 @@ REARRANGING = {
     "split_with_sizes",
     "unbind",
 }
-TOWARDS_ANGLES = {"_to_copy", "reshape", "expand", "transpose", "clone", "mul", "bmm", "cat"}
 MAX_ID = 2**24  # that a float32 holds exactly
 MAX_RANKED = 512  # numbers in a row: a router's, and not a vocabulary
 MAX_SUMMED = 16  # terms into which a sum over an axis is written out
@@ -100,7 +100,7 @@ class Lowering:
     def lower(self, graph: Graph) -> list[Instruction]:
         nodes = graph.nodes
         self._uses.update(values_in([graph.signature.outputs, *((node.args, node.kwargs) for node in nodes)]))
-        self._angles = _casts_to_angles(nodes) if self.runs_whole_step else set()
+        self._angles = casts_to_angles(nodes) if self.runs_whole_step else set()
         for node in nodes:
             results = self._lower(node)
             if results is None:
@@ -462,24 +462,6 @@ class Lowering:
         size, width = factor.source.width, factor.columns.size
         is_repeated = width % size == 0 and (factor.columns.reshape(-1, size) == np.arange(size)).all()
         return (self._weights[factor.source], factor.offset) if is_repeated else (None, 0.0)
-
-
-def _casts_to_angles(nodes: list[Node]) -> set[Node]:
-    """Find the casts of positions that lead only to cosines and sines, by steps that can all be fused."""
-    readers: dict[Value, list[Node]] = defaultdict(list)
-    for node in nodes:
-        for value in values_in((node.args, node.kwargs)):
-            readers[value].append(node)
-
-    def leads_there(node: Node) -> bool:
-        if name_of(node) in ("cos", "sin"):
-            return True
-        output = node.outputs[0] if name_of(node) in TOWARDS_ANGLES else None
-        is_exact = output is not None and output.dtype == torch.float32 and output.row_axis is not None
-        return is_exact and bool(readers[node.outputs[0]]) and all(map(leads_there, readers[node.outputs[0]]))
-
-    casts = (node for node in nodes if name_of(node) == "_to_copy" and node.args[0].dtype == torch.int64)
-    return set(filter(leads_there, casts))
 
 
 def _new_rows(like: Value) -> Rows:

@@ -29,9 +29,11 @@ def test_score_gives_what_generation_reported(dtype):
     generator = TextGenerator(model, tokenizer, suppress_tokens=sorted(set(range(259)) - set(letters)))
     prompts = ["x", "one, two", " A long one." * 14]
     results = generator.generate(prompts, logprobs=0, do_sample=True, seed=1, max_new_tokens=30)
+    assert_route(model, "continuous")
     hf_paged.release(model)
     scores = generator.score(prompts, [result.text for result in results])
     assert [score.token_logprobs for score in scores] == [result.logprobs for result in results]
+    assert_route(model, "continuous")
     assert hf_paged.stats(model).invariant
 
 
@@ -73,6 +75,7 @@ def with_hook():
 def test_elsewhere_it_is_not_promised(build, options):
     _, paged = pair(build(), **options)
     paged.generate(**batch(5, 3), max_new_tokens=2)
+    assert_route(paged, "cache" if build is with_hook else "continuous", options.get("backend", "cpu"))
     assert not hf_paged.stats(paged).invariant
 
 
