@@ -32,8 +32,8 @@ from hf_paged.engine.decoding import sample
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.forward_batch import BatchKey, StaticTables, pack
 from hf_paged.engine.request_table import RequestTable
-from hf_paged.kernels.fused import Fusions
 from hf_paged.kernels.reference import ReferenceBackend
+from hf_paged.kernels.segments import Fusions
 from hf_paged.kernels.triton.backend import TritonBackend
 from hf_paged.kernels.triton.fusions import TritonFusions
 

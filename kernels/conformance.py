@@ -18,7 +18,6 @@ from hf_paged.kernels.fused import (
     Combine,
     Factor,
     Function,
-    Fusions,
     Linear,
     Norm,
     Operation,
@@ -26,10 +25,11 @@ from hf_paged.kernels.fused import (
     Step,
     Term,
     Weight,
-    plain_linear,
 )
 from hf_paged.kernels.interface import Backend, Batch, Draws, LayerKV, LayerSpec, Scoring, Warpers
+from hf_paged.kernels.plain import plain_linear
 from hf_paged.kernels.reference import ReferenceBackend, dense_attention
+from hf_paged.kernels.segments import Fusions
 
 TOLERANCE = {torch.float16: 4e-3, torch.bfloat16: 3e-2}
 FULL_PRECISION_TOLERANCE = 5e-5

@@ -69,7 +69,7 @@ class Batch:
     slots: Tensor  # [T]: block * block_size + offset for each new token; -1 is padding and is not written
     block_size: int
     max_query_len: int
-    max_context_len: int
+    max_context_len: int  # or more, if the tensors will hold later steps' numbers
     shared_prefix_len: int = 0  # a hint: tokens in whole blocks that all sequences share, before every query
     host: "Batch | None" = None  # the same batch in host memory, which can be read without waiting for the device
     plans: dict[Any, Any] = field(default_factory=dict)  # what a backend works out once and reuses for every layer
@@ -134,6 +134,7 @@ class Backend(ABC):
     contiguous_sequences: bool = False  # wants each sequence's blocks consecutive, and its tokens evenly spaced
     drops_out: bool = False  # honours `Scoring.dropout`
     capturable: bool = False  # reads no tensor on the host, and finds the pool through `LayerKV.addresses`
+    advances: bool = False  # has `advance`
 
     def supports(self, spec: LayerSpec) -> bool:
         return True
@@ -145,6 +146,10 @@ class Backend(ABC):
     def graph_context(self, spec: LayerSpec, num_rows: int, context_len: int, is_decode: bool) -> int:
         """The `max_context_len` that a CUDA graph of such a step is planned for, or 0 if it should run eagerly."""
         return 0
+
+    def advance(self, batch: Batch) -> bool:
+        """Update its plans in place, now that a decode step's batch holds each sequence's next token, or say no."""
+        return False
 
     def block_shapes(self, spec: LayerSpec, block_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shapes of one block of keys and of values."""

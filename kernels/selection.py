@@ -16,8 +16,8 @@ import torch
 from hf_paged.errors import UnsupportedError, is_out_of_memory
 from hf_paged.kernels.conformance import check_backend, check_copy, check_dropout, check_fusions, check_sampling_kernel
 from hf_paged.kernels.draws import OwnGenerator
-from hf_paged.kernels.fused import Fusions
 from hf_paged.kernels.interface import Backend, LayerSpec, Scoring
+from hf_paged.kernels.segments import Fusions
 
 if TYPE_CHECKING:
     from hf_paged.kernels.triton.backend import TritonBackend

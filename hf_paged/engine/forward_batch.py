@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol, Self, cast
 
@@ -34,6 +34,7 @@ class ForwardBatch:
     kv_cache: KVCache
     scratch: dict[Any, Any]  # for the model's use; emptied whenever the engine idles
     embedded: tuple[tuple[Tensor, Tensor], ...] = ()  # for each depth of `Embeddings`: packed tokens, and their vectors
+    plans: dict[Any, Any] = field(default_factory=dict)  # for the model's use; emptied when a pool moves
 
     def layer(self, index: int) -> tuple[LayerKV, Batch]:
         layer_group, _ = self.kv_cache.places[index]

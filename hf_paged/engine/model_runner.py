@@ -19,6 +19,7 @@ from hf_paged.engine.memory.kv_cache import KVCache
 from hf_paged.engine.memory.layer_group import Layer
 from hf_paged.engine.memory.pressure import MemoryPressure, halves
 from hf_paged.engine.memory.virtual import VirtualKVCache
+from hf_paged.engine.persistent_batch import PersistentBatch, can_persist, is_decode
 from hf_paged.engine.ranks import World
 from hf_paged.errors import StateLostError
 from hf_paged.options import Options
@@ -52,6 +53,8 @@ class ModelRunner:
         self.overlaps = is_alone and device.type in OVERLAPPED_DEVICES
         self.graphs = make_graphs(self.kv_cache, is_alone) if use_graphs and device.type == "cuda" else None
         self._scratch: dict[object, Any] = {}
+        self._persists = can_persist(self.kv_cache)
+        self._last_batch: PersistentBatch | None = None
 
     @property
     def capacity(self) -> Capacity:
@@ -68,7 +71,14 @@ class ModelRunner:
                     logits = self.graphs.replay(batch_key, part, self.kv_cache, pending)
                     if logits is not None:
                         return logits
-                return batch_key.run(build_batch(part, self.kv_cache, self._scratch, pending))
+                kept, self._last_batch = self._last_batch, None
+                if not (self._persists and pending is None and is_decode(part)):
+                    return batch_key.run(build_batch(part, self.kv_cache, self._scratch, pending))
+                if kept is None or not kept.advance(part):
+                    kept = PersistentBatch(part, self.kv_cache, self._scratch)
+                logits = batch_key.run(kept.batch)
+                self._last_batch = kept
+                return logits
 
         # A chunk reads only what earlier ones have written, and writing its KV again does no harm.
         parts = self.pressure.forwards.run(forward, chunks, self._note_out_of_memory, _num_tokens, _split_chunks)
@@ -81,6 +91,7 @@ class ModelRunner:
     def trim(self, scheduler: Scheduler) -> None:
         """Give back the memory that an idle engine has no use for, and forget that memory ran out."""
         self._scratch.clear()
+        self._last_batch = None
         self.pressure.reset()
         if self.graphs is not None:
             self.graphs.retry_deferred()
@@ -102,6 +113,7 @@ class ModelRunner:
 
     def _clear(self) -> None:
         self._scratch.clear()
+        self._last_batch = None
         if self.graphs is not None:
             self.graphs.clear()
 

@@ -85,6 +85,10 @@ class AttentionTasks:
             members += tokens
         tasks.sort(key=lambda task: -task[0])  # so that the last ones to finish are short
         self.num_parts = merge_starts[-1]
+        self._last_spans = [index for index, span in enumerate(spans) if span.end == lengths[span.sequence]]
+        # The tasks suit later steps until a window moves, or until a context that is in parts needs another.
+        room = [window - max(lengths, default=0), *(-(positions[token] + 1) % args.CHUNK for token in merged_tokens)]
+        self._num_later_steps = min(room) if starts == list(range(len(starts))) else 0
         self.max_rows = group * max((len(task.tokens) for task in whole), default=0)
         lists = {
             "positions": positions,
@@ -103,6 +107,23 @@ class AttentionTasks:
             num_parts=self.num_parts,
             **{name: values.buffer_info()[0] for name, values in self.arrays.items()},
         )
+
+    def advance(self, batch: Batch) -> bool:
+        """Lengthen each context by a token, and take the block for that from its slot."""
+        if self._num_later_steps <= 0:
+            return False
+        self._num_later_steps -= 1
+        positions, spans, size = self.arrays["positions"], self.arrays["spans"], batch.block_size
+        for row, slot in enumerate(batch.slots.tolist()):
+            column, offset = divmod(positions[row] + 1, size)
+            if not offset:
+                if slot < 0 or column >= self.tables.shape[1]:
+                    return False
+                self.tables[row, column], self.last_block = slot // size, max(self.last_block, slot // size)
+            positions[row] += 1
+        for index in self._last_spans:
+            spans[index * args.SPAN_FIELDS + args.END] += 1
+        return True
 
 
 def _check_tables(

@@ -1,6 +1,5 @@
 """Runs paged attention and the choice of tokens on the CPU: checks the tensors, and launches a kernel."""
 
-from array import array
 from ctypes import addressof
 from functools import lru_cache, partial
 
@@ -11,6 +10,7 @@ from hf_paged.kernels.cpu.attention_tasks import AttentionTasks
 from hf_paged.kernels.cpu.launch import Workspace, address, alias, alias_pool, in_memory, padded
 from hf_paged.kernels.cpu.native import args
 from hf_paged.kernels.cpu.sampling import choose
+from hf_paged.kernels.cpu.slots import StateSlots, TokenSlots
 from hf_paged.kernels.cpu.threads import num_threads
 from hf_paged.kernels.cpu.toolchain import library
 from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, SamplingKernel, Scoring, draw_seed
@@ -23,13 +23,21 @@ class CpuBackend(Backend):
     """Writes and attends to KV whose keys have the token last: a vector holds one feature of neighbouring tokens."""
 
     name = "cpu"
-    drops_out = True
+    drops_out = advances = True
 
     def __init__(self, target: library.Target | None = None) -> None:
         self.target = target or library.host()
 
     def supports(self, spec: LayerSpec) -> bool:
         return spec.device.type == "cpu" and self.target.supports(spec.dtype)
+
+    def advance(self, batch: Batch) -> bool:
+        for key, plan in list(batch.plans.items()):
+            if not isinstance(plan, TokenSlots | AttentionTasks | StateSlots):
+                del batch.plans[key]
+            elif not plan.advance(batch):
+                return False
+        return True
 
     def block_shapes(self, spec: LayerSpec, block_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return (spec.num_kv_heads, spec.key_dim, block_size), (spec.num_kv_heads, block_size, spec.value_dim)
@@ -42,7 +50,7 @@ class CpuBackend(Backend):
         key = alias(key)
         value = alias(value)
         pool = describe_pool(kv, batch, key.dtype)
-        slots = checked_slots(kv, batch)
+        slots = find_slots(kv, batch).slots
         tokens = len(slots)
         key = _checked(key, (tokens, pool.heads, pool.key_dim), key.dtype)
         value = _checked(value, (tokens, pool.heads, pool.value_dim), key.dtype)
@@ -106,12 +114,11 @@ def _pool_layout(
     return key_strides[0], value_strides[0], block_size.bit_length() - 1, heads, key_dim, values[3]
 
 
-def checked_slots(kv: LayerKV, batch: Batch) -> "array[int]":
-    if "cpu slots" not in batch.plans:
-        slots = array("i", batch.slots.tolist())  # a copy, which stays as it was checked
-        batch.plans["cpu slots"] = slots, max(slots, default=-1) // batch.block_size
-    slots, last_block = batch.plans["cpu slots"]
-    _check_block(last_block, kv)
+def find_slots(kv: LayerKV, batch: Batch) -> TokenSlots:
+    if TokenSlots not in batch.plans:
+        batch.plans[TokenSlots] = TokenSlots(batch)
+    slots: TokenSlots = batch.plans[TokenSlots]
+    check_block(slots.last_block, kv.keys.shape[0])
     return slots
 
 
@@ -122,7 +129,7 @@ def find_schedule(kv: LayerKV, batch: Batch, scoring: Scoring, tokens: int, grou
     if key not in batch.plans:
         batch.plans[key] = AttentionTasks(batch, *settings)
     schedule: AttentionTasks = batch.plans[key]
-    _check_block(schedule.last_block, kv)
+    check_block(schedule.last_block, kv.keys.shape[0])
     if schedule.num_tokens > tokens:
         raise ValueError(f"The batch has {schedule.num_tokens} new tokens, but there are only {tokens} queries.")
     return schedule
@@ -157,9 +164,9 @@ def _has_contiguous_blocks(shape: torch.Size, strides: tuple[int, ...]) -> bool:
     )
 
 
-def _check_block(block: int, kv: LayerKV) -> None:
-    if block >= kv.keys.shape[0]:
-        raise ValueError(f"The batch uses block {block}, but the pool has {kv.keys.shape[0]} blocks.")
+def check_block(block: int, num_blocks: int) -> None:
+    if block >= num_blocks:
+        raise ValueError(f"The batch uses block {block}, but the pool has {num_blocks} blocks.")
 
 
 def _checked(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

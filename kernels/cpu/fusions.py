@@ -13,19 +13,8 @@ from hf_paged.kernels.cpu.launch import padded
 from hf_paged.kernels.cpu.launcher import TableLauncher, TieError
 from hf_paged.kernels.cpu.native import args
 from hf_paged.kernels.cpu.table import Table
-from hf_paged.kernels.fused import (
-    FLOATS,
-    Chain,
-    FusedSegment,
-    Fusions,
-    Linear,
-    Media,
-    Operation,
-    Ranking,
-    Rows,
-    Single,
-    Step,
-)
+from hf_paged.kernels.fused import FLOATS, Linear, Media, Operation, Ranking, Rows, Step
+from hf_paged.kernels.segments import Chain, FusedSegment, Fusions, Single
 
 MIN_TORCH_ROWS = 17  # fewer only wait for memory, and one table saves more than any product could
 MIN_TORCH_WEIGHT = 2**17  # elements

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from hf_paged.kernels.cpu import backend, launch
+from hf_paged.kernels.cpu.attention_tasks import AttentionTasks
 from hf_paged.kernels.cpu.launch import Storages, Workspace, address, alias, padded
 from hf_paged.kernels.cpu.native import args
+from hf_paged.kernels.cpu.slots import StateSlots, TokenSlots
 from hf_paged.kernels.cpu.table import FLAGS_WORD, Table
 from hf_paged.kernels.cpu.threads import num_threads
 from hf_paged.kernels.fused import (
@@ -67,13 +69,10 @@ class TableLauncher:
         storages, weights = step.scratch.get(self, (None, None))
         if storages is None or not storages.unmoved():
             storages, weights = step.scratch[self] = _locate(table.weights)
-        attention = _AttentionSymbols()
-        if layers := list(map(step.layer, self._layers)):
-            attention.add(table.attentions, layers, self._pools_of(layers), counts[0], threads)
-        addresses = [*map(address, held), *map(address, outputs), *attention.symbols]
-        addresses += [symbol for each in table.recurrences for symbol in _state_symbols(each, step, counts[0])]
+        plan, _held_pools = self._plan(step, counts[0], threads)  # until the launch has ended
+        addresses = [*map(address, held), *map(address, outputs), *plan.symbols]
 
-        key = storages, *counts, threads, max(self._per_thread, attention.per_thread), attention.parts
+        key = storages, *counts, threads, max(self._per_thread, plan.per_thread), plan.parts
         if (link := step.scratch.pop(_Link, None)) is None or link.key != key:
             del link  # and its memory, before more is taken
             link = _Link(table, weights, self._packed_width, key)
@@ -93,6 +92,21 @@ class TableLauncher:
             if own != (1 if rows.is_shared else counts.setdefault(rows in self.table.selected, own)):
                 raise MismatchError(f"an input has {own} rows, which does not suit the others")
         return counts.get(False, count), counts.get(True, 0)
+
+    def _plan(self, step: Step, count: int, threads: int) -> "tuple[_Plan, _Pools | None]":
+        """A persistent batch keeps its plan from step to step."""
+        plans, key, pools = {} if step.plans is None else step.plans, (self, count, threads), self.pools
+        if key in plans and plans[key].suits(pools):
+            return plans[key], pools
+        plan, pools = _Plan(), None
+        if layers := list(map(step.layer, self._layers)):
+            pools = self._pools_of(layers)
+            plan.add_attentions(self.table.attentions, layers, pools, count, threads)
+        for operation in self.table.recurrences:
+            plan.add_recurrence(operation, *step.layer(operation.layer), count)
+        if not any(operation.scoring.dropout for operation in self.table.attentions):  # each launch draws its seeds
+            plans[key] = plan
+        return plan, pools
 
     def _pools_of(self, layers: Layers) -> "_Pools":
         pools = self.pools
@@ -140,7 +154,7 @@ class _Pools:
         self._references = [weakref.ref(kv, forget) for kv, _ in layers]
         self.aliases = [LayerKV(kv.keys.data, kv.values.data) for kv, _ in layers]
         # The storages are recorded before the addresses, so that a move in between is noticed later.
-        self._storages = Storages([pool for kv in self.aliases for pool in kv if launch.in_memory(pool)])
+        self.storages = Storages([pool for kv in self.aliases for pool in kv if launch.in_memory(pool)])
         self.structs: list[args.KVPool] = []
         self.kinds: list[int] = []  # equal for attentions that can share a plan, if they have the same batch
         numbers: dict[object, int] = {}
@@ -151,59 +165,63 @@ class _Pools:
 
     def describes(self, layers: Layers) -> bool:
         is_same = [reference() for reference in self._references] == [kv for kv, _ in layers]
-        return is_same and self._storages.unmoved()
+        return is_same and self.storages.unmoved()
 
 
-class _AttentionSymbols:
-    """The pool, plan, slots and seed of each attention in a launch, and the scratch that they need, in floats."""
+class _Plan:
+    """The symbols that a launch takes from the step's batches, and the scratch that its attentions need, in floats."""
 
     def __init__(self) -> None:
         self.symbols: list[int] = []
         self.per_thread = self.parts = 0
-        self._held: list[object] = []
+        self._pools: weakref.ref[_Pools] | None = None
+        self._held: list[tuple[TokenSlots | AttentionTasks | StateSlots, int]] = []  # each with its pool's blocks
 
-    def add(self, attentions: Sequence[Attention], layers: Layers, pools: _Pools, count: int, threads: int) -> None:
-        self._held.append(pools)
+    def suits(self, pools: _Pools | None) -> bool:
+        """Whether the symbols still hold, after the batch has advanced."""
+        for plan, num_blocks in self._held:
+            backend.check_block(plan.last_block, num_blocks)
+        return self._pools is None or (pools is not None and self._pools() is pools and pools.storages.unmoved())
+
+    def add_attentions(
+        self, attentions: Sequence[Attention], layers: Layers, pools: _Pools, count: int, threads: int
+    ) -> None:
+        """Add the pool, plan, slots and seed of each."""
+        self._pools = weakref.ref(pools)
         plans: dict[tuple[int, int], tuple[int, int]] = {}
         for operation, (_, batch), kv, struct, kind in zip(
             attentions, layers, pools.aliases, pools.structs, pools.kinds, strict=True
         ):
             if (key := (id(batch), kind)) not in plans:
-                plans[key] = self._plan(operation, kv, struct, batch, count, threads)
+                plans[key] = self._schedule(operation, kv, struct, batch, count, threads)
             self.symbols += addressof(struct), *plans[key], draw_seed() if operation.scoring.dropout else 0
 
-    def _plan(
+    def _schedule(
         self, operation: Attention, kv: LayerKV, struct: args.KVPool, batch: Batch, count: int, threads: int
     ) -> tuple[int, int]:
         spec = operation.spec
         group = spec.num_heads // spec.num_kv_heads
-        slots = backend.checked_slots(kv, batch)
+        own = backend.find_slots(kv, batch)
         schedule = backend.find_schedule(kv, batch, operation.scoring, count, group, threads)
         sizes = struct.heads, struct.key_dim, struct.value_dim, 1 << struct.block_shift
         is_alike = sizes == (spec.num_kv_heads, spec.key_dim, spec.value_dim, batch.block_size)
-        if not is_alike or len(slots) != count or schedule.num_tokens != count:
-            raise ValueError(f"A pool of {kv.keys.shape} and {len(slots)} slots do not suit {spec} and {count} rows.")
+        if not is_alike or len(own.slots) != count or schedule.num_tokens != count:
+            raise ValueError(f"A pool of {kv.keys.shape} and {len(own.slots)} slots do not suit {spec}, {count} rows.")
         per_thread, parts = backend.attention_scratch(struct, schedule, group)
         self.per_thread, self.parts = max(self.per_thread, per_thread), max(self.parts, parts)
-        self._held += schedule, slots
-        return addressof(schedule.plan), slots.buffer_info()[0]
+        self._held += (schedule, len(kv.keys)), (own, len(kv.keys))
+        return addressof(schedule.plan), own.slots.buffer_info()[0]
 
-
-def _state_symbols(operation: Convolution | DeltaRule, step: Step, count: int) -> tuple[int, ...]:
-    """The fields of `args.States`. The step keeps the pool alive, and its batch the checked copies of its numbers."""
-    kv, batch = step.layer(operation.layer)
-    if "cpu states" not in batch.plans:
-        starts, lengths, slots = (
-            np.array(x.numpy(), np.int32) for x in (batch.query_starts, batch.context_lens, batch.slots)
-        )
-        is_valid = len(starts) - 1 == len(lengths) == len(slots) and min(*np.diff(starts), *slots, starts[0]) >= 0
-        symbols = len(slots), *(array.ctypes.data for array in (starts, lengths, slots))
-        batch.plans["cpu states"] = starts[-1] if is_valid else None, slots.max(), symbols, (starts, lengths, slots)
-    (rows, last_slot, symbols, _), states = batch.plans["cpu states"], kv.states
-    is_alike = states.shape[1:] == operation.state_shape and states.dtype == torch.float32 and states.is_cpu
-    if not is_alike or rows != count or last_slot >= len(states):
-        raise ValueError(f"A pool of {states.shape} does not suit {count} rows with states of {operation.state_shape}.")
-    return states.data_ptr(), states.stride(0), *symbols
+    def add_recurrence(self, operation: Convolution | DeltaRule, kv: LayerKV, batch: Batch, count: int) -> None:
+        """Add the fields of `args.States`. The step keeps the pool alive."""
+        if StateSlots not in batch.plans:
+            batch.plans[StateSlots] = StateSlots(batch)
+        slots, states, shape = batch.plans[StateSlots], kv.states, operation.state_shape
+        is_alike = states.shape[1:] == shape and states.dtype == torch.float32 and states.is_cpu
+        if not is_alike or slots.num_tokens != count or slots.last_block >= len(states):
+            raise ValueError(f"A pool of {states.shape} does not suit {count} rows with states of {shape}.")
+        self.symbols += states.data_ptr(), states.stride(0), *slots.symbols
+        self._held.append((slots, len(states)))
 
 
 def _as_input(tensor: Tensor, rows: Rows) -> Tensor:

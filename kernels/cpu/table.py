@@ -38,9 +38,9 @@ from hf_paged.kernels.fused import (
     Term,
     Weight,
     is_selection,
-    last_uses,
 )
 from hf_paged.kernels.recurrent import L2_EPS
+from hf_paged.kernels.segments import last_uses
 
 FUNCTIONS: dict[Function | None, int] = {
     None: 0,

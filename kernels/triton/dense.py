@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hf_paged.kernels.fused import Attention, Combine, Factor, Linear, Norm, Rows, Step, Term, attend_rows
+from hf_paged.kernels.fused import Attention, Combine, Factor, Linear, Norm, Rows, Step, Term
 from hf_paged.kernels.interface import Backend
+from hf_paged.kernels.plain import attend_rows
 from hf_paged.kernels.triton.elementwise import combine_kernel, norm_kernel, store_kernel
 from hf_paged.kernels.triton.launcher import Launcher
 from hf_paged.kernels.triton.pool import Layout, addresses_of

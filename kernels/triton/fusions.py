@@ -5,19 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from hf_paged.kernels.fused import (
-    Attention,
-    Chain,
-    Combine,
-    FusedSegment,
-    Fusions,
-    Linear,
-    Norm,
-    Operation,
-    Ranking,
-    Rows,
-    Single,
-)
+from hf_paged.kernels.fused import Attention, Combine, Linear, Norm, Operation, Ranking, Rows
+from hf_paged.kernels.segments import Chain, FusedSegment, Fusions, Single
 from hf_paged.kernels.triton.backend import TritonBackend
 from hf_paged.kernels.triton.dense import Combination, Normalization, Product, StoreAndAttend, addends
 from hf_paged.kernels.triton.routing import Experts, Sorting, TopK

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from hf_paged.kernels.conformance import check_experts
-from hf_paged.kernels.fused import Linear, Ranking, Rows, Step, plain_linear
+from hf_paged.kernels.fused import Linear, Ranking, Rows, Step
+from hf_paged.kernels.plain import plain_linear
 from hf_paged.kernels.triton.experts import experts_kernel
 from hf_paged.kernels.triton.launcher import Launcher
 from hf_paged.kernels.triton.runtime import ceil_div, describe_gpu

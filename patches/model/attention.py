@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from hf_paged.kernels.fused import embed
+from hf_paged.kernels.plain import embed
 
 T = TypeVar("T")
 

@@ -168,7 +168,7 @@ class PagedHandler:
         self.count = 0
         if batch.scratch.get(id(calls), (None,))[0] != addresses:
             batch.scratch[id(calls)] = addresses, {}
-        self.step = Step(batch.layer, batch.scratch[id(calls)][1], batch.embedded)
+        self.step = Step(batch.layer, batch.scratch[id(calls)][1], batch.embedded, batch.plans)
 
     def next_call(self, module: nn.Module) -> AttentionCall:
         if self.count >= len(self.calls) or self.calls[self.count].module is not module:

@@ -4,10 +4,11 @@ from collections.abc import Hashable, Iterator
 
 import torch
 
-from hf_paged.kernels.fused import Attention, Fusions, Lookup, Rows, Weight, is_selection, last_uses
+from hf_paged.kernels.fused import Attention, Lookup, Rows, Weight, is_selection
+from hf_paged.kernels.segments import Fusions, last_uses
 from hf_paged.patches.program import replay
+from hf_paged.patches.program.emitter import Fused, Instruction, ToRows, ToTensor
 from hf_paged.patches.program.graph import Graph, Signature, Value, values_in
-from hf_paged.patches.program.lowering import Fused, Instruction, ToRows, ToTensor
 from hf_paged.patches.program.recording import Node
 from hf_paged.patches.program.replay import Action, Program
 

@@ -17,8 +17,10 @@ from hf_paged.engine.forward_batch import AutocastState
 from hf_paged.engine.memory.layer_group import Layer
 from hf_paged.errors import is_out_of_memory
 from hf_paged.kernels.draws import OwnGenerator
-from hf_paged.kernels.fused import PLAIN_TENSORS, Attention, Fusions, MismatchError, Rows, Weight, expert_linear
+from hf_paged.kernels.fused import PLAIN_TENSORS, Attention, MismatchError, Rows, Weight
 from hf_paged.kernels.interface import LayerSpec
+from hf_paged.kernels.plain import expert_linear
+from hf_paged.kernels.segments import Fusions
 from hf_paged.patches import compat
 from hf_paged.patches.model.adapters import GatedForward
 from hf_paged.patches.model.attention import run_with, with_media
@@ -28,12 +30,13 @@ from hf_paged.patches.model.mixers import MixerForward, mixer_of
 from hf_paged.patches.model.packed import AttentionCall, Fusion, PackedForward
 from hf_paged.patches.model.view import is_training, leaving_no_trace, walk
 from hf_paged.patches.program import assembler
+from hf_paged.patches.program.emitter import Fused, Instruction
 from hf_paged.patches.program.graph import LOGITS, TOKENS, Graph, find_graphs
 from hf_paged.patches.program.inlining import can_inline, run_inlined
 from hf_paged.patches.program.int8 import Int8Parts, RecordedInt8, int8_weights, is_int8_linear
 from hf_paged.patches.program.invariance import is_invariant
 from hf_paged.patches.program.linears import FusedLinear, is_plain_linear
-from hf_paged.patches.program.lowering import Fused, Instruction, Lowering
+from hf_paged.patches.program.lowering import Lowering
 from hf_paged.patches.program.recording import Call, Recorder, recording
 from hf_paged.patches.program.replay import Replay
 from hf_paged.patches.program.rewrites import Rewriter

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hf_paged.kernels import recurrent
-from hf_paged.kernels.fused import Fusions, MismatchError
+from hf_paged.kernels.fused import MismatchError
+from hf_paged.kernels.segments import Fusions
 from hf_paged.patches.model.mixers import Arguments, Mixer, picked, tensors_in
 
 CONVOLUTION = "convolution"  # the target of a node whose arguments are the engine's layer, the input, weight and bias

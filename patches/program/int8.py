@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_paged.kernels.fused import Weight, int8_linear
+from hf_paged.kernels.fused import Weight
+from hf_paged.kernels.plain import int8_linear
 from hf_paged.patches.program.recording import Recorder
 
 PARTS = ("qdata", "scale")

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
-from hf_paged.kernels.fused import Fusions
+from hf_paged.kernels.segments import Fusions
 from hf_paged.patches.model.attention import with_media
+from hf_paged.patches.program.emitter import Fused, Instruction
 from hf_paged.patches.program.graph import Signature, values_in
-from hf_paged.patches.program.lowering import MAX_RANKED, Fused, Instruction
+from hf_paged.patches.program.lowering import MAX_RANKED
 from hf_paged.patches.program.recording import Call, Node
 from hf_paged.patches.program.rewrites import RESHAPES, name_of
 

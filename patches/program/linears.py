@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from hf_paged.engine.forward_batch import autocast_as, autocast_state
-from hf_paged.kernels.fused import FLOATS, PLAIN_TENSORS, FusedSegment, Fusions, Linear, MismatchError, Rows, Weight
+from hf_paged.kernels.fused import FLOATS, PLAIN_TENSORS, Linear, MismatchError, Rows, Weight
+from hf_paged.kernels.segments import FusedSegment, Fusions
 from hf_paged.patches.model.attention import current_handler
 from hf_paged.patches.model.packed import PagedHandler
 

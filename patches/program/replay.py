@@ -11,7 +11,8 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from hf_paged.engine.forward_batch import autocast_as, autocast_state
 from hf_paged.errors import StateLostError, is_out_of_memory
-from hf_paged.kernels.fused import PLAIN_TENSORS, FusedSegment, MismatchError, Rows, Weight
+from hf_paged.kernels.fused import PLAIN_TENSORS, MismatchError, Rows, Weight
+from hf_paged.kernels.segments import FusedSegment
 from hf_paged.patches.model.attention import MaskRule, current_handler
 from hf_paged.patches.model.packed import PagedHandler
 from hf_paged.patches.program.graph import Signature, Size, Value, values_in

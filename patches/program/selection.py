@@ -6,8 +6,8 @@ What follows that works token by token. So for the other tokens of a prompt, mos
 from typing import Any
 
 from hf_paged.kernels.fused import Combine, Linear, Lookup, Norm, Operation, Ranking, Rows, Term, is_selection
+from hf_paged.patches.program.emitter import Fused, Instruction, ToRows, ToTensor
 from hf_paged.patches.program.graph import values_in
-from hf_paged.patches.program.lowering import Fused, Instruction, ToRows, ToTensor
 from hf_paged.patches.program.recording import Node
 
 

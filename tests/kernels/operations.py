@@ -7,22 +7,10 @@ import numpy as np
 import torch
 
 from hf_paged.kernels.conformance import make_problem
-from hf_paged.kernels.fused import (
-    ABSENT,
-    Attention,
-    Combine,
-    Factor,
-    Fusions,
-    Linear,
-    Norm,
-    Ranking,
-    Rows,
-    Step,
-    Term,
-    Weight,
-)
+from hf_paged.kernels.fused import ABSENT, Attention, Combine, Factor, Linear, Norm, Ranking, Rows, Step, Term, Weight
 from hf_paged.kernels.interface import LayerKV, Scoring
 from hf_paged.kernels.reference import ReferenceBackend
+from hf_paged.kernels.segments import Fusions
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_paged.kernels.conformance import check_backend, check_copy, check_fusions, make_problem, product_error
-from hf_paged.kernels.fused import Fusions, Norm
+from hf_paged.kernels.fused import Norm
 from hf_paged.kernels.interface import LayerSpec, Scoring
 from hf_paged.kernels.reference import ReferenceBackend
+from hf_paged.kernels.segments import Fusions
 from hf_paged.kernels.selection import load_backend
 
 CPU = torch.device("cpu")

@@ -5,9 +5,10 @@ import functools
 import torch
 from triton.runtime.interpreter import GridExecutor
 
-from hf_paged.kernels.fused import Combine, Fusions, Norm, Weight
+from hf_paged.kernels.fused import Combine, Norm, Weight
 from hf_paged.kernels.interface import Backend, Batch, LayerKV, Scoring
 from hf_paged.kernels.reference import ReferenceBackend
+from hf_paged.kernels.segments import Fusions
 from hf_paged.kernels.triton.backend import TritonBackend
 from hf_paged.kernels.triton.fusions import TritonFusions
 from hf_paged.kernels.triton.passes import Plan

@@ -17,7 +17,7 @@ from hf_paged.core.types import Sequence, SequenceGroup
 from hf_paged.engine.cuda.transfer import upload
 from hf_paged.engine.decoding.constraint import Constraint
 from hf_paged.engine.decoding.logprobs import Logprob, read_logprobs, reduce_logits
-from hf_paged.engine.decoding.penalties import History, RowHistory
+from hf_paged.engine.decoding.penalties import Ban, History, RowHistory
 from hf_paged.engine.decoding.sampler import INVALID, invalid_scores, random_bits, sample
 from hf_paged.engine.decoding.updates import Accept, Append, Decision, Fail, Finish, Fork, InParts, Update
 from hf_paged.engine.forward_batch import BatchKey
@@ -49,6 +49,12 @@ class SamplingParams:
     def kind(self) -> object:
         """The same object for requests whose rows can be processed together. A pipeline makes one for each prompt."""
         return _interned((self.warpers is None, self.processors, self.stopping_criteria))
+
+    @functools.cached_property
+    def banned(self) -> frozenset[int] | None:
+        """The tokens that the processors may rule out, if they do nothing else."""
+        bans = [processor for processor in self.processors if isinstance(processor, Ban)]
+        return frozenset(chain(*(ban.tokens for ban in bans))) if len(bans) == len(self.processors) else None
 
     def history(self, row: int, generated: abc.Sequence[int], num_drafts: int = 0) -> RowHistory:
         return RowHistory(self.prompts[row], self.num_unpenalised[row], generated, self.constraint, num_drafts)
@@ -160,6 +166,10 @@ def choose_tokens(choices: list[Choice], logits: Tensor, in_parts: InParts) -> t
 def _choose(logits: Tensor, choices: abc.Sequence[Choice]) -> Tensor:
     """Choose tokens for rows whose parameters are of one kind."""
     params, scores = choices[0].decoder.params, take_rows(logits, [choice.logit_row for choice in choices])
+    if params.warpers is None and params.banned and scores.is_cpu:  # a ban rarely touches the best token
+        best = argmax(scores, params.sampling_kernel)
+        if params.banned.isdisjoint(best.tolist()):
+            return best
     if params.processors:
         scores = params.process([choice.history() for choice in choices], scores)
     if params.warpers is None:
@@ -241,6 +251,9 @@ def argmax(scores: Tensor, sampling_kernel: SamplingKernel | None) -> Tensor:
         return best
     if not scores.is_cpu:
         return scores.argmax(-1)
+    if scores.dtype == torch.bfloat16:  # which is the upper half of a float32
+        wide = np.left_shift(scores.view(torch.int16).numpy(), 16, dtype=np.int32).view(np.float32)
+        return torch.from_numpy(wide.argmax(-1))
     return torch.from_numpy((scores if scores.dtype == torch.float32 else widened(scores)).numpy().argmax(-1))
 
 
