@@ -2,13 +2,15 @@
 
 import argparse
 import codecs
+import importlib.metadata
+import re
 from pathlib import Path
 
 import hf_paged
+from hf_paged.jobs.reading import FORMATS
 from hf_paged.server import KEY_VARIABLE, MAX_QUEUE
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FORMATS = ("csv", "jsonl", "parquet", "text", "tsv")
 SETTINGS: dict[str, tuple[type, str]] = {
     "max_new_tokens": (int, "the most tokens in a completion (default: 256)"),
     "temperature": (float, "above 0 it samples; without it, or at 0, decoding is greedy"),
@@ -27,6 +29,7 @@ SETTINGS: dict[str, tuple[type, str]] = {
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hf-paged", description=hf_paged.__doc__)
+    parser.add_argument("--version", action="version", version=f"hf-paged {_version()}")
     commands = parser.add_subparsers(required=True, dest="command", metavar="command")
     demo = commands.add_parser("demo", help="run stock and paged generate side by side")
     demo.add_argument("--model", default=DEMO_MODEL, help="a name on the Hub or a folder (default: %(default)s)")
@@ -44,6 +47,7 @@ def make_parser() -> argparse.ArgumentParser:
     serve = commands.add_parser("serve", help="serve a model over OpenAI's protocol")
     serve.set_defaults(module="serve")
     _add_server_arguments(serve)
+    commands.add_parser("eval", help="run lm-eval's command line, with hf-paged as its default model")
     return parser
 
 
@@ -62,21 +66,32 @@ def _add_model_arguments(parser: argparse.ArgumentParser, adapter_help: str) -> 
 def _add_job_arguments(parser: argparse.ArgumentParser) -> None:
     text = "a PEFT adapter for all rows, or with a name for those whose settings name it; may be repeated"
     _add_model_arguments(parser, text)
-    parser.add_argument("input", type=Path, help="JSON Lines, Parquet, CSV, TSV, or a prompt on each line")
+    parser.add_argument(
+        "input", type=Path, help="JSON, JSON Lines, CSV, TSV, .xlsx, Parquet, a saved dataset, or a prompt on each line"
+    )
     parser.add_argument("output", type=Path, help="JSON Lines. Run the same command again to go on with it")
-    parser.add_argument("--overwrite", action="store_true", help="start afresh, whatever OUTPUT holds")
+    text = "start afresh, unless OUTPUT is this very job's and unfinished. What it held goes to OUTPUT.overwritten"
+    parser.add_argument("--overwrite", action="store_true", help=text)
+    parser.add_argument("--retry-errors", action="store_true", help="do the rows again that failed in an earlier run")
+    text = "do every Nth row from row I, counted from 0. Give each shard an OUTPUT of its own"
+    parser.add_argument("--shard", type=_shard, default=(0, 1), metavar="I/N", help=text)
     parser.add_argument("--on-error", choices=("record", "raise"), default="record", help="what a bad row does")
     files = parser.add_argument_group("input and output")
     files.add_argument("--format", choices=FORMATS, help="by default, the suffix says")
     files.add_argument(
         "--encoding", type=_encoding, help="of the input, if that is not UTF-8 and has no byte-order mark"
     )
-    files.add_argument("--input-column", metavar="NAME", help="of the prompts (default: prompt, or else messages)")
+    files.add_argument(
+        "--input-column", metavar="NAME", help="of the prompts (default: prompt, messages or conversations)"
+    )
+    files.add_argument("--template", metavar="TEXT", help="builds the prompts from columns, as in 'Translate: {text}'")
     files.add_argument("--settings-column", metavar="NAME", help="of each row's own settings, as a JSON object")
     files.add_argument("--image-column", metavar="NAME", help="of each row's images")
     files.add_argument("--output-prefix", default="", metavar="TEXT", help="for the names of the new fields")
     files.add_argument("--chat", action="store_true", help="take a string as a user's message")
     files.add_argument("--system", metavar="TEXT", help="a system message for each row; it implies --chat")
+    text = "for a chat that ends with an assistant's message: write a new one in its place, or go on with it"
+    files.add_argument("--final-answer", choices=("replace", "continue"), help=text)
     settings = parser.add_argument_group("settings")
     for name, (kind, text) in SETTINGS.items():
         settings.add_argument(
@@ -100,11 +115,24 @@ def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shutdown-seconds", type=int, default=30, metavar="N", help=text)
 
 
+def _version() -> str:
+    try:
+        return importlib.metadata.version("hf-paged")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
 def _encoding(name: str) -> str:
     try:
         return codecs.lookup(name).name
     except LookupError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _shard(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([0-9]+)/([0-9]+)", text)) or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I below N: four shards are 0/4 to 3/4")
+    return int(match[1]), int(match[2])
 
 
 def _positive(text: str) -> int:

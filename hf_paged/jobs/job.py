@@ -1,151 +1,202 @@
-"""Runs a job: checks its input, finds where its output has got to, and completes the rest."""
+"""Runs a job: checks its input, finds where its output has got to, completes the rest, and reads both files again."""
 
-import hashlib
 import json
+import time
+from array import array
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import filelock
-from transformers.utils import cached_file
+import xxhash
 
 from hf_paged.errors import BadRowError
-from hf_paged.jobs.output import Output
-from hf_paged.jobs.reading import Input, JobError, Record
+from hf_paged.jobs.identity import Identity
+from hf_paged.jobs.output import GO_ON, Contents, OtherOutputError, Output
+from hf_paged.jobs.prompts import Prompts, lacks_temperature
+from hf_paged.jobs.reading import ARROW_FORMATS, Input
+from hf_paged.jobs.records import JobError, Record, to_line
+from hf_paged.jobs.tables import DELIMITERS
 from hf_paged.session import Row, RowBatch, RowInput, Session
-from hf_paged.session.prompts import MAX_PROMPT, text_size
-from hf_paged.session.settings import of_row
 
-MODEL_FILES = (
-    "*.safetensors",
-    "*.bin",
-    "*config.json",
-    "tokenizer*",
-    "vocab.*",
-    "merges.txt",
-    "*.jinja",
-    "*.model",
-    "*.py",
-)
+RETRY_SECONDS = 5.0  # between two rewrites of the output with retried rows, or more if a rewrite takes long
+MAX_COLUMNS = 1000  # whose names are collected
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     source: Input
+    prompts: Prompts
     output: Output
-    models: list[str]  # the model, and then its adapters
+    model: str
+    adapters: dict[str, str]
     settings: dict[str, Any]  # shared, as for `TextGenerator`
     options: dict[str, Any]  # all else that changes the output
-    on_error: str  # which may differ between two runs
+    shard: tuple[int, int] = (0, 1)
+    on_error: str = "record"
+    overwrite: bool = False
+    retry_errors: bool = False
+    num_generated: int = 0  # tokens, in this run
+    _digests: "array[int]" = field(default_factory=lambda: array("Q"))  # of each record, as it was checked
 
-    def run(self, load: Callable[[], Session], overwrite: bool, tell: Callable[[str], None]) -> None:
-        """`load` is called only if there are rows left."""
-        total = self._check_input()
-        with self.source.path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        job = {"input": digest, "model": list(map(_identify, self.models)), "settings": self.settings | self.options}
-        try:
-            with _locked(Path(f"{self.output.path}.lock")):
-                if not overwrite:
-                    self.output.resume(job, self.source.records())
-                if done := self.output.counts["rows"]:
-                    tell(f"{done:,} of {total:,} rows are done already")
-                self.output.write(job, self._complete(load(), done, total) if done < total else iter(()))
-        except filelock.Timeout:
-            raise JobError(f"another job is writing {self.output.path}: wait for it, or end it") from None
+    def run(self, load: Callable[[], Session], tell: Callable[[str], None]) -> Contents:
+        """Return what the output holds, which is then a line for each row. `load` is called only if there is work."""
+        self.output.check_name(self.source.path)
+        self._check_input()
+        options = asdict(self.prompts) | self.options | {"shard": list(self.shard) if self.shard[1] > 1 else None}
+        identity = Identity(self.model, self.adapters, self.settings | options)
+        total = len(range(len(self._digests))[self.shard[0] :: self.shard[1]])
+        with self.output.locked():
+            contents = self._resume(identity, total)
+            is_afresh, contents = contents is None, contents or Contents()
+            again = {index for index, has_changed in contents.failed.items() if has_changed or self.retry_errors}
+            if done := contents.num_rows - len(again):
+                tell(f"{done:,} of {total:,} rows are done already")
+            lines = self._complete(load(), contents.num_rows, again, total - done) if done < total else iter(())
+            try:
+                if is_afresh and self.output.has_answers():
+                    tell(f"what {self.output.path} held is now in {self.output.set_aside()}")
+                self.output.begin(identity.record(), contents)
+                self._write(lines, contents.num_rows)
+            except OSError as error:
+                raise JobError(f"{self.output.path} cannot be written: {error}. Mend that. {GO_ON}") from None
+            return self._read_back(total)
 
-    def _check_input(self) -> int:
-        """Read it once through, so that a fault in its last line costs no work. Return the number of rows."""
-        source, total, names = self.source, 0, dict[str, None]()
-        if not source.path.is_file():
-            raise JobError(f"{source.path} is not a file. A job reads its input twice, so it cannot be a pipe")
-        if self.output.path.exists() and (not self.output.path.is_file() or self.output.path.samefile(source.path)):
-            raise JobError(f"{self.output.path} is the input, or no plain file: choose another OUTPUT")
-        for record in source.records():
-            total += 1
-            names.update(dict.fromkeys(record.fields if record.error is None and len(names) < 1000 else ()))
+    def _check_input(self) -> None:
+        """Read it once through, so that a fault in its last line costs no work."""
+        names, first_error = dict[str, None](), None
+        for number, record in enumerate(self.source.records()):
+            self._digests.append(_digest(record))
+            first_error = first_error or record.error
             if taken := record.fields.keys() & self.output.names.values():
                 raise JobError(f"the input has a field {min(taken)!r}, as the output does: pass --output-prefix")
-        if total and source.prompt_column(names) is None:
-            raise (
-                source.no_column(list(names)) if names else JobError(f"no line of {source.path} is JSON: pass --format")
-            )
-        for option in ("settings_column", "image_column"):
-            if total and self.options[option] not in (None, *names):
-                raise JobError(f"{source.path} has no column {self.options[option]!r}, only {list(names)!r:.300}")
-        return total
+            if record.error is None:
+                names.update(dict.fromkeys(record.fields if len(names) < MAX_COLUMNS else ()))
+                with suppress(ValueError):
+                    self._prompt_and_settings(number, record)
+        if first_error and not names:
+            raise JobError(f"no row of {self.source.path} can be read: {first_error}. Mend that, or pass --format")
+        if self._digests:
+            self.prompts.check_columns(self.source.path, names)
 
-    def _complete(self, session: Session, done: int, total: int) -> Iterator[tuple[Record, list[dict[str, Any]]]]:
-        """Bad settings raise here and now, before anything is written."""
-        mixes = len(self.models) > 1 and self.options["settings_column"] is not None
-        batch, records = (
-            session.batch(self.settings | {"on_error": self.on_error}, mixes_adapters=mixes),
-            deque[Record](),
-        )
+    def _records(self) -> Iterator[tuple[int, Record]]:
+        """Yield this shard's records and their numbers, for as long as the input is as it was checked."""
+        index, count = self.shard
+        try:
+            with closing(self.source.records()) as records:
+                for number, digest in enumerate(self._digests):
+                    if (record := next(records, None)) is None or _digest(record) != digest:
+                        raise JobError(f"its row {number} is {'gone' if record is None else 'another'} now")
+                    if number % count == index:
+                        yield number, record
+                if next(records, None) is not None:
+                    raise JobError("it has more rows now")
+        except JobError as error:
+            raise JobError(f"{self.source.path} has changed while the job ran: {error}. {GO_ON}") from None
+
+    def _resume(self, identity: Identity, total: int) -> Contents | None:
+        """Return what the output holds of this job, or None if that is to start afresh. Nothing is changed."""
+        output = self.output
+        try:
+            if not output.is_empty() and (differences := self._differences(identity)):
+                if not output.has_answers():
+                    return None
+                raise OtherOutputError(f"{output.path} was made with {'; '.join(differences)}")
+            contents = output.read(record for _, record in self._records())
+        except OtherOutputError as error:
+            if self.overwrite and not self.retry_errors:
+                return None
+            raise JobError(
+                f"{error}. Undo the change to go on with it, or choose another OUTPUT. --overwrite starts afresh, and "
+                f"keeps it as {output.path.name}.overwritten"
+            ) from None
+        return None if self.overwrite and not self.retry_errors and contents.num_rows == total else contents
+
+    def _differences(self, identity: Identity) -> list[str]:
+        path = self.output.job_path
+        try:
+            return identity.differences(json.loads(path.read_bytes()), path)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            raise OtherOutputError(f"{self.output.path} exists, with no readable {path.name}") from None
+
+    def _complete(self, session: Session, done: int, again: set[int], count: int) -> Iterator[tuple[int, bytes]]:
+        """Yield the index and the line of each row that is left. Bad settings raise now, before anything is written."""
+        mixes = bool(self.adapters) and self.prompts.settings_column is not None
+        batch = session.batch(self.settings | {"on_error": self.on_error}, mixes_adapters=mixes)
+        running, faults = deque[tuple[int, Record]](), list[JobError]()
 
         def rows() -> Iterator[Row]:
-            for number, record in islice(enumerate(self.source.records()), done, None):
-                records.append(record)
-                yield self._row(batch, number, record, session.context_length)
+            try:
+                for index, (number, record) in enumerate(self._records()):
+                    if index >= done or index in again:
+                        running.append((index, record))
+                        yield self._row(batch, number, record, session.context_length)
+            except JobError as error:  # the rows that have started are still good
+                faults.append(error)
 
-        finished = batch.map(rows(), total - done, is_long=True)
-        return ((records.popleft(), list(map(vars, row.completions()))) for row in finished)
+        def lines() -> Iterator[tuple[int, bytes]]:
+            for row in batch.map(rows(), count, is_long=True):
+                (index, record), completions = running.popleft(), row.completions()
+                self.num_generated += sum(len(each.token_ids) for each in completions)
+                yield index, self.output.line(record, list(map(vars, completions)))
+            if faults:
+                raise faults[0]
+
+        return lines()
+
+    def _prompt_and_settings(self, number: int, record: Record) -> tuple[Any, dict[str, Any]]:
+        if record.error:
+            raise ValueError(f"cannot be read: {record.error}")
+        kind = self.source.format
+        prompt, settings = self.prompts.read(
+            number, record.fields, kind in (*DELIMITERS, "xlsx"), kind in ARROW_FORMATS
+        )
+        if "do_sample" not in settings and (name := lacks_temperature(settings)) and "temperature" not in self.settings:
+            raise ValueError(f"sets {name}, which needs a temperature: give the row one, or pass --temperature")
+        return prompt, settings
 
     def _row(self, batch: RowBatch, number: int, record: Record, limit: int | None) -> Row:
-        fields, column = record.fields, self.source.prompt_column(record.fields)
-        prompt, settings = fields.get(column or ""), fields.get(self.options["settings_column"])
-        if record.error or column is None:
-            return batch.failed(number, f"cannot be read: {record.error or 'it has no prompt'}")
-        if (size := text_size(prompt)) > MAX_PROMPT:
-            return batch.failed(number, f"has a prompt of {size:,} characters, and the limit is {MAX_PROMPT:,}")
-        if isinstance(prompt, str) and column.strip().casefold() == "messages" and self.source.format in ("csv", "tsv"):
-            try:
-                prompt = json.loads(prompt)
-            except ValueError as error:
-                return batch.failed(number, f"has messages that are not JSON: {error}")
-        if isinstance(prompt, str) and (self.options["chat"] or self.options["system"]):
-            prompt = [{"role": "user", "content": prompt}]
-        if self.options["system"] and isinstance(prompt, list):
-            prompt = [{"role": "system", "content": self.options["system"]}, *prompt]
         try:
-            settings = with_sampling(of_row(settings, is_from_column=self.source.format == "parquet"))
-        except (ValueError, TypeError) as error:
-            return batch.failed(number, f"has a bad setting: {error}")
-        row = batch.make(RowInput(number, prompt, settings, fields.get(self.options["image_column"]) or None))
+            prompt, settings = self._prompt_and_settings(number, record)
+        except ValueError as error:
+            return batch.failed(number, str(error))
+        images = record.fields[column] if (column := self.prompts.image_column) in record.fields else None
+        row = batch.make(RowInput(number, prompt, settings, images or None))
         if not row.is_done and row.num_prompt_tokens > (limit or row.num_prompt_tokens):
             row.fail(BadRowError(number, f"has {row.num_prompt_tokens:,} tokens, and the model's context is {limit:,}"))
         return row
 
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    with filelock.FileLock(path, blocking=False):
+    def _write(self, lines: Iterable[tuple[int, bytes]], num_written: int) -> None:
+        retried, due = dict[int, bytes](), time.monotonic() + RETRY_SECONDS
         try:
-            yield
+            for index, line in lines:
+                if index < num_written:
+                    retried[index] = line
+                if retried and (index >= num_written or time.monotonic() > due):
+                    started_at = time.monotonic()
+                    self.output.replace_rows(retried)
+                    retried, due = {}, time.monotonic() + max(RETRY_SECONDS, 10 * (time.monotonic() - started_at))
+                if index >= num_written:
+                    self.output.append(line)
         finally:
-            with suppress(OSError):  # on Windows, the lock removes its own file
-                path.unlink()
+            if retried:
+                self.output.replace_rows(retried)
+        self.output.sync()
+
+    def _read_back(self, total: int) -> Contents:
+        """Whatever has happened to either file, success means that they agree now."""
+        records = (record for _, record in self._records())
+        try:
+            contents = self.output.read(records)
+            if next(records, None) is not None or any(contents.failed.values()):
+                raise OtherOutputError(
+                    f"it has {contents.num_rows - sum(contents.failed.values()):,} of {total:,} rows"
+                )
+        except OtherOutputError as error:
+            raise JobError(f"another program has changed {self.output.path} while the job ran: {error}") from None
+        return contents
 
 
-def with_sampling(settings: dict[str, Any]) -> dict[str, Any]:
-    """In a job, a temperature above 0 samples, and one of 0 does not."""
-    if settings.get("temperature") == 0:
-        return settings | {"do_sample": False, "temperature": 1.0}
-    return {"do_sample": True} | settings if "temperature" in settings else settings
-
-
-def _identify(model: str) -> str:
-    """A digest of a folder's files, or a model's name on the Hub with its commit."""
-    folder, digest = Path(model), hashlib.sha256()
-    if not folder.is_dir():
-        names = "config.json", "adapter_config.json"
-        found = (cached_file(model, name, _raise_exceptions_for_missing_entries=False) for name in names)
-        return f"{model}@{Path(next(filter(None, found), '')).parent.name}"
-    for path in sorted({path for pattern in MODEL_FILES for path in folder.glob(pattern) if path.is_file()}):
-        with path.open("rb") as file:
-            digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
+def _digest(record: Record) -> int:
+    return int(xxhash.xxh3_64_intdigest(to_line(record.fields), seed=record.error is not None))

@@ -1,109 +1,212 @@
-"""The output of a job, and the file beside it that says which job it belongs to."""
+"""The output of a job. Each row is one line, in the input's order, so the lines are the job's progress."""
 
-import base64
 import json
-import math
 import os
+import shutil
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from hf_paged.jobs.reading import JobError, Record
+import filelock
 
-FORMAT = 1  # of the job file
+from hf_paged.jobs.records import JobError, Record, to_line
+
 DETAILS = ("token_ids", "prompt_tokens", "finish_reason", "logprobs", "top_logprobs", "error")
-LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # to some readers
-START_AFRESH = "Choose another OUTPUT, or pass --overwrite to start afresh"
+OTHER_FORMATS = (
+    ".parquet",
+    ".arrow",
+    ".feather",
+    ".csv",
+    ".tsv",
+    ".xlsx",
+    ".xls",
+    ".gz",
+    ".bz2",
+    ".xz",
+    ".zst",
+    ".zip",
+)
+GO_ON = "Run the same command again to go on"
+
+
+class OtherOutputError(JobError):
+    """The output is not this job's."""
+
+
+@dataclass
+class Contents:
+    """What an output holds. A row is known by its index among the lines that are not blank."""
+
+    counts: Counter[str] = field(default_factory=Counter)  # of rows, of generated tokens, and of each finish reason
+    failed: dict[int, bool] = field(default_factory=dict)  # and whether the input's row has been changed since
+    first_error: str | None = None
+    size: int = 0  # in bytes, up to the end of the last row
+
+    @property
+    def num_rows(self) -> int:
+        return self.counts["rows"]
 
 
 class Output:
-    """Each row is one line, in the input's order. So the whole lines are the job's progress, and nothing else is."""
-
     def __init__(self, path: Path, prefix: str) -> None:
-        self.path, self.job_path = path, path.with_name(f"{path.name}.job.json")
+        self.path, self.job_path = path, _beside(path, ".job.json")
         self.names = {"text": f"{prefix}completion"} | {name: prefix + name for name in DETAILS}
-        self.counts: Counter[str] = Counter()  # of rows, of generated tokens, and of each finish reason
-        self._size = 0  # of the whole lines
+        self._target = Path(os.path.realpath(path))  # a link to it stays one
+        self._stamp: tuple[int, int] | None = None  # of the file, as this job last left it
 
-    def resume(self, job: dict[str, Any], records: Iterator[Record]) -> None:
-        """Count the rows that are there, if they are this job's. Nothing is changed."""
-        if not self.path.exists() or not self.path.stat().st_size:
-            return
-        self._check_job(job)
-        with self.path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                if not line.endswith(b"\n"):
-                    return
-                try:
-                    row, given = json.loads(line), json.loads(_encoded(next(records).fields))
-                    is_same = {name: row[name] for name in given} == given
-                    self._count(row)
-                except (ValueError, KeyError, TypeError, StopIteration):
-                    is_same = False
-                if not is_same:
-                    raise JobError(f"line {number} of {self.path} is not what this job wrote there. {START_AFRESH}")
-                self._size += len(line)
+    def check_name(self, source: Path) -> None:
+        if self.path.exists() and (not self.path.is_file() or (source.exists() and self.path.samefile(source))):
+            raise JobError(f"{self.path} is the input, or no plain file: choose another OUTPUT")
+        if self.path.suffix.lower() in OTHER_FORMATS:
+            raise JobError(
+                f"a job writes JSON Lines, so name OUTPUT {self.path.with_suffix('.jsonl')}, not {self.path}"
+            )
 
-    def _check_job(self, job: dict[str, Any]) -> None:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        path = _beside(self._target, ".lock")
         try:
-            stored = dict(json.loads(self.job_path.read_bytes()))
-        except (OSError, ValueError, TypeError):
-            raise JobError(f"{self.path} exists, with no readable {self.job_path.name}. {START_AFRESH}") from None
-        if stored.get("format") != FORMAT:
-            raise JobError(f"{self.job_path} has format {stored.get('format')}, and not {FORMAT}: upgrade hf-paged")
-        for part in ("input", "model"):
-            if stored.get(part) != job[part]:
-                raise JobError(f"{self.path} was made from another {part}. {START_AFRESH}")
-        old, new = stored.get("settings", {}), job["settings"]
-        if changed := [name for name in {**old, **new} if json.dumps(old.get(name)) != json.dumps(new.get(name))]:
-            details = "; ".join(f"{name} was {old.get(name)!r:.80}, and is {new.get(name)!r:.80}" for name in changed)
-            raise JobError(f"{self.path} was made with other settings: {details}. {START_AFRESH}")
+            with filelock.FileLock(path, blocking=False):
+                self._stamp = _stamp(self._target)
+                try:
+                    yield
+                finally:
+                    with suppress(OSError):  # on Windows, the lock removes its own file
+                        path.unlink()
+        except filelock.Timeout:
+            raise JobError(f"another job is writing {self.path}: wait for it, or end it") from None
 
-    def write(self, job: dict[str, Any], rows: Iterator[tuple[Record, list[dict[str, Any]]]]) -> None:
-        """Append each record with the fields of its completions, after cutting off what is not a whole line."""
-        with self.path.open("ab") as file:
-            file.truncate(self._size)
-            if not self._size:  # in this order, no row ever lies beside another job's file
-                with self.job_path.open("w", encoding="utf-8") as job_file:
-                    json.dump({"format": FORMAT} | job, job_file, indent=1)
-                    job_file.flush()
-                    os.fsync(job_file.fileno())
-            for record, completions in rows:
-                results = {new: [each[name] for each in completions] for name, new in self.names.items()}
-                row = record.fields | {
-                    name: values if len(values) > 1 else values[0] for name, values in results.items()
-                }
-                file.write(_encoded(row) + b"\n")
-                file.flush()
-                self._count(row)
+    # Reading
+
+    def is_empty(self) -> bool:
+        return not self.path.exists() or not self.path.stat().st_size
+
+    def has_answers(self) -> bool:
+        """Whether it holds anything but this job's kind of errors."""
+        try:
+            return any(not json.loads(line)[self.names["error"]] for _, _, line in self._lines())
+        except (ValueError, KeyError, TypeError):
+            return True
+
+    def read(self, records: Iterator[Record]) -> Contents:
+        """Count the rows that are there, if each is the next of these records."""
+        contents = Contents()
+        for number, end, line in self._lines():
+            where = f"line {number} of {self.path}"
+            try:
+                row = json.loads(line)
+                reasons, tokens, errors = self._outcome(row)
+            except (ValueError, KeyError, TypeError, RecursionError):
+                if not line.endswith(b"\n"):  # a write was cut short
+                    break
+                raise OtherOutputError(f"{where} is not a row as a job writes it") from None
+            if (record := next(records, None)) is None:
+                raise OtherOutputError(f"{where} has no row in the input, which has only {contents.num_rows:,}")
+            given = json.loads(to_line(record.fields))
+            changed = next((name for name, value in given.items() if name not in row or row[name] != value), None)
+            if "error" in reasons:
+                contents.failed[contents.num_rows] = changed is not None
+                contents.first_error = contents.first_error or errors[0]
+            elif changed is not None:
+                raise OtherOutputError(
+                    f"{where} was made from another input, or has been edited: its {changed!r} is "
+                    f"{row.get(changed)!r:.80}, and the input has {given[changed]!r:.80}"
+                )
+            contents.counts.update(["rows", *reasons])
+            contents.counts["tokens"] += sum(map(len, tokens))
+            contents.size = end
+        return contents
+
+    def _outcome(self, row: dict[str, Any]) -> list[list[Any]]:
+        """The finish reason, the tokens and the error of each completion."""
+        values = [row[self.names[name]] for name in ("finish_reason", "token_ids", "error")]
+        return [[value] for value in values] if isinstance(values[0], str) else list(map(list, values))
+
+    def _lines(self) -> Iterator[tuple[int, int, bytes]]:
+        """Yield each line that is not blank, with its number and where its text ends."""
+        if self._target.exists():
+            with self._target.open("rb") as file:
+                for number, line in enumerate(file, 1):
+                    if line.strip():
+                        yield number, file.tell() - len(line) + len(line.rstrip()), line
+
+    # Writing
+
+    def line(self, record: Record, completions: list[dict[str, Any]]) -> bytes:
+        results = {new: [each[name] for each in completions] for name, new in self.names.items()}
+        return to_line(record.fields | {name: own if len(own) > 1 else own[0] for name, own in results.items()})
+
+    def set_aside(self) -> Path:
+        """Move it and its job file out of the way, and return where it is now."""
+        kept = _beside(self._target, ".overwritten")
+        self._target.replace(kept)
+        with suppress(FileNotFoundError):
+            shutil.move(self.job_path, _beside(kept, ".job.json"))
+        self._stamp = None
+        return kept
+
+    def begin(self, job: dict[str, Any], contents: Contents) -> None:
+        """End it after these contents. In this order, no row ever lies beside another job's file."""
+        self._check_untouched()
+        with self._target.open("ab") as file:
+            file.truncate(contents.size)
+            file.write(b"\n" if contents.size else b"")
+        self._stamp = _stamp(self._target)
+        with _replacing(self.job_path) as job_file:
+            job_file.write(json.dumps(job, indent=1).encode())
+
+    def append(self, line: bytes) -> None:
+        self._check_untouched()
+        with self._target.open("ab") as file:
+            file.write(line)
+            file.flush()
+            self._stamp = _stamp(file.fileno())
+
+    def replace_rows(self, lines: dict[int, bytes]) -> None:
+        """Write a copy with these rows, and then put it in place, so that a kill leaves one or the other."""
+        with _replacing(self._target) as file:
+            for index, (_, _, line) in enumerate(self._lines()):
+                file.write(lines.get(index, line))
+            file.flush()
+            stamp = _stamp(file.fileno())
+            self._check_untouched()
+        self._stamp = stamp
+
+    def sync(self) -> None:
+        with self._target.open("ab") as file:
             os.fsync(file.fileno())
 
-    def _count(self, row: dict[str, Any]) -> None:
-        reasons, tokens = row[self.names["finish_reason"]], row[self.names["token_ids"]]
-        if isinstance(reasons, str):
-            reasons, tokens = [reasons], [tokens]
-        self.counts.update(["rows", *reasons])
-        self.counts["tokens"] += sum(map(len, tokens))
+    def _check_untouched(self) -> None:
+        if _stamp(self._target) != self._stamp:
+            raise JobError(f"another program has changed or replaced {self.path} while the job ran. {GO_ON}")
 
 
-def _encoded(value: Any) -> bytes:
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    partial = _beside(path, ".partial")
     try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_text)
-    except ValueError:
-        text = json.dumps(_finite(value), ensure_ascii=False, default=_as_text)
-    return text.translate(LINE_BREAKS).encode(errors="backslashreplace")
+        with partial.open("wb") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(path, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
-def _as_text(value: Any) -> str:
-    """For Parquet's bytes, dates and decimals."""
-    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+def _stamp(file: Path | int) -> tuple[int, int] | None:
+    """Which file it is, and its size. Network drives set the time of a write late, so that is left out."""
+    try:
+        status = os.stat(file)
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(path.name + suffix)

@@ -1,145 +1,166 @@
-"""Reads the records of an input file, one at a time."""
+"""Reads the records of a job's input, one at a time."""
 
 import csv
+import gzip
+import io
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
-FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet", ".csv": "csv", ".tsv": "tsv"}
-FORMATS |= {".txt": "text", "": "text"}
-DELIMITERS = {"csv": ",;\t|", "tsv": "\t"}
-DEFAULT_COLUMNS = ("prompt", "messages")
+from hf_paged.jobs import tables
+from hf_paged.jobs.records import JobError, Record, find_column, from_json
+
+SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv", ".txt": "text"}
+SUFFIXES |= {".parquet": "parquet", ".xlsx": "xlsx", "": "text"}
+FORMATS = sorted({*SUFFIXES.values(), *tables.DELIMITERS})
+ARROW_FORMATS = ("parquet", "datasets")
 MAX_LINE = 1 << 24  # characters
-MAX_TITLE_LINES = 20  # above the header of a table
-
-
-class JobError(Exception):
-    """The job cannot start or go on. It says why, and what to do."""
-
-
-class Record(NamedTuple):
-    fields: dict[str, Any]
-    error: str | None = None  # if it could not be read
+ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
 class Input:
     path: Path
-    format: str
+    columns: Sequence[str]  # a table's header has one of them. A row that is only a prompt gets the first
+    given_format: str | None = None
     encoding: str | None = None  # by default UTF-8, or what a byte-order mark says
-    column: str | None = None  # of the prompts; by default one of `DEFAULT_COLUMNS`
 
-    def prompt_column(self, names: Any) -> str | None:
-        """Find it among these, whatever its case and the space around it."""
-        for wanted in [self.column] if self.column else DEFAULT_COLUMNS:
-            alike = (name for name in names if name.strip().casefold() == wanted.casefold())
-            if found := wanted if wanted in names else next(alike, None):
-                return found
-        return None
+    @property
+    def format(self) -> str:
+        if self.path.is_dir():
+            return "datasets"
+        suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
+        if (found := self.given_format or SUFFIXES.get(suffix)) is None:
+            raise JobError(
+                f"{self.path} ends in {suffix}, which is none of {', '.join(filter(None, SUFFIXES))}: convert it, or "
+                "pass --format if it is one of those under another name"
+            )
+        return found
 
-    def records(self) -> Iterator[Record]:
-        if self.format == "parquet":
-            yield from self._parquet()
-            return
+    def records(self) -> Generator[Record, None, None]:
+        if not (self.path.is_file() or self.path.is_dir()):
+            raise JobError(f"{self.path} is not a file. A job reads its input several times, so it cannot be a pipe")
+        kind = self.format
         try:
-            with self._open() as file:
-                yield from self._table(file) if self.format in DELIMITERS else self._lines(file)
+            match kind:
+                case "datasets":
+                    yield from self._saved_dataset()
+                case "parquet":
+                    yield from self._parquet()
+                case "xlsx":
+                    yield from tables.read_workbook(self.path, self.columns)
+                case _:
+                    yield from self._decoded(kind)
+        except JobError:
+            raise
+        except ImportError as error:
+            package = str(error.name).partition(".")[0]
+            raise JobError(f"{self.path} can be read only with {package}: pip install {package}") from None
         except UnicodeError as error:
             raise JobError(
                 f"{self.path} is not in {getattr(error, 'encoding', self.encoding)} ({error}). Save it as UTF-8, or "
                 "name its encoding, as in --encoding cp1252"
             ) from None
+        except Exception as error:  # each library has its own
+            raise JobError(f"{self.path} cannot be read as {kind}: {error or type(error).__name__}") from None
 
-    def _open(self) -> TextIO:
-        with self.path.open("rb") as file:
-            return self.path.open(encoding=self.encoding or json.detect_encoding(file.read(4)))
+    def _decoded(self, kind: str) -> Iterator[Record]:
+        with gzip.open(self.path) if self.path.suffix.lower() == ".gz" else self.path.open("rb") as raw:
+            encoding = self.encoding or json.detect_encoding(raw.read(4))
+            raw.seek(0)
+            with io.TextIOWrapper(raw, encoding) as file:
+                if kind in tables.DELIMITERS:
+                    csv.field_size_limit(MAX_LINE)
+                    yield from tables.read_delimited(self.path, self._lines(file), kind, self.columns)
+                else:
+                    yield from self._json(file) if kind == "jsonl" else self._text(file)
 
-    def _read_lines(self, file: TextIO) -> Iterator[str]:
+    def _lines(self, file: TextIO) -> Iterator[str]:
+        file.seek(0)
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
             if len(line) > MAX_LINE:
                 raise JobError(f"line {number} of {self.path} has over {MAX_LINE:,} characters: shorten or remove it")
             yield line.removeprefix("\ufeff")  # as where two files were joined
 
-    def _lines(self, file: TextIO) -> Iterator[Record]:
-        column = self.column or DEFAULT_COLUMNS[0]
-        lines = ((number, line.removesuffix("\n")) for number, line in enumerate(self._read_lines(file), 1))
-        for index, (number, line) in enumerate(each for each in lines if each[1].strip()):
-            if self.format == "text":
-                yield Record({column: line})
-                continue
-            try:
-                value, cause = json.loads(line), None
-            except (ValueError, RecursionError) as error:
-                value, cause = None, str(error)
-            is_array = isinstance(value, list) and not all(isinstance(x, dict) and "role" in x for x in value)
-            if not index and (is_array or (cause and line.strip().rstrip("{ ") in ("[", ""))):
-                raise JobError(
-                    f"{self.path} is one JSON document, not one object a line: convert it, as `jq -c '.[]'` does"
-                )
-            if cause:
-                yield Record({"line": line}, f"line {number} is not JSON: {cause}")
-            else:
-                yield Record(value if isinstance(value, dict) else {column: value})
-
-    def _table(self, file: TextIO) -> Iterator[Record]:
-        csv.field_size_limit(MAX_LINE)
-        start, delimiter = self._find_header(list(islice(self._read_lines(file), MAX_TITLE_LINES)))
-        file.seek(0)
-        reader = csv.reader(islice(self._read_lines(file), start, None), delimiter=delimiter, strict=True)
-        line = start + 1
-        try:
-            names = [name.strip() for name in next(reader)]
-            column = self.prompt_column(names) or ""
-            if repeated := [name for name in names if name and names.count(name) > 1]:
-                raise JobError(f"{self.path} has two columns named {repeated[0]!r}: rename one")
-            line = start + reader.line_num + 1
-            for cells in reader:
-                if any(cell.strip() for cell in cells[len(names) :]):
-                    raise JobError(
-                        f"line {line} of {self.path} has {len(cells)} fields, but the header has {len(names)}. Put a "
-                        f"field with {delimiter!r} in double quotes"
-                    )
-                if any(map(str.strip, cells)):
-                    pairs = enumerate(zip(names, [*cells, *[""] * len(names)], strict=False), 1)
-                    fields = {name or f"column {place}": cell for place, (name, cell) in pairs if name or cell}
-                    yield Record(fields, None if fields[column].strip() else f"line {line} has no {column}")
-                line = start + reader.line_num + 1
-        except csv.Error as error:
+    def _text(self, file: TextIO) -> Iterator[Record]:
+        first = list(islice(filter(str.strip, self._lines(file)), tables.MAX_TITLE_LINES))
+        if self.given_format is None and first and (other := self._other_format(first)):
             raise JobError(
-                f"the row at line {line} of {self.path} cannot be read ({error}). A field that starts with a double "
-                "quote must end with one, and have those within it doubled"
-            ) from None
+                f"{self.path} starts with {first[0].rstrip()!r:.80}, so it may be {other}, or a prompt on each line: "
+                f"pass --format {other} or --format text"
+            )
+        for line in filter(str.strip, self._lines(file)):
+            yield Record({self.columns[0]: line.removesuffix("\n")})
 
-    def _find_header(self, lines: list[str]) -> tuple[int, str]:
-        """The header names the prompts' column, under one of the delimiters. Titles above it fill fewer cells."""
-        found = []
-        for number, line in enumerate(lines):
-            for delimiter in DELIMITERS[self.format]:
-                if self.prompt_column(cells := next(csv.reader([line], delimiter=delimiter), [])):
-                    above = (next(csv.reader([title], delimiter=delimiter), []) for title in lines[:number])
-                    *titles, own = (sum(bool(cell.strip()) for cell in row) for row in (*above, cells))
-                    if max(titles, default=0) < own:
-                        found.append((own == 1 < len(cells), number, delimiter))  # one cell of several may be a title
-        if found:
-            return min(found, key=lambda each: each[:2])[1:]
-        raise self.no_column(next((line.strip() for line in lines if line.strip()), ""))
+    def _other_format(self, lines: list[str]) -> str | None:
+        if re.match(r'\s*\[?\s*\{\s*"', "".join(lines[:3])):
+            return "jsonl"
+        if all("\t" in line.strip() for line in lines[:2]):
+            return "tsv"
+        names = [name.strip().strip('"') for name in re.split(f"[{tables.DELIMITERS['csv']}]", lines[0])]
+        return "csv" if any(find_column(column, names) for column in self.columns) else None
 
-    def no_column(self, found: Any) -> JobError:
-        wanted = repr(self.column) if self.column else " or ".join(map(repr, DEFAULT_COLUMNS))
-        return JobError(
-            f"{self.path} has no column {wanted}, only {found!r:.300}: name the prompts with --input-column"
-        )
+    def _json(self, file: TextIO) -> Iterator[Record]:
+        """One JSON document, or else JSON Lines."""
+        pieces = filter(str.strip, iter(lambda: file.readline(MAX_LINE), ""))
+        first, second = next(pieces, "").removeprefix("\ufeff").strip(), next(pieces, "")
+        is_open = first.rstrip("{ ") in ("[", "")  # as no line of JSON Lines is
+        if first.startswith(("[", "{")) and (not second or _parse(first)[1]):
+            file.seek(0)
+            document, cause = _parse(file.read().removeprefix("\ufeff"))
+            if cause is None and isinstance(document, list) and not self._is_chat(document):
+                yield from map(self._record, document)
+                return
+            if cause is None and second:
+                yield self._record(document)
+                return
+            if cause and is_open:
+                raise JobError(f"{self.path} is neither one JSON document ({cause}) nor one on each line: mend it")
+        for number, line in enumerate(self._lines(file), 1):
+            if line.strip():
+                value, cause = _parse(line := line.removesuffix("\n"))
+                yield Record({"line": line}, f"line {number} is not JSON: {cause}") if cause else self._record(value)
+
+    def _is_chat(self, items: list[Any]) -> bool:
+        are_turns = all(isinstance(item, dict) and item.keys() & {"role", "from"} for item in items)
+        return bool(items) and are_turns and not any(find_column(column, items[0]) for column in self.columns)
+
+    def _record(self, value: Any) -> Record:
+        return Record(value if isinstance(value, dict) else {self.columns[0]: value})
 
     def _parquet(self) -> Iterator[Record]:
-        try:
-            import pyarrow.parquet
-        except ImportError:
-            raise JobError("Parquet files need pyarrow: pip install pyarrow") from None
-        try:
-            for batch in pyarrow.parquet.ParquetFile(self.path).iter_batches(256):
+        import pyarrow.parquet
+
+        with pyarrow.parquet.ParquetFile(self.path) as file:
+            for batch in file.iter_batches(ROWS_AT_ONCE):
                 yield from map(Record, batch.to_pylist())
-        except (pyarrow.ArrowException, OSError) as error:
-            raise JobError(f"{self.path} cannot be read as Parquet: {error}") from None
+
+    def _saved_dataset(self) -> Iterator[Record]:
+        import datasets
+
+        try:
+            dataset = datasets.load_from_disk(str(self.path))
+        except FileNotFoundError as error:
+            raise JobError(
+                f"{self.path} is a folder, but none that save_to_disk wrote ({error}): name a file"
+            ) from None
+        if isinstance(dataset, dict):
+            if len(dataset) != 1:
+                raise JobError(
+                    f"{self.path} has several splits: name {' or '.join(str(self.path / s) for s in dataset)}"
+                )
+            (dataset,) = dataset.values()
+        for batch in dataset.with_format("arrow").iter(ROWS_AT_ONCE):
+            yield from map(Record, batch.to_pylist())
+
+
+def _parse(text: str) -> tuple[Any, str | None]:
+    """Return the value, or why there is none."""
+    try:
+        return from_json(text), None
+    except (ValueError, RecursionError) as error:
+        return None, str(error)

@@ -59,7 +59,7 @@ class RowBatch:
         row = self._blank(given.number or 0, given.column, given.settings)
         try:
             try:
-                own = settings_module.of_row(given.settings, bool(given.column))
+                own = settings_module.of_row(given.settings, is_data=bool(given.column), is_arrow=bool(given.column))
                 row.params, row.max_new_tokens, seed = self._resolver.resolve(own)
             except (ValueError, TypeError) as error:
                 raise ValueError(f"{given.name} has a bad setting: {error}") from None

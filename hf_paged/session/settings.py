@@ -1,13 +1,15 @@
 """Reads a row's own settings, and checks those that `generate` does not have."""
 
+import inspect
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, cast
 
 from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from hf_paged.session.prompts import as_list
 
@@ -56,6 +58,17 @@ class Settings:
 
 OWN_NAMES = {each.name for each in fields(Settings)}
 GRAMMARS = {"json_schema", "regex"}
+# All that data may set. Others name code, files or models, as `custom_generate` does.
+IN_DATA = {
+    *(OWN_NAMES | INTEGERS | REALS),
+    *INDEXING,
+    *("do_sample", "stop_strings", "early_stopping", "max_time", "top_h", "epsilon_cutoff", "eta_cutoff"),
+    *("eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id"),
+    *("suppress_tokens", "begin_suppress_tokens", "exponential_decay_length_penalty", "guidance_scale"),
+    *("encoder_repetition_penalty", "encoder_no_repeat_ngram_size", "renormalize_logits", "remove_invalid_values"),
+    *("prompt_lookup_num_tokens", "max_matching_ngram_size"),
+}
+FOR_TEMPLATES = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
 
 
 def split(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -74,19 +87,40 @@ def merged(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def of_row(given: Any, is_from_column: bool) -> dict[str, Any]:
-    """A row's settings, less those that are not set. They are a dict, or the JSON of one."""
+def of_row(given: Any, is_data: bool = False, is_arrow: bool = False) -> dict[str, Any]:
+    """A row's settings, less those that are not set. They are a dict, or the JSON of one, which counts as data."""
     if _is_unset(given) or (isinstance(given, str) and not given.strip()):
         return {}
     if isinstance(given, str):
         try:
-            given, is_from_column = json.loads(given), False
-        except ValueError as error:
+            given, is_data, is_arrow = json.loads(given), True, False
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"its settings are text, but not JSON ({error})") from None
     if not isinstance(given, Mapping):
         raise TypeError(f"its settings are a {type(given).__name__}, but they must be a dict or None")
-    given = _without_unset(given) if is_from_column else given
-    return {name: _typed(name, value) for name, value in given.items() if not _is_unset(value)}
+    given = _without_unset(given) if is_arrow else given
+    settings = {name: _typed(name, value) for name, value in given.items() if not _is_unset(value)}
+    if is_data:
+        _check_data(settings)
+    return settings
+
+
+def _check_data(settings: dict[str, Any]) -> None:
+    """Data is never code: it may set only some names, and only to plain values."""
+    for name, value in settings.items():
+        if name not in IN_DATA:
+            raise ValueError(f"{name!r:.60} is not among the settings that a file or a column may hold")
+        if not all(isinstance(leaf, str | Real | None) for leaf in tree_leaves(value)):
+            raise ValueError(f"{name} holds an object, but a file or a column may hold only numbers and text")
+    check_template_variables(settings.get("chat_template_kwargs", {}))
+
+
+def check_template_variables(names: Iterable[str]) -> None:
+    """Refuse the arguments of `apply_chat_template` itself, among which is the template's code."""
+    methods = PreTrainedTokenizerBase.apply_chat_template, ProcessorMixin.apply_chat_template
+    for name in set(names) - FOR_TEMPLATES:
+        if any(name in inspect.signature(method).parameters for method in methods):
+            raise ValueError(f"chat_template_kwargs may hold only a template's variables here, and {name} is none")
 
 
 def check_token_ids(arguments: Mapping[str, Any], vocab_size: int) -> None:
