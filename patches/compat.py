@@ -355,3 +355,10 @@ def response_template(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConf
     except ImportError:
         return getattr(tokenizer, "response_template", None)
     return get_response_template(tokenizer, SimpleNamespace(config=config, model_type=config.model_type))
+
+
+def response_parser(tokenizer: Any, template: dict[str, Any], prefix: list[int], tools: list[Any]) -> tuple[Any, bool]:
+    """Also return whether it takes token ids. Earlier ones take text, and so a spelled control token for a real one."""
+    if tokenizer.is_fast and "token_ids" in inspect.signature(tokenizer.get_response_parser).parameters:
+        return tokenizer.get_response_parser(template, prefix=prefix, tools=tools, token_ids=True), True
+    return tokenizer.get_response_parser(template, prefix=tokenizer.decode(prefix), tools=tools), False

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,6 +40,8 @@ from hf_paged.statistics import Stats
 
 GENERATION_METHODS = {name for name in vars(GenerationMixin) if not name.startswith("__")}
 LOCAL_OPTIONS: dict[str, Any] = {"max_kv_memory": None, "progress": False}  # these may differ between ranks
+
+cache_salt: ContextVar[bytes] = ContextVar("hf_paged_cache_salt", default=b"")  # for calls of `generate` itself
 
 _creating: dict[int, threading.Lock] = {}  # by process: a fork may inherit a held lock
 
@@ -189,7 +192,7 @@ class Runtime:
                 engine.release()  # one rank may have done so alone
             fused = 0.0 if despite_hooks else packed.fuse(autocast)
             shares = self.options.prefix_cache and not packed.has_dropout
-            salt = repr((guard.structure, autocast)).encode() if shares else None
+            salt = repr((guard.structure, autocast)).encode() + cache_salt.get() if shares else None
             facts = guard.values, guard.num_passes, salt
             may_share_prefixes = depth is not Depth.STEP or not guard.has_foreign_code
         return PreparedModel(packed, engine, BatchKey(packed, autocast), guard, *facts, may_share_prefixes, fused)

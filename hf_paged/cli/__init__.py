@@ -7,7 +7,13 @@ from hf_paged.cli.arguments import make_parser
 
 
 def main(argv: list[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    try:
+        return _run(sys.argv[1:] if argv is None else argv)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(argv: list[str]) -> int:
     if argv[:1] == ["eval"]:  # whose arguments are lm-eval's
         return int(importlib.import_module("hf_paged.cli.evaluate").run(argv[1:]))
     arguments = make_parser().parse_args(argv)

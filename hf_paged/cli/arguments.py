@@ -109,6 +109,9 @@ def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
     parser.add_argument("--name", help="by which requests ask for the model (default: MODEL)")
     parser.add_argument("--api-key", metavar="KEY", help=f"other users of a machine can see it: prefer {KEY_VARIABLE}")
+    text = "a Jinja chat template, in place of the model's own or for a model that has none"
+    parser.add_argument("--chat-template", type=Path, metavar="FILE", help=text)
+    parser.add_argument("--no-prefix-cache", action="store_true", help="let no two requests share any KV")
     text = "sequences that may run or wait, past which a request gets 429 (default: %(default)s)"
     parser.add_argument("--max-queue", type=int, default=MAX_QUEUE, metavar="N", help=text)
     text = "for running requests to end after SIGTERM or Ctrl-C (default: %(default)s)"

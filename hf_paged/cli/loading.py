@@ -21,7 +21,7 @@ def adapters_of(arguments: argparse.Namespace) -> dict[str, str]:
     return adapters
 
 
-def load_session(arguments: argparse.Namespace, progress: bool) -> Session:
+def load_session(arguments: argparse.Namespace, progress: bool, prefix_cache: bool = True) -> Session:
     options = {"dtype": dtype_of(arguments), "device_map": arguments.device}
     options["trust_remote_code"] = arguments.trust_remote_code
     model = loading.load_model(arguments.model, options, None)
@@ -29,7 +29,7 @@ def load_session(arguments: argparse.Namespace, progress: bool) -> Session:
         model.load_adapter(path, adapter_name=name)
     tokenizer = loading.load_beside("tokenizer", None, arguments.model, options)
     processor = None if loading.has_text_form(model) else arguments.model
-    paged_options = {"max_kv_memory": arguments.max_kv_memory, "progress": progress}
+    paged_options = {"max_kv_memory": arguments.max_kv_memory, "progress": progress, "prefix_cache": prefix_cache}
     paged_options["speculate"] = False if arguments.no_speculation else "auto"
     session = Session(model.eval(), tokenizer, processor, paged_options=paged_options, is_private=True)
     session.load()

@@ -103,7 +103,7 @@ class Job:
                 if not output.has_answers():
                     return None
                 raise OtherOutputError(f"{output.path} was made with {'; '.join(differences)}")
-            contents = output.read(record for _, record in self._records())
+            contents = output.read((record for _, record in self._records()), self.prompts.sources)
         except OtherOutputError as error:
             if self.overwrite and not self.retry_errors:
                 return None
@@ -188,7 +188,7 @@ class Job:
         """Whatever has happened to either file, success means that they agree now."""
         records = (record for _, record in self._records())
         try:
-            contents = self.output.read(records)
+            contents = self.output.read(records, self.prompts.sources)
             if next(records, None) is not None or any(contents.failed.values()):
                 raise OtherOutputError(
                     f"it has {contents.num_rows - sum(contents.failed.values()):,} of {total:,} rows"

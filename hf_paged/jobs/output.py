@@ -1,5 +1,6 @@
 """The output of a job. Each row is one line, in the input's order, so the lines are the job's progress."""
 
+import itertools
 import json
 import os
 import shutil
@@ -12,7 +13,7 @@ from typing import Any, BinaryIO
 
 import filelock
 
-from hf_paged.jobs.records import JobError, Record, to_line
+from hf_paged.jobs.records import JobError, Record, find_column, to_line
 
 DETAILS = ("token_ids", "prompt_tokens", "finish_reason", "logprobs", "top_logprobs", "error")
 OTHER_FORMATS = (
@@ -87,13 +88,13 @@ class Output:
     def has_answers(self) -> bool:
         """Whether it holds anything but this job's kind of errors."""
         try:
-            return any(not json.loads(line)[self.names["error"]] for _, _, line in self._lines())
+            return any("error" not in self._outcome(json.loads(line))[0] for _, _, line in self._lines())
         except (ValueError, KeyError, TypeError):
             return True
 
-    def read(self, records: Iterator[Record]) -> Contents:
-        """Count the rows that are there, if each is the next of these records."""
-        contents = Contents()
+    def read(self, records: Iterator[Record], sources: list[str]) -> Contents:
+        """Count the rows that are there, if each is the next record. A line may have more fields, but no `sources`."""
+        contents, hint = Contents(), ""
         for number, end, line in self._lines():
             where = f"line {number} of {self.path}"
             try:
@@ -104,16 +105,19 @@ class Output:
                     break
                 raise OtherOutputError(f"{where} is not a row as a job writes it") from None
             if (record := next(records, None)) is None:
-                raise OtherOutputError(f"{where} has no row in the input, which has only {contents.num_rows:,}")
+                raise OtherOutputError(f"{where} has no row in the input, which has only {contents.num_rows:,}{hint}")
             given = json.loads(to_line(record.fields))
-            changed = next((name for name, value in given.items() if name not in row or row[name] != value), None)
+            given |= {name: None for name in row if name not in given and find_column(name, sources)}
+            changed = next((name for name, value in given.items() if row.get(name) != value), None)
             if "error" in reasons:
                 contents.failed[contents.num_rows] = changed is not None
+                if changed is not None and not hint:
+                    hint = f". If you have removed a failed row from the input, remove its line {number} here too"
                 contents.first_error = contents.first_error or errors[0]
             elif changed is not None:
                 raise OtherOutputError(
                     f"{where} was made from another input, or has been edited: its {changed!r} is "
-                    f"{row.get(changed)!r:.80}, and the input has {given[changed]!r:.80}"
+                    f"{row.get(changed)!r:.80}, and the input has {given[changed]!r:.80}{hint}"
                 )
             contents.counts.update(["rows", *reasons])
             contents.counts["tokens"] += sum(map(len, tokens))
@@ -141,7 +145,8 @@ class Output:
 
     def set_aside(self) -> Path:
         """Move it and its job file out of the way, and return where it is now."""
-        kept = _beside(self._target, ".overwritten")
+        names = (_beside(self._target, f".overwritten{f'.{number}' * (number > 1)}") for number in itertools.count(1))
+        kept = next(name for name in names if not name.exists())
         self._target.replace(kept)
         with suppress(FileNotFoundError):
             shutil.move(self.job_path, _beside(kept, ".job.json"))

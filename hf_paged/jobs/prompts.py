@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hf_paged.jobs.records import JobError, as_text, find_column, to_json
+from hf_paged.jobs.records import JobError, NoValue, as_text, find_column, to_json
 from hf_paged.jobs.tables import no_column
 from hf_paged.session.prompts import MAX_PROMPT, text_size
 from hf_paged.session.settings import of_row
@@ -18,6 +18,8 @@ DEFAULT_COLUMNS = ("prompt", *CHAT_COLUMNS)
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "observation": "tool"}
 SHAREGPT_ROLES |= {role: role for role in ("system", "user", "assistant", "tool")}
 TEMPLATE_PART = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
+CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|name)["']""")
+SAVE_CHATS = "From pandas, save chats with to_json(orient='records', lines=True)"
 SAMPLING_ONLY = ("top_k", "top_p", "min_p")
 BRACES = "For a brace itself, write {{ or }}"
 
@@ -48,6 +50,11 @@ class Prompts:
             raise JobError("--template names no column: put one in braces, as in 'Translate: {text}'")
         return list(dict.fromkeys(names))
 
+    @property
+    def sources(self) -> list[str]:
+        """All the columns that an answer depends on."""
+        return [*self.columns, *filter(None, (self.settings_column, self.image_column))]
+
     def check_columns(self, path: Path, names: Collection[str]) -> None:
         """`names` are those of all the rows."""
         missing, known = [name for name in self.columns if not find_column(name, names)], f"{list(names)!r:.300}"
@@ -69,6 +76,7 @@ class Prompts:
             settings = with_sampling(of_row(given, is_data=True, is_arrow=is_arrow))
         except (ValueError, TypeError) as error:
             raise ValueError(f"has a bad setting: {error}") from None
+        settings.pop("on_error", None)  # which is the job's to say
         if isinstance(prompt, str) and (self.chat or self.system):
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, list) and prompt:
@@ -88,11 +96,16 @@ class Prompts:
         prompt = fields[column] if (column := next(iter(filled + columns), "")) else None
         if prompt is None or (is_table and not str(prompt).strip()):
             raise ValueError(f"has no {column or 'prompt'}")
-        if isinstance(prompt, str) and find_column(column, CHAT_COLUMNS) and (is_table or prompt.startswith("[")):
+        if isinstance(prompt, NoValue):
+            raise ValueError(prompt.fault(column))
+        is_chat_column = find_column(column, CHAT_COLUMNS) is not None
+        if isinstance(prompt, str) and (is_chat_column or is_table) and CHAT_START.match(prompt):
             try:
                 return json.loads(prompt)
             except (ValueError, RecursionError) as error:
-                raise ValueError(f"has {column} that are not JSON: {error}") from None
+                raise ValueError(f"has a chat in {column} that is not JSON ({error}). {SAVE_CHATS}") from None
+        if isinstance(prompt, str) and is_chat_column and is_table:
+            raise ValueError(f"has {column} that are no list of messages in JSON. {SAVE_CHATS}")
         return str(prompt) if is_table else prompt
 
     def _of_template(self, fields: dict[str, Any]) -> str:
@@ -102,6 +115,8 @@ class Prompts:
             value = fields[column] if (column := find_column(part[1], fields)) else None
             if value is None or value != value:
                 raise ValueError(f"has no {part[1]}")
+            if isinstance(value, NoValue):
+                raise ValueError(value.fault(part[1]))
             return to_json(value) if isinstance(value, int | float | list | dict) else as_text(value)
 
         return TEMPLATE_PART.sub(filled, self.template or "")

@@ -108,13 +108,18 @@ class Input:
         """One JSON document, or else JSON Lines."""
         pieces = filter(str.strip, iter(lambda: file.readline(MAX_LINE), ""))
         first, second = next(pieces, "").removeprefix("\ufeff").strip(), next(pieces, "")
-        is_open = first.rstrip("{ ") in ("[", "")  # as no line of JSON Lines is
+        is_open = first.rstrip("{ ") in ("[", "") or (first[0], first[-1]) == ("[", ",")  # as no line of JSON Lines is
         if first.startswith(("[", "{")) and (not second or _parse(first)[1]):
             file.seek(0)
             document, cause = _parse(file.read().removeprefix("\ufeff"))
             if cause is None and isinstance(document, list) and not self._is_chat(document):
                 yield from map(self._record, document)
                 return
+            if isinstance(document, dict) and ".json" in self.path.suffixes and _is_by_columns(document):
+                raise JobError(
+                    f"{self.path} may be one row, or a table by columns. Save a table with orient='records', and name "
+                    "a file of rows .jsonl"
+                )
             if cause is None and second:
                 yield self._record(document)
                 return
@@ -156,6 +161,12 @@ class Input:
             (dataset,) = dataset.values()
         for batch in dataset.with_format("arrow").iter(ROWS_AT_ONCE):
             yield from map(Record, batch.to_pylist())
+
+
+def _is_by_columns(document: dict[str, Any]) -> bool:
+    """As pandas writes a table by default. A list of objects is rather one chat."""
+    columns = document.values()
+    return all(isinstance(c, dict) or (isinstance(c, list) and dict not in map(type, c)) for c in columns)
 
 
 def _parse(text: str) -> tuple[Any, str | None]:

@@ -25,6 +25,13 @@ class WrittenFloat(float):
         self.text = text
 
 
+class NoValue(str):
+    """A spreadsheet's error, or a formula that no program has computed. It may pass through, but is no prompt."""
+
+    def fault(self, column: str) -> str:
+        return f"has {self!r:.80} for its {column}, which is no value: compute and save the workbook, or make that text"
+
+
 def find_column(wanted: str, names: Iterable[str]) -> str | None:
     """Find a name among these, or else one that differs only in its case and the space around it."""
     alike = [name for name in names if name.strip().casefold() == wanted.strip().casefold()]

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from hf_paged.jobs.records import JobError, Record, find_column
+from hf_paged.jobs.records import JobError, NoValue, Record, find_column
 
 DELIMITERS = {"csv": ",;\t|", "tsv": "\t", "plain-tsv": "\t"}
 MAX_TITLE_LINES = 20  # above the header
@@ -53,7 +53,7 @@ def read_delimited(path: Path, lines: Iterator[str], kind: str, wanted: Sequence
             own.clear()
             if (cells := next(reader, None)) is None:
                 return
-            if kind == "tsv" and sum(line.count("\t") + 1 >= table.width for line in own) > 1:
+            if kind == "tsv" and len(own) > 1 and (table.width == 1 or any("\t" in cell for cell in cells)):
                 raise JobError(
                     f"lines {number} to {number + len(own) - 1} of {path} are several rows, or one row with a quoted "
                     f"field. {BOTH_READINGS}"
@@ -66,7 +66,9 @@ def read_delimited(path: Path, lines: Iterator[str], kind: str, wanted: Sequence
             # The empty cell of a lone column is written as "", so that it is no blank line.
             if _count_filled(cells) or (len(table.names) == 1 and own[0].strip()):
                 error = f"line {number} has {len(cells)} of the header's {table.width} fields"
-                yield Record(table.fields(cells), error if len(cells) < table.width else None)
+                is_header = table.width > 1 and [cell.strip() for cell in cells] == table.names
+                error = f"line {number} repeats the header" if is_header else error
+                yield Record(table.fields(cells), error if is_header or len(cells) < table.width else None)
     except csv.Error as error:
         remedy = ". If quotes are only text in this file, pass --format plain-tsv" if kind == "tsv" else ""
         raise JobError(
@@ -95,21 +97,17 @@ def read_workbook(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
         ((sheet, (_, start)),) = found.items()
         table = Table(path, tops[sheet][start])
         for cells in filter(_count_filled, islice(_cells(*sheets[sheet]), start + 1, None)):
-            formula = next((cell for cell in cells if isinstance(cell, _Formula)), None)
-            error = f"the formula {formula!r:.80} has no value yet: open and save the workbook, or make that cell text"
-            yield Record(table.fields(cells), formula and error)
-
-
-class _Formula(str):
-    """One that no spreadsheet program has computed."""
+            yield Record(table.fields(cells))
 
 
 def _cells(values: Any, formulas: Any) -> Iterator[Cells]:
     from openpyxl.utils.escape import unescape
 
     def read(cell: Any, formula: Any) -> Any:
+        if cell.data_type == "e":
+            return NoValue(cell.value)
         if cell.value is None:
-            return _Formula(formula) if formula and cell.data_type != "str" else ""
+            return NoValue(formula) if formula and cell.data_type != "str" else ""
         return unescape(cell.value) if isinstance(cell.value, str) else cell.value
 
     values.reset_dimensions(), formulas.reset_dimensions()  # which some programs write wrongly

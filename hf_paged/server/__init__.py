@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 MAX_QUEUE = 1024  # sequences that run or wait
+PATIENCE_SECONDS = 60.0  # for a client that has stopped sending or reading
 KEY_VARIABLE = "HF_PAGED_API_KEY"
 PACKAGES = {name: name for name in ("fastapi", "uvicorn", "prometheus_client", "llguidance", "jsonschema")} | {
     "PIL": "pillow"

@@ -1,164 +1,191 @@
-"""Turns a request's messages and tools into what the model's own chat template takes."""
+"""Turns a request's messages and tools into a prompt that has all of them."""
 
-import base64
 import inspect
-import io
 import json
 import re
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
-import regex
-
-from hf_paged.server.protocol import ApiError, ChatBody, Content, Function, Message, Tool, read_json
+from hf_paged.server import costs
+from hf_paged.server.call_syntax import learn_syntax
+from hf_paged.server.control_tokens import BREAK, VISIBLE_BREAK, ControlTokens
+from hf_paged.server.forms import in_form, text_part
+from hf_paged.server.images import ImageCosts, open_images
+from hf_paged.server.parsing import Parsers
+from hf_paged.server.protocol import ApiError, ChatBody, Function, Message, Tool, read_json
+from hf_paged.server.templates import ASKING, Template, turn
+from hf_paged.session import Session, TokenIds, loading
+from hf_paged.session.calls import PLAIN_CALL, Calls
+from hf_paged.session.matchers import REASONING_END, opens_reasoning
 from hf_paged.session.prompts import Chat
 
-MAX_IMAGES = 16
-MAX_PIXELS = 1 << 25  # of all the images of a request
-IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Pillow reads some others by running a program
-DATA_URL = re.compile(r"data:[\w/+.-]*;base64,")
+THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
-class ChatFormat:
-    """What a chat template can render is told by the words in it. One that lacks a word would drop that part."""
-
-    def __init__(self, owners: list[Any], has_parser: bool) -> None:
-        """`owners` are the tokenizer and any processor."""
-        self.has_parser = has_parser
-        self.words = set(re.findall(r"\w+", " ".join(_templates(owners))))
-        self.reserved = {"messages", "conversations", *getattr(owners[0], "SPECIAL_TOKENS_ATTRIBUTES", ())}
-        for owner in owners:
-            self.reserved |= {*inspect.signature(owner.apply_chat_template).parameters}
-            self.reserved |= {*inspect.signature(owner.__call__).parameters}
-
-    def read(self, body: ChatBody) -> tuple[Chat, dict[str, Any]]:
-        """Return the chat, and the arguments of the template."""
-        if not self.words:
-            raise ApiError("this model has no chat template: use /v1/completions", "messages")
-        images = iter(_images([part for message in body.messages for part in message.content]))
-        chat = [self._message(message, images) for message in body.messages]
-        arguments = self._arguments(body) | {"add_generation_prompt": True, "continue_final_message": False}
-        if tools := self._tools(body):
-            if "tools" in self.words:
-                arguments["tools"] = tools
-            else:
-                chat = _with_system_text(chat, f"Call one of these functions: {json.dumps(tools, ensure_ascii=False)}")
-        return chat, arguments
-
-    def _message(self, message: Message, images: Any) -> dict[str, Any]:
-        role = "system" if message.role == "developer" and "developer" not in self.words else message.role
-        result = message.model_dump(include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True)
-        if "thinking" in self.words and message.reasoning_content:
-            result["thinking"] = message.reasoning_content
-        parts = [{"type": "image", "image": next(images)} if p.image_url else _text(p) for p in message.content]
-        calls = [
-            {"name": call.function.name, "arguments": read_json(call.function.arguments or "{}", "a call's arguments")}
-            for call in message.tool_calls
-        ]
-        if calls and "tool_calls" in self.words:
-            pairs = zip(message.tool_calls, calls, strict=True)
-            result["tool_calls"] = [{"id": own.id, "type": "function", "function": call} for own, call in pairs]
-        else:
-            parts += [{"type": "text", "text": json.dumps(call, ensure_ascii=False)} for call in calls]
-        is_text = all(part["type"] == "text" for part in parts)
-        return result | {"role": role, "content": "\n".join(part["text"] for part in parts) if is_text else parts}
-
-    def _arguments(self, body: ChatBody) -> dict[str, Any]:
-        effort = {} if body.reasoning_effort is None else {"reasoning_effort": body.reasoning_effort}
-        for name in (arguments := body.chat_template_kwargs | effort):
-            if name in self.reserved or name not in self.words:
-                param = name if name in effort else "chat_template_kwargs"
-                raise ApiError(f"{name!r:.80} is not an option of this model's chat template: leave it out", param)
-        return arguments
-
-    def _tools(self, body: ChatBody) -> list[dict[str, Any]]:
-        is_forced = bool(forced_functions(body))
-        if not body.tools or body.tool_choice == "none":
-            return []
-        force = "Set tool_choice to 'required' or to a function"
-        if body.response_format.type != "text":
-            raise ApiError("response_format leaves no room for a tool call: drop it, or the tools", "response_format")
-        if not is_forced and not (self.has_parser and "tools" in self.words):
-            raise ApiError(f"this model's templates have no form for tool calls. {force}", "tool_choice")
-        if not is_forced and any(tool.function.strict for tool in body.tools):
-            raise ApiError(f"a strict function is held to its schema only in a forced call. {force}", "tools")
-        return [tool.model_dump(exclude={"function": {"strict"}}) for tool in body.tools]
+class ChatPrompt(NamedTuple):
+    prompt: TokenIds | Chat  # a chat if it has images
+    arguments: dict[str, Any]  # for the template of such a chat
+    calls: Calls | None  # if a grammar must hold them
 
 
-def forced_functions(body: ChatBody) -> list[Function]:
-    """Those of which the answer must call one, if any."""
+class Chats:
+    def __init__(self, session: Session) -> None:
+        self._session, self._tokenizer, owner = session, session.tokenizer, session.chat_formatter
+        self._template = template = Template(owner)
+        self._control = ControlTokens(self._tokenizer, template.source)
+        self._options = set(re.findall(r"\w+", template.source))  # its variables are among its words
+        self._options -= {"messages", "conversations", *self._tokenizer.SPECIAL_TOKENS_ATTRIBUTES}
+        for method in (each for own in (owner, self._tokenizer) for each in (own.apply_chat_template, own.__call__)):
+            self._options -= {*inspect.signature(method).parameters}
+        self._question = in_form([turn("user")], template.for_tools, None)
+        prompt = template.try_rendering(self._question) or ""
+        self._adds_special = False  # as some processors do
+        if owner is not self._tokenizer and prompt:
+            tokens = owner.apply_chat_template(self._question, **ASKING, tokenize=True, return_dict=True)["input_ids"]
+            self._adds_special = list(tokens[0]) != self._control.encode(prompt, adds_special=False)
+        self.parsers = Parsers(session, prompt, REASONING_END in template.source)
+        ends = [self._tokenizer.decode([token]) for token in session.eos_tokens]
+        own = self._own_syntax = learn_syntax(
+            template, self._control, ends, self.parsers.call_field, self.parsers.finds_call
+        )
+        self._syntaxes = (PLAIN_CALL,) if own is None or own[:3] == PLAIN_CALL[:3] else (own, PLAIN_CALL)
+
+    @cached_property
+    def _for_images(self) -> tuple[Template, ImageCosts]:
+        """The processor is loaded only when it is needed."""
+        if not loading.sees_images(self._session.base):
+            raise ApiError("there is an image, but this model takes text alone: leave it out", "messages")
+        return Template(self._session.processor, needs_parts=True), ImageCosts(self._session.processor)
+
+    def read(self, body: ChatBody, answer_schema: Any, max_tokens: int) -> ChatPrompt:
+        if not self._template.source:
+            remedy = "use /v1/completions, or start the server with --chat-template"
+            raise ApiError(f"this model has no chat template: {remedy}", "messages")
+        images = open_images([part.image_url.url for m in body.messages for part in m.content if part.image_url])
+        template, mark = (self._for_images[0], VISIBLE_BREAK) if images else (self._template, BREAK)
+        chat, arguments = _chat_of(body.messages, images, template.shows_names), self._arguments(body, template)
+        functions, is_forced = offered_functions(body)
+        if functions:
+            arguments["tools"] = [tool.model_dump(exclude={"function": {"strict"}}) for tool in body.tools]
+        costs.check_size([chat, arguments])
+        chat = [self._as_text(m, mark, body.continue_final_message and m is chat[-1]) for m in chat]
+        arguments = self._control.as_text(arguments, mark)
+        tools_text = self._describe(arguments["tools"], is_forced) if functions else None
+        is_optional, calls = not is_forced and answer_schema is None, None
+        may_be_free = is_optional and self.parsers.call_field and not any(each.strict for each in functions)
+        # A model whose own calls could not be recognised is told how to write ours.
+        explains = bool(functions) and is_optional and not may_be_free and self._own_syntax is None
+        form, chat, arguments = template.fit(chat, arguments, tools_text, explains)
+        if functions and not (may_be_free and not form.tools_as_text and form.calls != "text"):
+            schemas = {
+                each.name: _of_object(each.parameters if each.strict or is_forced else None) for each in functions
+            }
+            answer, is_parallel = None if is_forced else answer_schema, is_optional and body.parallel_tool_calls
+            calls = Calls(self._syntaxes, schemas, answer, is_optional, is_parallel)
+        try:
+            text = template.render(chat, arguments)
+            text.encode()
+        except Exception as error:
+            raise ApiError(f"the chat template cannot render the messages: {error!s:.200}", "messages") from None
+        costs.check_size(text)
+        costs.check_length(self._tokenizer, text, max_tokens)
+        if images:
+            self._for_images[1].check(images)
+            return ChatPrompt(chat, arguments, calls)
+        if body.reasoning_effort == "none" and opens_reasoning(text):
+            text += f"{REASONING_END}\n\n"
+        return ChatPrompt(TokenIds(self._control.encode(text, self._adds_special)), {}, calls)
+
+    def _as_text(self, message: dict[str, Any], mark: str, is_continued: bool) -> dict[str, Any]:
+        """Only the system, and the start of the answer, may write control tokens. An answer may hold its reasoning."""
+        content, role = message["content"], message["role"]
+        if role != "system" and not is_continued:
+            content = self._control.as_text(content, mark, only_special=role == "assistant")
+        return {**self._control.as_text(message | {"content": None}, mark), "content": content}
+
+    def _arguments(self, body: ChatBody, template: Template) -> dict[str, Any]:
+        if name := next((name for name in body.chat_template_kwargs if name not in self._options), None):
+            message = f"{name!r:.80} is not an option of this model's chat template: leave it out"
+            raise ApiError(message, "chat_template_kwargs")
+        is_continued = body.continue_final_message
+        if is_continued and (body.add_generation_prompt or body.messages[-1].tool_calls):
+            message = "continue_final_message needs a last message of text, and no add_generation_prompt"
+            raise ApiError(message, "continue_final_message")
+        is_asked = not is_continued and body.add_generation_prompt is not False
+        arguments = {"add_generation_prompt": is_asked, "continue_final_message": is_continued}
+        if (effort := body.reasoning_effort) is not None:  # a hint, of which the template takes what it knows
+            hints: dict[str, Any] = dict.fromkeys(THINKING_SWITCHES, effort != "none") | {"reasoning_effort": effort}
+            for name in hints.keys() & self._options:
+                if template.try_rendering(self._question, ASKING | {name: hints[name]}) is not None:
+                    arguments[name] = hints[name]
+        return arguments | body.chat_template_kwargs
+
+    def _describe(self, tools: list[Any], is_forced: bool) -> str:
+        listed = json.dumps(tools, ensure_ascii=False)
+        if is_forced:
+            return f"Call one of these functions: {listed}"
+        return (
+            f"You may call these functions: {listed}\nTo call one, write {self._syntaxes[0].written('NAME', '{...}')}"
+        )
+
+
+def offered_functions(body: ChatBody) -> tuple[list[Function], bool]:
+    """Return those that the answer may call, and whether it must."""
     choice, functions = body.tool_choice, [tool.function for tool in body.tools]
+    if len({function.name for function in functions}) < len(functions):
+        raise ApiError("two tools have the same name: rename one", "tools")
     if isinstance(choice, Tool):
         functions = [function for function in functions if function.name == choice.function.name]
-    elif choice != "required":
-        return []
-    if not functions:
+    is_forced = choice not in ("none", "auto")
+    if is_forced and not functions:
         raise ApiError("tool_choice asks for a function that is not in tools: add it", "tool_choice")
-    return functions
+    return [] if choice == "none" else functions, is_forced
 
 
-def schema_of_call(functions: list[Function]) -> dict[str, Any]:
-    """An `$id` lets each function's references start from its own parameters."""
-    forms = [
-        {"name": {"const": each.name}, "arguments": _of_object(each.parameters) | {"$id": f"urn:f:{number}"}}
-        for number, each in enumerate(functions)
-    ]
-    return {"anyOf": [{"type": "object", "properties": form, "required": list(form)} for form in forms]}
-
-
-def _of_object(parameters: dict[str, Any]) -> dict[str, Any]:
+def _of_object(parameters: dict[str, Any] | None) -> dict[str, Any]:
+    if parameters is None:
+        return {"type": "object"}
     is_empty = parameters.get("properties") in ({}, None) and parameters.keys() <= {"type", "properties", "required"}
     return {"type": "object"} | ({"additionalProperties": False} if is_empty else {}) | parameters
 
 
-def is_anchored(response_template: Any, owner: Any) -> bool:
-    """Whether a response template finds where the answer starts in a prompt. If not, it would parse the prompt too."""
-    try:
-        chat = [{"role": "user", "content": "a"}]
-        prompt = owner.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-    except Exception:
-        return False
-    anchors = response_template.get("start_anchor") or []
-    pattern = response_template.get("start_anchor_pattern")
-    return any(anchor in prompt for anchor in ([anchors] if isinstance(anchors, str) else anchors)) or bool(
-        pattern and regex.search(pattern, prompt)
-    )
+def _chat_of(messages: list[Message], images: list[Any], shows_names: bool) -> Chat:
+    """A name that the template would drop starts the text. A lone assistant's name says nothing, and is left out."""
+    left, chat = iter(images), []
+    functions = {call.id: call.function.name for message in messages for call in message.tool_calls}
+    has_assistants = len({message.name for message in messages if message.role == "assistant"} - {None}) > 1
+    for message in messages:
+        role = "system" if message.role == "developer" else message.role
+        own: dict[str, Any] = {"role": role, "content": _parts_of(message, left)}
+        own |= message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+        if role == "tool" and message.tool_call_id in functions:
+            own.setdefault("name", functions[message.tool_call_id or ""])
+        elif role != "tool" and not shows_names and own.pop("name", None) and (role != "assistant" or has_assistants):
+            first = own["content"].pop(0)["text"] if own["content"] and "text" in own["content"][0] else ""
+            own["content"].insert(0, text_part(f"{message.name}: {first}"))
+        if reasoning := message.reasoning_content or message.reasoning:
+            own |= {"reasoning_content": reasoning, "thinking": reasoning}
+        if message.tool_calls:
+            own["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
+                for call in message.tool_calls
+                for arguments in [read_json(call.function.arguments or "{}", "a call's arguments")]
+            ]
+        chat.append(own)
+    return chat
 
 
-def _templates(owners: list[Any]) -> list[str]:
-    templates = [owner.chat_template or {} for owner in owners]
-    return [text for each in templates for text in (each.values() if isinstance(each, dict) else [each])]
-
-
-def _text(part: Content) -> dict[str, Any]:
-    if part.text is None or part.type != "text":
-        raise ApiError(f"a part of type {part.type!r} has no {part.type}: add it", "messages")
-    return {"type": "text", "text": part.text}
-
-
-def _with_system_text(chat: Chat, text: str) -> Chat:
-    if chat[0]["role"] == "system" and isinstance(chat[0]["content"], str):
-        return [chat[0] | {"content": f"{chat[0]['content']}\n\n{text}"}, *chat[1:]]
-    return [{"role": "system", "content": text}, *chat]
-
-
-def _images(parts: list[Content]) -> list[Any]:
-    """Open them here, so that no later code is given a string that it might take for a path or a URL."""
-    urls = [part.image_url.url for part in parts if part.image_url]
-    if len(urls) > MAX_IMAGES:
-        raise ApiError(f"there are {len(urls)} images, and the limit is {MAX_IMAGES}", "messages")
-    images = list(map(_open, urls))
-    if (pixels := sum(image.width * image.height for image in images)) > MAX_PIXELS:
-        raise ApiError(f"the images have {pixels:,} pixels, and the limit is {MAX_PIXELS:,}: shrink them", "messages")
-    return images
-
-
-def _open(url: str) -> Any:
-    from PIL import Image  # which only users of images need
-
-    if not (start := DATA_URL.match(url)):
-        raise ApiError("the server fetches no image: send it in a URL that starts data:image/png;base64,", "messages")
-    try:
-        return Image.open(io.BytesIO(base64.b64decode(url[start.end() :])), formats=IMAGE_FORMATS)
-    except (ValueError, OSError, Image.DecompressionBombError):
-        limits = f"{', '.join(IMAGE_FORMATS)}, of up to {MAX_PIXELS:,} pixels"
-        raise ApiError(f"an image cannot be read: send one of {limits}", "messages") from None
+def _parts_of(message: Message, images: Any) -> list[dict[str, Any]]:
+    """Neighbouring texts become one, so that two halves of a control token cannot meet later."""
+    runs: list[Any] = []
+    for part in message.content:
+        if (part.text is None, part.image_url is None) != (part.type != "text", part.type == "text"):
+            raise ApiError(f"a part of type {part.type!r} must have its {part.type}, and nothing else", "messages")
+        if part.text is None:
+            runs.append({"type": "image", "image": next(images)})
+        elif runs and isinstance(runs[-1], list):
+            runs[-1].append(part.text)
+        else:
+            runs.append([part.text])
+    parts = [text_part("\n".join(run)) if isinstance(run, list) else run for run in runs]
+    return [part for part in parts if part.get("text") != ""]

@@ -1,111 +1,145 @@
-"""Reads the text of an assistant's message, as it comes, into its content, its reasoning and its tool calls."""
+"""Reads the tokens of an assistant's message, as they come, into its content, its reasoning and its tool calls."""
 
 import json
-import re
 import uuid
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from hf_paged.session.grammars import REASONING_END
-
-REASONING = ("reasoning_content", "thinking", "reasoning")  # as response templates name it
-FORCED_CALL = re.compile(r'\{"name": "([^"]*)", "arguments": (.*)', re.DOTALL)
-
-
-class Reader:
-    """For a message that is all content."""
-
-    num_calls = 0
-
-    def feed(self, text: str, reason: str | None) -> dict[str, Any]:
-        """Return what this text adds to the message. It has a finish reason if it is the last."""
-        return {"content": text} if text else {}
-
-    def _call(self, name: str, arguments: Any) -> dict[str, Any]:
-        self.num_calls += 1
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        call = {"index": self.num_calls - 1, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
-        return call | {"function": {"name": name, "arguments": text}}
+from hf_paged.server.parsing import Part, PartParser
+from hf_paged.session import FinishReason, Logprob, Row
+from hf_paged.session.calls import Calls
+from hf_paged.session.text import Piece, StopFilter
 
 
-class ForcedCallReader(Reader):
-    """For text that follows `chats.schema_of_call`."""
+class Rules(NamedTuple):
+    """What a request says of each of its messages."""
 
-    _text = ""
-
-    def feed(self, text: str, reason: str | None) -> dict[str, Any]:
-        self._text += text
-        if not reason or not (match := FORCED_CALL.match(self._text)):
-            return {}
-        return {"tool_calls": [self._call(match[1], match[2].removesuffix("}") if reason == "stop" else match[2])]}
-
-
-class ReasoningReader(Reader):
-    """For a text that starts within `<think>`, and goes on under a grammar."""
-
-    def __init__(self, answer: Reader) -> None:
-        self._answer, self._held, self._is_reasoning = answer, "", True
-
-    def feed(self, text: str, reason: str | None) -> dict[str, Any]:
-        reasoning = ""
-        if self._is_reasoning:
-            reasoning, end, text = (self._held + text).partition(REASONING_END)
-            count = len(reasoning) if end or reason else max(0, len(reasoning) - len(REASONING_END))
-            reasoning, self._held, self._is_reasoning = reasoning[:count], reasoning[count:], not end
-        delta = {} if self._is_reasoning else self._answer.feed(text, reason)
-        self.num_calls = self._answer.num_calls
-        return ({"reasoning_content": reasoning} if reasoning else {}) | delta
+    new_parser: Callable[[], PartParser]
+    calls: Calls | None
+    max_calls: float
+    stops: Sequence[str]
+    end_at: Callable[[list[int]], None]  # tells the engine that a sample with these tokens has ended
+    strips: bool  # the spaces before a stop string, as a parser does at the end of a text
 
 
-class ParsingReader(Reader):
-    """Goes through the tokenizer's response parser. From a part that is malformed, all is given as content."""
+class MessageCursor:
+    """As a `TextCursor`, but its text is only the content. Free text goes to a parser, and a grammar's is read here."""
 
-    def __init__(self, parser: Any, special: re.Pattern[str], max_calls: float) -> None:
-        self._parser, self._special, self._max_calls = parser, special, max_calls
-        self._unread = ""  # since the last event that has been passed on
-        self._spaces = ""  # content that may be only the layout between other parts
-        self._has_content, self._has_others = False, False
+    def __init__(self, row: Row, rules: Rules) -> None:
+        self._row, self._rules, self._text = row, rules, row.cursor(keeps_special=True)
+        self._grammar = row.grammar.deep_copy() if row.grammar and row.grammar.is_free else None
+        self._parser = rules.new_parser() if self._grammar or not row.grammar else None  # while the text is free
+        self._unsure = deque[tuple[int, str]]()  # free tokens that may yet open a call
+        self._opened, self._held, self._held_text = "", list[int](), ""  # of the grammar, while it may be a call
+        self._is_call: bool | None = None if rules.calls else False
+        self._stops, self._spaces, self._tokens = StopFilter(rules.stops), "", list[int]()
+        self._delta: dict[str, Any] = {}
+        self._reason: FinishReason | None = None
+        self.num_calls = self.num_reasoning_tokens = 0
 
-    def feed(self, text: str, reason: str | None) -> dict[str, Any]:
-        delta: dict[str, Any] = {}
-        words = re.findall(rf"{self._special.pattern}|\w+|\W", text)  # as a failure loses the events of its own feed
-        for word in [*words, None] if reason else words:
-            self._unread += word or ""
-            if self._parser is not None:
-                try:
-                    self._take(self._parser.feed(word) if word else self._parser.finalize()[1], delta)
-                except (ValueError, TypeError, KeyError, SyntaxError):
-                    self._parser = None
-        if self._parser is None:
-            self._add_content(self._unread, delta)
-            self._unread = ""
-        if reason and self._spaces and not self._has_others:
-            delta["content"] = delta.get("content", "") + self._spaces
+    @property
+    def has_ended(self) -> bool:
+        return self._reason is not None
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self._tokens)
+
+    def push(self, tokens: Sequence[int], logprobs: Sequence[Logprob] | None, reason: FinishReason | None) -> Piece:
+        """The piece has no text: `take` gives what it has added."""
+        entries = []
+        for place in range(max(1, len(tokens))):
+            own, is_last = tokens[place : place + 1], place >= len(tokens) - 1
+            piece = self._text.push(own, logprobs and logprobs[place : place + 1], reason if is_last else None)
+            entries += piece.entries
+            self._tokens += own
+            if self._parser is None:
+                self._read_held(own, piece.text)
+            else:
+                self._read_free(own, piece.text)
+            if piece.reason and not self.has_ended:
+                self._finish(piece.reason)
+            if self.has_ended:
+                break
+        return Piece("", entries, self._reason)
+
+    def take(self) -> dict[str, Any]:
+        delta, self._delta = self._delta, {}
         return delta
 
-    def _take(self, events: list[dict[str, Any]], delta: dict[str, Any]) -> None:
-        for event in events:
-            kind, field, text = event["type"], event["field"], event.get("text", "")
-            self._has_others |= field != "content"
-            if kind == "region_chunk" and field in ("content", *REASONING):
-                self._unread = self._unread.partition(text)[2]
-                if field == "content":
-                    self._add_content(text, delta)
-                else:
-                    delta["reasoning_content"] = delta.get("reasoning_content", "") + self._special.sub("", text)
-            elif kind == "region_close" and field == "tool_calls":
-                calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
-                if not self._max_calls:
-                    raise ValueError("no tool may be called")
-                for name, arguments in [(f["name"], f["arguments"]) for f in (call["function"] for call in calls)]:
-                    if self.num_calls < self._max_calls:
-                        delta.setdefault("tool_calls", []).append(self._call(str(name), arguments))
-                self._unread = ""
+    def _read_free(self, tokens: Sequence[int], text: str) -> None:
+        self._unsure += [(token, text) for token in tokens]
+        if (grammar := self._grammar) is None:
+            return self._parse_all_but(0)
+        grammar.consume_tokens(list(tokens))
+        self._parse_all_but(grammar.num_unsure if grammar.is_free else len(grammar.opened))
+        if not grammar.is_free:
+            assert self._parser is not None
+            before = "".join(text for _, text in self._unsure)[: -len(grammar.opened) or None].rstrip()
+            self._add([*self._parser.finish(is_cut=False), ("content", before)])
+            self._parser, self._opened, self._held_text = None, grammar.opened, grammar.opened
 
-    def _add_content(self, text: str, delta: dict[str, Any]) -> None:
-        text = self._spaces + self._special.sub("", text)
-        text = text.lstrip() if self._has_others and not self._has_content else text
-        shown = text.rstrip()
+    def _parse_all_but(self, num_characters: int) -> None:
+        assert self._parser is not None
+        size = sum(len(text) for _, text in self._unsure)
+        while self._unsure and (size := size - len(self._unsure[0][1])) >= num_characters:
+            token, text = self._unsure.popleft()
+            self._add(self._parser.feed(token, text, token in self._row.params.eos))
+
+    def _read_held(self, tokens: Sequence[int], text: str) -> None:
+        self._held += [token for token in tokens if token not in self._row.params.eos]
+        self._held_text += text
+        if self._is_call is None and self._rules.calls:
+            self._is_call = self._rules.calls.is_call(self._written())
+        if self._is_call is False:
+            self._add([("content", self._held_text)])
+            self._held_text = ""
+
+    def _written(self) -> str:
+        assert self._row.grammar is not None
+        return self._opened + self._row.grammar.grammar.text(self._held)
+
+    def _finish(self, reason: FinishReason) -> None:
+        if self._parser is not None:
+            self._parse_all_but(0)
+            self._add(self._parser.finish(is_cut=reason == "length"))
+        elif self._is_call and self._rules.calls:
+            self._add([("call", call) for call in self._rules.calls.read(self._written())])
+        else:
+            self._add([("content", self._held_text)])
+        if not self.has_ended:
+            rest = self._spaces + self._stops.feed("", is_last=True)[0]
+            self._extend("content", rest.rstrip() if self._is_call else rest)
+            self._reason = reason
+
+    def _add(self, parts: list[Part]) -> None:
+        for kind, value in parts:
+            if self.has_ended:
+                return
+            if kind == "content":
+                self._add_content(value)
+            elif kind != "call":
+                self._extend(kind, value)
+                self.num_reasoning_tokens = len(self._tokens)
+            elif self.num_calls < self._rules.max_calls:
+                self._add_call(*value)
+
+    def _add_content(self, text: str) -> None:
+        text, is_cut = self._stops.feed(text, is_last=False)
+        text = self._spaces + text
+        self._extend("content", shown := text.rstrip() if self._rules.strips else text)
         self._spaces = text[len(shown) :]
-        if shown:
-            self._has_content = True
-            delta["content"] = delta.get("content", "") + shown
+        if is_cut:  # after which a text is not what its grammar promises
+            self._reason = "stop" if self._parser else "length"
+            self._rules.end_at(self._tokens)
+
+    def _add_call(self, name: str, arguments: Any) -> None:
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        call = {"index": self.num_calls, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+        self._delta.setdefault("tool_calls", []).append(call | {"function": {"name": name, "arguments": text}})
+        self.num_calls += 1
+
+    def _extend(self, field: str, text: str) -> None:
+        if text:
+            self._delta[field] = self._delta.get(field, "") + text

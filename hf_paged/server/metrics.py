@@ -1,12 +1,13 @@
 """What `/metrics` shows. Reading it never waits for a step."""
 
+import time
 from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hf_paged.session import Session
+from hf_paged.session import Session, Stream
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
 COUNTERS = {
@@ -35,6 +36,15 @@ class Metrics(Collector):
                 ("time_per_output_token", "The mean of a request, after its first token"),
             )
         )
+
+    def observe(self, stream: Stream, arrived_at: float) -> None:
+        """For a request that has had its answer."""
+        if stream.taken.route:
+            self.routes.labels(stream.taken.route, stream.taken.backend or "").inc()
+        if (first := stream.first_token_at) is not None:
+            self.first_token.observe(first - arrived_at)
+            if (longest := max(len(sample.tokens) for row in stream.rows for sample in row.samples or ())) > 1:
+                self.per_token.observe((time.monotonic() - first) / (longest - 1))
 
     def collect(self) -> Iterator[Metric]:
         (running, waiting, blocks, pool_bytes, counters), accepted = self._session.glance(), self._count_accepted()

@@ -1,6 +1,7 @@
 """The one layer under every front end: a model and its tokenizer, from prompts and settings to tokens and text."""
 
 from hf_paged.engine.decoding.logprobs import Logprob
+from hf_paged.engine.request import FinishReason
 from hf_paged.session.batch import RowBatch, RowInput
 from hf_paged.session.prompts import TokenIds
 from hf_paged.session.results import Completion, Score
@@ -12,6 +13,7 @@ from hf_paged.session.text import StopTexts
 __all__ = [
     "Completion",
     "Delta",
+    "FinishReason",
     "Logprob",
     "Row",
     "RowBatch",

@@ -3,8 +3,9 @@
 import asyncio
 import threading
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -56,6 +57,23 @@ class AsyncDriver:
         self._lock = threading.Lock()
         self._awaited: dict[_AsyncCall, Future[Result[Any] | Signal]] = {}  # calls whose next output is awaited
         self._is_driving = False
+        self._progress: dict[int, float] = {}  # when each thread that is at work last ended a step
+
+    def stalled_seconds(self) -> float:
+        now = time.monotonic()
+        return now - min(self._progress.copy().values(), default=now)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Within this, the thread counts as stalled since it last noted progress."""
+        self.note_progress()
+        try:
+            yield
+        finally:
+            self._progress.pop(threading.get_ident(), None)
+
+    def note_progress(self) -> None:
+        self._progress[threading.get_ident()] = time.monotonic()
 
     async def run(self, task: Task[T]) -> AsyncGenerator[T, None]:
         """Yield a task's outputs. Once this is closed or cancelled, the task has let go of its blocks."""
@@ -85,12 +103,13 @@ class AsyncDriver:
         with self._lock:
             self._awaited[call] = future
             if not self._is_driving:
-                self._executor.submit(self._drive)
+                self._executor.submit(self.watched()(self._drive))
                 self._is_driving = True
         return future
 
     def _drive(self) -> None:
         while True:
+            self.note_progress()
             with self._lock:
                 awaited = list(self._awaited.items())
                 self._is_driving = bool(awaited)

@@ -1,100 +1,50 @@
-"""Compiles JSON schemas and regular expressions with llguidance, each once, and follows a row through one."""
+"""Compiles JSON schemas, regular expressions and tool calls with llguidance, each once."""
 
-import copy
+import dataclasses
 import functools
 import json
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import threading
+import time
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any
 
-import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hf_paged.session import loading, schemas
+from hf_paged.session.calls import Calls
+from hf_paged.session.matchers import Grammar
 from hf_paged.session.settings import Settings
 
 MAX_CHARACTERS = 1 << 18  # of a schema as JSON, or of a regular expression
 MAX_KEPT = 256
-# With free whitespace, a small model may write nothing else.
-JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-REASONING_START, REASONING_END = "<think>", "</think>"
-NO_TOKEN_LEFT = (
-    "no token was left that its json_schema or regex allows. Leave out settings that ban or force tokens, such as "
-    "min_new_tokens, and do not ask for special tokens"
-)
+MAX_KEPT_SECONDS = 2.0  # that the kept ones have taken to compile. Their memory goes with that
 
 
-@dataclass(frozen=True, eq=False)
-class Grammar:
-    start: Any  # llguidance's matcher
-    vocabulary: Any
-    eos: tuple[int, ...]  # after its end, only these tokens are allowed
-    source: str
-    is_valid: Callable[[str], bool] | None  # of a whole text, where the matcher allows too much
-
-    def after(self, prompt: Sequence[int]) -> "RowGrammar":
-        """If the prompt ends in an open `<think>`, the grammar starts after the reasoning, unless it covers that."""
-        tail = self.text([token for token in prompt[-16:] if token < self.vocabulary.vocab_size])
-        return RowGrammar(self, tail.rstrip().endswith(REASONING_START) and REASONING_END not in self.source)
-
-    def text(self, tokens: Sequence[int]) -> str:
-        return str(self.vocabulary.decode_bytes(list(tokens)).decode(errors="replace"))
-
-    @functools.cached_property
-    def all_but_eos(self) -> bytes:
-        allowed = np.ones(self.vocabulary.vocab_size, bool)
-        allowed[list(self.eos)] = False
-        return np.packbits(allowed, bitorder="little").tobytes()
+def source_of(settings: Settings) -> tuple[str, str]:
+    """Return the name of a grammar's setting, and its text."""
+    schema = settings.json_schema
+    name, schema = ("tools", dataclasses.asdict(schema)) if isinstance(schema, Calls) else ("json_schema", schema)
+    name, text = (name, schemas.as_json(schema)) if settings.regex is None else ("regex", settings.regex)
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"{name} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}: make it smaller")
+    return name, text
 
 
-class RowGrammar:
-    """A place in one row's grammar: the engine's `Matcher`."""
-
-    def __init__(self, grammar: Grammar, starts_with_reasoning: bool) -> None:
-        self._grammar, self._matcher, self.starts_with_reasoning = grammar, grammar.start, starts_with_reasoning
-        self._reasoning: str | None = "" if starts_with_reasoning else None  # its last characters, while it goes on
-        self._failures: list[str] = []  # of the grammar itself; all copies share them
-
-    def deep_copy(self) -> Self:
-        other = copy.copy(self)
-        other._matcher = self._matcher.deep_copy()
-        return other
-
-    def consume_tokens(self, tokens: list[int], /) -> bool:
-        return bool(self._matcher.consume_tokens(self._after_reasoning(tokens)))
-
-    def compute_bitmask(self) -> bytes:
-        if self._reasoning is not None:
-            return self._grammar.all_but_eos
-        had_failed, mask = self._matcher.is_error(), self._matcher.compute_bitmask()
-        if self._matcher.is_error() and not had_failed:
-            self._failures.append(self._matcher.get_error().splitlines()[0])
-        return bytes(mask)
-
-    def is_complete(self, tokens: list[int]) -> bool:
-        """Say whether an output is a whole text of its grammar. Raise if it is not even the start of one."""
-        end = self.deep_copy()
-        answer = end._after_reasoning(tokens)
-        if not end._matcher.consume_tokens(answer) or end._matcher.is_error():
-            failure = end._matcher.get_error().partition("\n")[0]
-            if causes := self._failures or [failure] * failure.startswith("lexer error"):
-                raise ValueError(f"its json_schema or regex is too complex ({causes[0]:.200}). Simplify it")
-            raise ValueError(NO_TOKEN_LEFT)
-        if end._reasoning is not None or not (end._matcher.is_accepting() or end._matcher.is_stopped()):
-            return False
-        grammar = self._grammar
-        if grammar.is_valid is None or not answer:
-            return True
-        return grammar.is_valid(grammar.text(answer[: len(answer) - (answer[-1] in grammar.eos)]))
-
-    def _after_reasoning(self, tokens: list[int]) -> list[int]:
-        count = 0
-        while self._reasoning is not None and count < len(tokens):
-            text, count = self._reasoning + self._grammar.text(tokens[count : count + 1]), count + 1
-            self._reasoning = None if REASONING_END in text else text[-len(REASONING_END) :]
-        return tokens[count:]
+def in_llguidance(settings: Settings, special: Mapping[str, int]) -> list[str]:
+    """The grammars of which a text must fit one. `special` has the tokens that they may name."""
+    (name, text), kind, calls = source_of(settings), _llguidance().LLMatcher, settings.json_schema
+    try:
+        if name == "regex":
+            return [kind.grammar_from_regex(text)]
+        own = [kind.grammar_from_lark(each) for each in calls.grammars(special)] if name == "tools" else []
+        if name == "json_schema" or calls.answer is not None:
+            schema = calls.answer if name == "tools" else json.loads(text)
+            own.append(kind.grammar_from_json_schema(json.dumps(schemas.for_llguidance(schema))))
+        return own
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"{name} cannot be compiled: {error}") from None
 
 
 class Grammars:
@@ -102,7 +52,8 @@ class Grammars:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer, self.vocab_size = tokenizer, len(tokenizer)
-        self._compile = functools.lru_cache(MAX_KEPT)(self._compile_anew)
+        self._kept: dict[object, tuple[Grammar, float]] = {}  # the least recently used first
+        self._lock = threading.Lock()
         self._vocabulary = functools.cache(self._read_vocabulary)
 
     @functools.cached_property
@@ -112,31 +63,32 @@ class Grammars:
         )
 
     def compile(self, settings: Settings, eos: tuple[int, ...]) -> Grammar:
-        name = "regex" if settings.json_schema is None else "json_schema"
-        text = settings.regex if settings.regex is not None else schemas.as_json(settings.json_schema)
-        if len(text) > MAX_CHARACTERS:
-            raise ValueError(
-                f"{name} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}: make it smaller"
-            )
-        return self._compile(name, text, eos)
+        if (found := self._kept.get(key := (source_of(settings), eos))) is None:
+            vocabulary, started_at = self._vocabulary(eos), time.thread_time()
+            found = self._compile_anew(settings, vocabulary, eos), time.thread_time() - started_at
+        with self._lock:
+            self._kept[key] = found = self._kept.pop(key, found)
+            while (
+                len(self._kept) > MAX_KEPT or sum(own for _, own in self._kept.values()) > MAX_KEPT_SECONDS + found[1]
+            ):
+                del self._kept[next(iter(self._kept))]
+        return found[0]
 
-    def _compile_anew(self, name: str, text: str, eos: tuple[int, ...]) -> Grammar:
-        vocabulary, kind = self._vocabulary(eos), _llguidance().LLMatcher
-        try:
-            if name == "regex":
-                grammar, is_valid = kind.grammar_from_regex(text), None
-            else:
-                schema = json.loads(text)
-                rewritten = json.dumps(schemas.compilable(schema, schemas.may_close(schema)))
-                grammar, is_valid = kind.grammar_from_json_schema(rewritten, JSON_LAYOUT), schemas.checker(schema)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise ValueError(f"{name} cannot be compiled: {error}") from None
-        matcher = kind(vocabulary, grammar, log_level=0)
-        matcher.compute_bitmask()  # which finds a grammar that nothing fits
-        if matcher.is_error():
-            cause = re.sub("Enable 'coerce_one_of'.*", "Use anyOf instead", " ".join(matcher.get_error().split()))
-            raise ValueError(f"{name} cannot be compiled: {cause:.300}")
-        return Grammar(matcher, vocabulary, eos, text, is_valid)
+    def _compile_anew(self, settings: Settings, vocabulary: Any, eos: tuple[int, ...]) -> Grammar:
+        (name, text), calls = source_of(settings), settings.json_schema
+        added = self.tokenizer.added_tokens_decoder.items() if name == "tools" else ()
+        special = {each.content: token for token, each in added if vocabulary.is_special_token(token)}
+        matchers = [_llguidance().LLMatcher(vocabulary, each, log_level=0) for each in in_llguidance(settings, special)]
+        for matcher in matchers:
+            matcher.compute_bitmask()  # which finds a grammar that nothing fits
+            if matcher.is_error():
+                cause = re.sub("Enable 'coerce_one_of'.*", "Use anyOf instead", " ".join(matcher.get_error().split()))
+                raise ValueError(f"{name} cannot be compiled: {cause:.300}")
+        is_valid: Callable[[str], bool] | None = schemas.checker(json.loads(text)) if name == "json_schema" else None
+        if name == "tools":
+            is_valid = calls.is_valid
+        openings = tuple(calls.openings) if name == "tools" and calls.is_optional else ()
+        return Grammar(tuple(matchers), vocabulary, eos, text, is_valid, openings)
 
     def _read_vocabulary(self, eos: tuple[int, ...]) -> Any:
         """llguidance takes any added token in angle brackets for a special one, which no text could hold."""

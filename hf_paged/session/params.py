@@ -10,7 +10,8 @@ from hf_paged.patches.generate.submitter import Submitter, Template
 from hf_paged.patches.model import adapters
 from hf_paged.patches.model.inventory import PLAIN
 from hf_paged.session import settings as settings_module
-from hf_paged.session.grammars import Grammar, Grammars
+from hf_paged.session.grammars import Grammars
+from hf_paged.session.matchers import Grammar
 from hf_paged.session.settings import Settings
 
 MAX_KEPT = 1024  # distinct settings

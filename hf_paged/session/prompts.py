@@ -42,13 +42,19 @@ def checked(prompt: Any, where: str) -> Prompt:
                 f"{where} has a message with {kind!r} in it, but a TextGenerator takes text, and images as parts of "
                 "a message's content. Convert it, or use the model's processor with generate"
             )
-        if all(len(message) > 1 for message in chat):
+        if all(map(_has_content, chat)):
             return chat
     found = "None" if prompt is None else f"{type(prompt).__name__} {prompt!r:.80}"
     raise TypeError(
         f"{where} is {found}, but a prompt is a string or a list of messages with a 'role' and a 'content'. Filter "
         "such rows out, or convert them"
     )
+
+
+def _has_content(message: dict[str, Any]) -> bool:
+    """A template would drop a text under another key. Only a user's message has no other use, as for calls."""
+    has_other_use = message["role"] != "user" and len(message) > 1 and not message.keys() & {"text", "value", "parts"}
+    return "content" in message or has_other_use
 
 
 def text_size(prompt: Any) -> int:

@@ -10,8 +10,8 @@ from hf_paged.errors import BadRowError, RowError
 from hf_paged.patches.generate.row_options import RowOptions
 from hf_paged.patches.generate.submission import Sample, Submission
 from hf_paged.patches.generate.submitter import Submitter, one_row
-from hf_paged.session.grammars import RowGrammar
 from hf_paged.session.images import ImagePrompt
+from hf_paged.session.matchers import RowGrammar
 from hf_paged.session.params import RowParams
 from hf_paged.session.results import Completion, TopLogprob
 from hf_paged.session.text import PieceDecoder, StopTexts, TextCursor
@@ -33,6 +33,7 @@ class Row:
     # Its outcome
     samples: list[Sample] | None = None
     error: str | None = None
+    _tokens: list[int] = field(default_factory=list)  # of a prompt with images
     _processed: dict[str, Any] | None = None
 
     @property
@@ -49,8 +50,10 @@ class Row:
         """An image is processed for this, and its pixels are kept until the row runs."""
         if isinstance(self.prompt, list):
             return self.prompt
-        self._processed = self._processed or self.inputs()
-        return list(self._processed["input_ids"][0].tolist())
+        if not self._tokens:
+            self._processed = self.inputs()
+            self._tokens = self._processed["input_ids"][0].tolist()
+        return self._tokens
 
     def inputs(self, device: torch.device | str = "cpu") -> dict[str, Any]:
         inputs, self._processed = self._processed if device == "cpu" else None, None
@@ -90,10 +93,9 @@ class Row:
         """
         before = self.prompt if self.continues_prompt and isinstance(self.prompt, list) else []
         keeps_special |= bool(self.grammar and self.grammar.starts_with_reasoning)  # such as the one that ends it
-        pieces = PieceDecoder(self.tokenizer, before, keeps_special, keeps_space=self.grammar is not None)
-        return TextCursor(
-            pieces, self.stop, self.params.eos, self.params.added_tokens, is_constrained=self.grammar is not None
-        )
+        is_constrained = self.grammar is not None and not self.grammar.grammar.openings
+        pieces = PieceDecoder(self.tokenizer, before, keeps_special, keeps_space=is_constrained)
+        return TextCursor(pieces, self.stop, self.params.eos, self.params.added_tokens, is_constrained)
 
     def completions(self) -> list[Completion]:
         if self.samples is None:

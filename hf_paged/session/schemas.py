@@ -1,7 +1,9 @@
 """Rewrites a JSON schema into what llguidance compiles exactly, and checks afterwards what it cannot."""
 
 import json
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 COMBINING = ("anyOf", "oneOf", "$ref", "minProperties")  # beside these, or with `allOf`, `properties` are only some
@@ -9,6 +11,9 @@ NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 INNER_SCHEMAS = ("items", "prefixItems", "anyOf", "additionalProperties", "oneOf", "allOf")
 FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid"}
 UUID = "^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
+# With free whitespace, a small model may write nothing else.
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+CHECKS, CHECKS_PER_CHARACTER = 1000, 20  # keywords that the check of one text may visit
 MAX_EXACT = 2**53  # llguidance holds numbers as floats
 
 
@@ -22,6 +27,11 @@ def as_json(schema: Any) -> str:
         return schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"json_schema is not JSON: {error}") from None
+
+
+def for_llguidance(schema: Any) -> Any:
+    result = compilable({} if schema is True else schema, may_close(schema))
+    return result | {"x-guidance": LAYOUT | result.get("x-guidance", {})} if isinstance(result, dict) else result
 
 
 def compilable(schema: Any, closes: bool) -> Any:
@@ -81,15 +91,29 @@ def checker(schema: Any) -> Callable[[str], bool]:
     kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     # With fewer keywords, several of a `oneOf` may fit. llguidance compiles only those that exclude each other.
     left_out = ("pattern", "patternProperties", "additionalProperties", "multipleOf")
-    kind = jsonschema.validators.extend(
-        kind, dict.fromkeys(left_out, lambda *_: ()) | {"oneOf": kind.VALIDATORS["anyOf"]}
-    )
+    keywords = kind.VALIDATORS | dict.fromkeys(left_out, lambda *_: ()) | {"oneOf": kind.VALIDATORS["anyOf"]}
+    budget = threading.local()
+
+    def counted(keyword: Callable[..., Any], *args: Any) -> Any:
+        next(budget.checks)
+        return keyword(*args)
+
+    kind = jsonschema.validators.extend(kind, {name: partial(counted, each) for name, each in keywords.items()})
     validator = kind(schema, registry=referencing.Registry())  # which fetches nothing
 
     def is_valid(text: str) -> bool:
+        """References within choices can take exponential time. A text that cannot be checked is not known as valid."""
+        budget.checks = _checks(CHECKS + CHECKS_PER_CHARACTER * len(text))
         try:
             return bool(validator.is_valid(json.loads(text)))
+        except TimeoutError:
+            return False
         except (AttributeError, TypeError, ValueError, RecursionError, referencing.exceptions.Unresolvable):
             return True  # such as a schema that mixes two drafts, which the grammar has understood
 
     return is_valid
+
+
+def _checks(count: int) -> Iterator[int]:
+    yield from range(count)
+    raise TimeoutError

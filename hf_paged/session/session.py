@@ -14,7 +14,7 @@ from hf_paged.errors import Refusal
 from hf_paged.fork import call_after_fork, go_serial_if_forked
 from hf_paged.patches import compat
 from hf_paged.patches.generate import tasks
-from hf_paged.patches.generate.call import generation_setting
+from hf_paged.patches.generate.call import eos_tokens, generation_setting
 from hf_paged.patches.generate.submitter import Submitter
 from hf_paged.patches.generate.tasks import Result, Signal, Task
 from hf_paged.patches.model.adapters import adapter_names
@@ -99,6 +99,19 @@ class Session:
         is_needed = self._tokenizer is None and not loading.has_text_form(self.base)
         return self.processor if self._processor is not None or is_needed else loading.with_template(self.tokenizer)
 
+    def set_chat_template(self, template: str) -> None:
+        """For a session whose tokenizer is its own."""
+        for owner in (self.tokenizer, *([self.processor] if loading.sees_images(self.base) else [])):
+            owner.chat_template = template
+        try:
+            self.chat_formatter.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+        except Exception as error:
+            raise ValueError(f"the chat template cannot render a chat: {error}") from None
+
+    def warm_up(self) -> None:
+        """Probe the model and compile its kernels now, and not in the first request."""
+        prepare_model(require_runtime(self.load()[0]))
+
     @property
     def context_length(self) -> int | None:
         return getattr(self.base.config.get_text_config(decoder=True), "max_position_embeddings", None)
@@ -115,6 +128,18 @@ class Session:
     def response_template(self) -> dict[str, Any] | None:
         return compat.response_template(self.tokenizer, self.base.config)
 
+    @property
+    def eos_tokens(self) -> list[int]:
+        return eos_tokens(self.base, {})
+
+    def response_parser(self, template: dict[str, Any], prefix: list[int], tools: list[Any]) -> tuple[Any, bool]:
+        """Return Transformers' parser, and whether it takes token ids in place of text."""
+        return compat.response_parser(self.tokenizer, template, prefix, tools)
+
+    def stalled_seconds(self) -> float:
+        """For how long async calls have waited for a step that has not ended."""
+        return self._driver.stalled_seconds()
+
     def default(self, name: str, otherwise: Any = None) -> Any:
         """A setting of the model's generation config."""
         return generation_setting(self.base, {}, name, otherwise)
@@ -130,11 +155,13 @@ class Session:
         rank: int | None = None,
         mixes_adapters: bool = False,
         arrived_at: float | None = None,
+        cache_salt: bytes = b"",
     ) -> RowBatch:
         """For the rows of one call, job or request. A fault of their `shared` settings is raised at once.
 
         With `mixes_adapters`, rows with no adapter of their own share steps with those that have one. Callers that say
-        when they `arrived_at` share any check for a changed model that began later.
+        when they `arrived_at` share any check for a changed model that began later. Rows share prefixes only
+        with those of the same `cache_salt`.
         """
         model, prepared = self.load(rank)[0], None
         if arrived_at is not None:
@@ -143,7 +170,7 @@ class Session:
                     self._checked = time.monotonic(), prepare_model(require_runtime(model))
                 prepared = self._checked[1]
         submitter = Submitter(model, prepared)
-        submitter.mixes_adapters = mixes_adapters
+        submitter.mixes_adapters, submitter.cache_salt = mixes_adapters, cache_salt
         return RowBatch(Resolver(submitter, *self._for_tokenizer(), shared), self._encode, self._driver)
 
     def complete(self, inputs: Sequence[RowInput], shared: Mapping[str, Any], rank: int | None = None) -> list[Row]:

@@ -15,9 +15,11 @@ from hf_paged.session.prompts import as_list
 
 MAX_LOGPROBS = 100
 INTEGERS = {"max_new_tokens", "min_new_tokens", "max_length", "min_length", "top_k", "num_beams", "seed", "logprobs"}
-INTEGERS |= {"num_return_sequences", "no_repeat_ngram_size"}
+INTEGERS |= {"num_return_sequences", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"}
+INTEGERS |= {"prompt_lookup_num_tokens", "max_matching_ngram_size"}
 REALS = {"temperature", "top_p", "min_p", "typical_p", "repetition_penalty", "length_penalty"}
-REALS |= {"presence_penalty", "frequency_penalty"}
+REALS |= {"presence_penalty", "frequency_penalty", "encoder_repetition_penalty", "max_time", "guidance_scale"}
+REALS |= {"top_h", "epsilon_cutoff", "eta_cutoff"}
 COUNTS = {"num_beams", "num_return_sequences"}
 SHARES = {"top_p", "min_p", "typical_p"}  # Transformers takes one above 1 for "off"
 INDEXING = ("bad_words_ids", "sequence_bias", "forced_bos_token_id", "forced_eos_token_id")  # into the logits
@@ -62,11 +64,9 @@ GRAMMARS = {"json_schema", "regex"}
 IN_DATA = {
     *(OWN_NAMES | INTEGERS | REALS),
     *INDEXING,
-    *("do_sample", "stop_strings", "early_stopping", "max_time", "top_h", "epsilon_cutoff", "eta_cutoff"),
+    *("do_sample", "stop_strings", "early_stopping", "renormalize_logits", "remove_invalid_values"),
     *("eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id"),
-    *("suppress_tokens", "begin_suppress_tokens", "exponential_decay_length_penalty", "guidance_scale"),
-    *("encoder_repetition_penalty", "encoder_no_repeat_ngram_size", "renormalize_logits", "remove_invalid_values"),
-    *("prompt_lookup_num_tokens", "max_matching_ngram_size"),
+    *("suppress_tokens", "begin_suppress_tokens", "exponential_decay_length_penalty"),
 }
 FOR_TEMPLATES = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
 

@@ -22,7 +22,7 @@ from hf_paged.patches.generate.submission import Owner, Sample, Submission
 from hf_paged.patches.generate.submitter import Submitter
 from hf_paged.patches.generate.tasks import Result, Signal, Task
 from hf_paged.patches.model.foreign import active_mode
-from hf_paged.patches.runtime import RouteTaken
+from hf_paged.patches.runtime import RouteTaken, cache_salt
 from hf_paged.session.async_driver import AsyncDriver, exiting
 from hf_paged.session.fallback import PaddedBatches
 from hf_paged.session.row import Row
@@ -65,6 +65,11 @@ class Stream:
         self.num_cached, self.taken = 0, RouteTaken()
         self.first_token_at: float | None = None
         self._due_at = 0.0  # of the next deltas
+        self._early: dict[Row, Submission | None] = {}
+
+    def embed_images(self) -> None:
+        """Run the vision tower on this thread, so that it holds up no step of other callers."""
+        self._early = {row: row.submit(self._submitter) for row in self.rows if not isinstance(row.prompt, list)}
 
     def paced(self) -> Task[list[Delta]]:
         """For a reader who has the model too. Nothing is computed until it asks, and it may edit the weights."""
@@ -114,7 +119,7 @@ class Stream:
             for row in self.rows:
                 if row.max_new_tokens == 0:
                     yield Result(self._finish(row, [Sample([], "length", [])] * row.params.num_samples))
-                elif submission := row.submit(self._submitter):
+                elif submission := self._early.pop(row) if row in self._early else row.submit(self._submitter):
                     running[row], self.taken = submission, submission.taken
                 yield Signal.PAUSE
             while running:
@@ -206,9 +211,15 @@ class Stream:
         def check() -> None:
             if is_closed.is_set() or exiting.is_set():
                 raise CancelledError
+            self._driver.note_progress()
+
+        def generate() -> None:
+            cache_salt.set(self._submitter.cache_salt)
+            self._by_generate(lambda deltas: loop.call_soon_threadsafe(put, deltas))
 
         def run() -> None:
-            cancellable(lambda: self._by_generate(lambda deltas: loop.call_soon_threadsafe(put, deltas)), check)
+            with self._driver.watched():
+                cancellable(generate, check)
 
         put, result = updates.put_nowait, loop.run_in_executor(self._driver.loop_thread, run)
         result.add_done_callback(lambda _: put(None))

@@ -1,7 +1,7 @@
 """Turns the tokens of one sample into text that is safe to show: whole characters, and nothing of a stop string."""
 
 import functools
-import re
+from array import array
 from collections import deque
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
@@ -82,6 +82,39 @@ class StopTexts:
         return False
 
 
+class StopWhenTold(StopTexts):
+    """For a reader who finds the end of a sample itself. The engine stops that sample at its next step."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__((), tokenizer)
+        self.ended: list[array[int]] = []
+
+    def end_at(self, tokens: Sequence[int]) -> None:
+        self.ended.append(array("i", tokens))
+
+    def __call__(self, history: History) -> list[bool]:
+        return [any(array("i", row.generated[: len(own)]) == own for own in self.ended) for row in history.rows]
+
+
+class StopFilter:
+    """Holds back the end of a text for as long as it may be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self.held = stops, ""
+
+    def feed(self, text: str, is_last: bool) -> tuple[str, bool]:
+        """Return what is safe to show, and whether a stop string follows that."""
+        text, stops = self.held + text, self._stops
+        if starts := [text.index(stop) for stop in stops if stop in text]:
+            return text[: min(starts)], True
+        ends = range(max(0, len(text) - max(map(len, stops), default=0)), 0 if is_last else len(text))
+        count = next((end for end in ends if any(stop.startswith(text[end:]) for stop in stops)), len(text))
+        self.held = text[count:]
+        return text[:count], False
+
+
 class TokenEntry(NamedTuple):
     token: int
     offset: int  # of its text, in characters
@@ -105,10 +138,9 @@ class TextCursor:
         added: Container[int],
         is_constrained: bool,
     ) -> None:
-        self._pieces, self._stops, self._eos = pieces, stop.texts if stop else (), eos
+        self._pieces, self._stops, self._eos = pieces, StopFilter(stop.texts if stop else ()), eos
         self._added, self._is_constrained = added, is_constrained  # the tokenizer's added tokens are not ordinary
-        self.hidden: re.Pattern[str] | None = None  # special tokens kept for a parser, which no stop string matches
-        self._held, self._entries = "", deque[TokenEntry]()
+        self._entries = deque[TokenEntry]()
         self._num_shown = 0  # characters
         self.num_tokens, self.has_ended = 0, False
 
@@ -119,37 +151,20 @@ class TextCursor:
         has_eos = bool(tokens) and tokens[-1] in self._eos
         reason = reason or ("stop" if has_eos else None)
         hides_eos = has_eos and (self._is_constrained or tokens[-1] in self._added)
-        shown_tokens = tokens[: len(tokens) - hides_eos]
+        shown_tokens, offset = tokens[: len(tokens) - hides_eos], self._num_shown + len(self._stops.held)
         if logprobs:
-            text, entries = with_entries(self._pieces, shown_tokens, logprobs, self._num_shown + len(self._held))
+            text, entries = with_entries(self._pieces, shown_tokens, logprobs, offset)
             self._entries += entries
-            self._held += text
         else:
-            self._held += self._pieces.push(*shown_tokens)
+            text = self._pieces.push(*shown_tokens)
         if reason:
-            self._held += self._pieces.rest()
+            text += self._pieces.rest()
         if hides_eos and logprobs:
-            self._entries.append(TokenEntry(tokens[-1], self._num_shown + len(self._held), logprobs[-1]))
-        if not self._stops:
-            return self._release(len(self._held), reason)
-        shown, places = self._shown()
-        if starts := [shown.index(stop) for stop in self._stops if stop in shown]:
-            # A text that is cut is not what its grammar promises.
-            return self._release(places[min(starts)], "length" if self._is_constrained else "stop", is_cut=True)
-        ends = range(max(0, len(shown) - max(map(len, self._stops))), 0 if reason else len(shown))
-        unsure = (places[n] for n in ends if any(stop.startswith(shown[n:]) for stop in self._stops))
-        return self._release(next(unsure, len(self._held)), reason)
-
-    def _shown(self) -> tuple[str, Sequence[int]]:
-        """The held text as the client would see it, and the place of each of its characters."""
-        matches = self.hidden.finditer(self._held) if self.hidden else ()
-        hidden = {place for match in matches for place in range(*match.span())}
-        places = [place for place in range(len(self._held)) if place not in hidden]
-        return "".join(self._held[place] for place in places), places
-
-    def _release(self, count: int, reason: FinishReason | None, is_cut: bool = False) -> Piece:
-        text, self._held = self._held[:count], self._held[count:]
-        self._num_shown += count
+            self._entries.append(TokenEntry(tokens[-1], offset + len(text), logprobs[-1]))
+        text, is_cut = self._stops.feed(text, is_last=reason is not None)
+        if is_cut:  # after which a text is not what its grammar promises
+            reason = "length" if self._is_constrained else "stop"
+        self._num_shown += len(text)
         self.has_ended, entries = reason is not None, []
         while self._entries and (self._entries[0].offset < self._num_shown or (reason and not is_cut)):
             entries.append(self._entries.popleft())

@@ -1,7 +1,7 @@
 """Submits many separate `generate` calls to the engine as one continuous batch, with no padding."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -54,6 +54,7 @@ class Submitter:
         self.runtime = require_runtime(model)
         self._prepared, self._prepared_at = prepared, -1
         self.mixes_adapters = False  # so that calls with no adapter of their own share a step with those that have
+        self.cache_salt = b""  # its calls share prefixes only with those that have the same
         self._owner, self._embedder = owner or Owner(), Embedder()
         self._running: list[Request] = []
         self._num_finished = self._finished_tokens = 0
@@ -64,6 +65,8 @@ class Submitter:
         if self._owner.is_read_ahead and self._prepared_at != (now := self.runtime.counters.steps + self._num_finished):
             self._prepared, self._prepared_at = None, now
         self._prepared = plain = self._prepared or prepare_model(self.runtime)
+        if self.cache_salt and isinstance(plain, PreparedModel) and plain.salt is not None:
+            plain = replace(plain, salt=plain.salt + self.cache_salt)
         self.mixes_adapters |= adapter is not None
         if not may_mix or not self.mixes_adapters:
             return plain if adapter is None else Refusal(WITH_IMAGES)

@@ -96,7 +96,7 @@ class World:
 
 
 def _whole_lines(path):
-    is_output = path.suffix in (".jsonl", ".overwritten")
+    is_output = path.suffix not in (".json", ".partial", ".lock")
     return [line for line in path.read_bytes().split(b"\n") if line.endswith(b"}")] if is_output else []
 
 

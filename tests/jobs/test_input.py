@@ -99,6 +99,9 @@ def test_plain_lines_chats_and_samples(run, model):
         ("in.tsv", QUOTES, "lines 2 to 4 .* several rows, or one.*plain-tsv.*--format csv"),
         ("in.tsv", QUOTES.replace("id\t", "").replace("1\t", "").replace("2\t", "").replace("3\t", ""), "several rows"),
         ("in.txt", "id\tprompt\r\n1\tone\r\n".encode("utf-16"), "--format tsv or --format text"),
+        ("in.tsv", 'id\tprompt\tnote\n1\t"a\n2\tb\n3\t5"\tn\n', "several rows"),
+        ("in.json", '[{"prompt": "a"},\n{"prompt": "b"}\n', "neither one JSON document"),
+        ("in.json", pandas.DataFrame(RECORDS).to_json(), "by columns.*orient='records'"),
         ("in.txt", "prompt\none\n", "--format csv or --format text"),
         ("in.txt", JSONL, "--format jsonl or --format text"),
         ("in.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "cannot be read as jsonl: Compressed file ended"),
@@ -108,7 +111,7 @@ def test_plain_lines_chats_and_samples(run, model):
         ("in.xls", "text", "ends in .xls, which is none of"),
         ("absent.txt", None, "is not a file"),
     ],
-    ids=range(20),
+    ids=range(23),
 )
 def test_an_ambiguous_file_is_refused_before_any_work(run, tmp_path, name, content, message):
     assert re.search(message, run(content, name=name, status=2, model="no model is loaded"))
@@ -150,9 +153,23 @@ def test_fields_come_out_as_they_went_in(run, tmp_path):
     assert (row["prompt"], row["n"], row["day"][:10], row["error"]) == (2024, 1.5, "2024-01-02", None)
 
 
-def test_a_formula_with_no_value_is_its_rows_error(run):
-    rows = run(workbook([["prompt", "n"], ["a", "=1+1"], ["b", 2]], as_text=False), name="in.xlsx")
-    assert "the formula '=1+1' has no value" in rows[0]["error"] and rows[1]["error"] is None
+def test_a_cell_with_no_value_is_no_prompt(run):
+    rows = run(workbook([["prompt", "n"], ["=1+1", 1], ["#N/A", 2], ["b", "=1+1"]], as_text=False), name="in.xlsx")
+    assert all("is no value" in error for error in errors(rows)[:2]) and (rows[2]["n"], rows[2]["error"]) == (
+        "=1+1",
+        None,
+    )
+
+
+def test_what_a_template_would_drop_or_a_model_misread_is_an_error(run, model):
+    content = lines(
+        [{"role": "user", "text": "a"}], {"prompt": "a", "own": {"on_error": "raise", "max_time": "x"}}, "a"
+    )
+    assert list(map(bool, errors(run(content, "--settings-column", "own")))) == [True, True, False]
+    table = pandas.DataFrame({"id": [1, 2, "id"], "prompt": [json.dumps([USER]), [USER], "prompt"]})
+    rows = run(table.to_csv(index=False), name="in.csv", out="table")
+    assert rows[0]["completion"] == TextGenerator(model, max_new_tokens=5).generate([USER])
+    assert "to_json" in rows[1]["error"] and "repeats the header" in rows[2]["error"]
 
 
 def test_a_template(run, model):

@@ -138,6 +138,25 @@ def test_failed_rows_are_done_again_when_asked_or_mended(run):
     assert mended[:4] == expected[:4] and errors(mended) == [None] * 5
 
 
+def test_several_samples_are_answers_too_and_no_backup_is_replaced(run, tmp_path):
+    rows = run(numbered(2), *SAMPLING, "--num-return-sequences", "2")
+    assert "num_return_sequences was 2" in run(None, *SAMPLING, status=2)
+    second, _ = run(None, "--overwrite"), run(None, "--overwrite")
+    assert [read(tmp_path / f"out.jsonl.overwritten{end}") for end in ("", ".2")] == [rows, second]
+
+
+def test_a_field_or_a_failed_row_that_is_removed(run):
+    first, bad, flags = (
+        {"prompt": "a", "own": {"seed": 1}},
+        {"prompt": "b", "own": {"foo": 1}},
+        ("--settings-column", "own"),
+    )
+    run(lines(first, bad, "c"), *flags)
+    assert "remove its line 2 here too" in run(lines(first, "c"), *flags, status=2)
+    assert "its 'own' is" in run(lines("a", bad, "c"), *flags, status=2)
+    assert errors(run(lines(first, "b", "c"), *flags)) == [None] * 3
+
+
 def test_shards_have_the_samples_of_the_whole_job(run):
     whole = run(numbered(8), *SAMPLING)
     for index in range(3):

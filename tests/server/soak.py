@@ -1,4 +1,4 @@
-"""Mixed requests with disconnects, slow readers, malformed bodies and overload: python -m tests.server.soak 5000"""
+"""Mixed requests with disconnects, slow readers, costly or bad bodies and overload: python -m tests.server.soak 5000"""
 
 import asyncio
 import functools
@@ -12,11 +12,19 @@ import httpx
 import psutil
 
 import hf_paged
-from tests.server.support import CONTINUOUS, TOKENIZER, as_chat, chat_ids, serving, stock_ids
+from tests.server.support import CONTINUOUS, SLOW_SCHEMA, TOKENIZER, as_chat, chat_ids, serving, stock_ids
 
 USERS, QUEUE, LONGEST = 32, 48, 48
 PROMPTS = [f"{'a shared start, ' * (number % 4)}then {number}" for number in range(24)]
 MALFORMED = [b"{", b"\xff", b"[" * 999, b'{"prompt": [999]}', b'{"prompt": "a", "n": 0}', b'{"prompt": "a", "x": 1}']
+COSTLY = [
+    {"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"schema": SLOW_SCHEMA}}},
+    {"prompt": [5] * 250, "echo": True, "logprobs": 20, "n": 128},
+    {"prompt": "\U0001f30d" * 2**20},
+    {"prompt": "a" * 2_000_000},
+    {"prompt": ["a"] * 8, "n": 128},
+]
+REFUSED = MALFORMED * 3 + [json.dumps(body, ensure_ascii=False).encode() for body in COSTLY]
 KINDS = ["whole"] * 3 + ["stream"] * 3 + ["slow", "disconnect", "sampled", "malformed"]
 
 
@@ -50,8 +58,9 @@ class Soak:
                 self.samples[prompt],
             )
         body |= {"messages": as_chat(prompt)} if is_chat else {"prompt": prompt}
+        body["user"] = rng.choice("abc")
         body["stream"] = kind in ("stream", "slow", "disconnect")
-        data = rng.choice(MALFORMED) if kind == "malformed" else json.dumps(body)
+        data = rng.choice(REFUSED) if kind == "malformed" else json.dumps(body)
         texts = [""] * len(expected)
         async with client.stream("POST", f"/v1/{'chat/' * is_chat}completions", content=data) as response:
             if response.status_code == 429:

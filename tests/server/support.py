@@ -10,13 +10,14 @@ import time
 import httpx
 import openai
 import torch
-import uvicorn
 
 import hf_paged
 from hf_paged.patches.runtime import require_runtime
+from hf_paged.server.connections import BoundedServer
 from tests.support.models import byte_tokenizer, pair, text_model
 
 TOKENIZER = byte_tokenizer()
+SLOW_SCHEMA = {"patternProperties": {f"^p{number}_[a-z]+$": {"type": "string"} for number in range(1000)}}
 CONTINUOUS = {("cpu", "continuous")}
 
 
@@ -56,7 +57,7 @@ def hosting(app):
     """Yield its URL."""
     listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5))
+    server = BoundedServer(app, shutdown_seconds=5)
     thread = threading.Thread(target=lambda: asyncio.run(server.serve([listener])), daemon=True)
     thread.start()
     try:

@@ -197,3 +197,36 @@ def test_a_mounted_app_answers_from_the_new_weights():
             texts.add(text)
             model(ids := torch.arange(3, 40)[None], labels=ids).loss.backward()
             optimizer.step()
+
+
+def test_token_ids_in_and_out(server):
+    prompt = TOKENIZER("one").input_ids
+    expected = stock_ids(server.stock, prompt, 8)
+    (choice,) = server.complete(max_tokens=8, extra_body={"return_token_ids": True}).choices
+    assert (choice.prompt_token_ids, choice.token_ids) == (prompt, expected)
+    first, *others = server.chat(stream=True, extra_body={"return_token_ids": True})
+    assert first.prompt_token_ids == chat_ids("one")
+    streamed = [token for chunk in (first, *others) for token in chunk.choices[0].token_ids]
+    assert streamed == stock_ids(server.stock, chat_ids("one"), 12)
+    (choice,) = server.complete(extra_body={"return_token_ids": True, "stop_token_ids": expected[3:4]}).choices
+    assert (choice.token_ids, choice.finish_reason) == (expected[: expected.index(expected[3]) + 1], "stop")
+    (choice,) = server.complete(
+        logit_bias={str(EOS): 100}, extra_body={"return_token_ids": True, "ignore_eos": True}
+    ).choices
+    assert (choice.token_ids, choice.finish_reason) == ([EOS] * 16, "length")
+    found = server.http.post("/tokenize", json={"prompt": "one", "return_token_strs": True}).json()
+    assert found == {"count": 3, "max_model_len": 256, "tokens": prompt, "token_strs": list("one")}
+    assert server.http.post("/detokenize", json={"tokens": [*prompt, EOS]}).json() == {"prompt": "one</s>"}
+    assert server.http.post("/detokenize", json={"tokens": [259]}).status_code == 400
+
+
+@pytest.mark.parametrize("route", ["auto", "lockstep"])
+def test_clients_with_other_labels_share_no_prefix(route):
+    def found(**labels):
+        before = hf_paged.stats(server.model).cached_tokens
+        server.complete("my secret is 1234, and more", max_tokens=1, extra_body=labels)
+        return hf_paged.stats(server.model).cached_tokens - before
+
+    with serving(route=route) as server:
+        for labels in [{}, *({name: "a"} for name in ("user", "safety_identifier", "prompt_cache_key", "cache_salt"))]:
+            assert [found(**labels), found(**labels)] == [0, 24]

@@ -19,7 +19,7 @@ from hf_paged import cli
 from hf_paged.server import protocol
 from hf_paged.session import Session
 from tests.server.soak import KINDS, soak
-from tests.server.support import TOKENIZER, Running, serving, stock_text
+from tests.server.support import TOKENIZER, Running, serving, stock_text, wait_for
 from tests.server.test_messages import TOOLS, data_url, image_message
 from tests.support.models import text_model
 from tests.support.vision import picture
@@ -59,7 +59,7 @@ def assert_refused(response, status, words):
         ({"prompt": "\ud800"}, "surrogate"),
         ({"prompt": "a" * 300}, "256"),
         ({"prompt": "a" * 3_000_000}, "limit is 2,097,152"),
-        ({"prompt": ["a"] * 9, "n": 128}, "limit is 1,024"),
+        ({"prompt": ["a"] * 9, "n": 128}, "limit is 512"),
         ({"max_tokens": 300}, "maximum context length is 256"),
         ({"max_tokens": 0}, "at least 1"),
         ({"n": 129}, "128"),
@@ -78,9 +78,11 @@ def assert_refused(response, status, words):
         ({"messages": image_message(data_url(picture(0)))}, "image"),
         ({"messages": MESSAGES, "chat_template": "{{ 1 }}"}, "chat_template is not supported"),
         ({"messages": MESSAGES, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "not an option"),
-        ({"messages": MESSAGES, "reasoning_effort": "low"}, "not an option"),
         ({"messages": MESSAGES, "top_logprobs": 2}, "needs logprobs"),
-        ({"messages": MESSAGES, "tools": TOOLS}, "no form for tool calls"),
+        ({"messages": MESSAGES, "tools": TOOLS * 2}, "the same name"),
+        ({"stop_token_ids": [259]}, "0 to 258"),
+        (with_schema({}) | {"ignore_eos": True}, "drop ignore_eos"),
+        ({"messages": MESSAGES, "continue_final_message": True, "add_generation_prompt": True}, "add_generation"),
         ({"messages": MESSAGES, "tool_choice": "required"}, "not in tools"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -95,7 +97,7 @@ def test_a_bad_body_or_path(server):
     for data, words in ((b"{", "not JSON"), (b"\xff", "not JSON"), (b"[]", "body"), (b"[" * 99_999, "nested")):
         assert_refused(server.http.post("/v1/completions", content=data), 400, words)
     assert_refused(server.http.post("/v1/completions", content=b'{"prompt": "a", "top_p": NaN}'), 400, "NaN")
-    with mock.patch("hf_paged.server.app.MAX_BODY", 100):
+    with mock.patch("hf_paged.server.exchange.MAX_BODY", 100):
         for data in (b" " * 101, iter([b" " * 101])):
             assert_refused(server.http.post("/v1/completions", content=data), 413, "limit")
     assert_refused(server.http.get("/v1/completions"), 405, "POST")
@@ -110,7 +112,7 @@ def test_every_field_of_the_official_client_is_read_or_refused():
     assert text.CompletionCreateParamsBase.__annotations__.keys() <= protocol.TextBody.model_fields.keys()
     for name in chat.CompletionCreateParamsBase.__annotations__.keys() - protocol.ChatBody.model_fields.keys():
         with pytest.raises(protocol.ApiError, match=f"{name} is not supported"):
-            protocol.read_body(protocol.ChatBody, json.dumps({"messages": MESSAGES, name: 1}).encode())
+            protocol.validated(protocol.ChatBody, {"messages": MESSAGES, name: 1})
 
 
 def test_the_key_guards_all_but_health_and_no_log_has_it_or_a_prompt(monkeypatch, caplog):
@@ -133,19 +135,22 @@ def test_the_key_guards_all_but_health_and_no_log_has_it_or_a_prompt(monkeypatch
 @pytest.mark.parametrize("route", ["auto", "cache"])
 def test_a_disconnect_ends_the_work_and_frees_the_queue(route):
     with mock.patch("hf_paged.server.MAX_QUEUE", 4), serving(roomy(), route=route) as server:
-        with server.complete(**ENDLESS, n=4, temperature=1, stream=True) as stream:
+        with server.complete(**ENDLESS, n=2, temperature=1, stream=True) as stream, ThreadPoolExecutor() as threads:
             next(stream)
-            assert server.metric("sequences_accepted") == 4
-            assert server.metric("sequences_running") == (4 if route == "auto" else 0)
+            assert server.metric("sequences_running") == (2 if route == "auto" else 0)
+            second = threads.submit(server.complete, **ENDLESS, n=2, stream=True)
+            wait_for(lambda: server.metric("sequences_accepted") == 4)
             with pytest.raises(openai.RateLimitError):
                 server.complete()
+            stream.close()
+            second.result().close()
         server.wait_until_idle()
         with pytest.raises(httpx.ReadTimeout):
             server.http.post("/v1/completions", json={"prompt": "one"} | ENDLESS, timeout=0.3)
         server.wait_until_idle()
         assert server.complete().choices[0].text == stock_text(server.stock, "one", 16)
         assert server.metric("generated_tokens_total") < 30_000
-        assert server.metric('requests_total{status="499"}') == 2
+        assert server.metric('requests_total{status="499"}') == 3
         assert server.metric("time_to_first_token_seconds_count") == 1
 
 

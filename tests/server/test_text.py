@@ -71,11 +71,11 @@ def test_a_call_outlasts_a_malformed_one():
             assert (len(choice.message.tool_calls), choice.message.content) == (1, "<call>[bad</call>")
 
 
-def test_a_forced_call_that_is_cut_says_so_and_one_with_no_parameters_has_none():
+def test_no_stop_string_cuts_a_forced_call_and_one_with_no_parameters_has_none():
     bare = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {}}}}]
     with serving(text_model(max_position_embeddings=1024)) as server:
         for choice in both_ways(server, tools=TOOLS[1:], tool_choice="required", stop="loud"):
-            assert choice.finish_reason == "length"
+            assert choice.finish_reason == "tool_calls" and "loud" in choice.message.tool_calls[0].function.arguments
         for choice in both_ways(server, tools=bare, tool_choice="required"):
             assert json.loads(choice.message.tool_calls[0].function.arguments) == {}
 
