@@ -22,6 +22,7 @@ from tests.server.test_limits import MESSAGES, roomy, with_schema
 from tests.server.test_messages import STRICT, data_url, image_message, tool_tokenizer
 
 SECONDS = 12  # after which a request's client leaves
+MAX_GAIN = 2 << 30  # bytes, past which the server is ended
 SAMPLED = {"temperature": 1, "n": 128}
 
 
@@ -114,6 +115,8 @@ def measure(url, server, body):
         other, costly = threads.submit(other_client), threads.submit(costly_client)
         while not costly.done():
             peak = max(peak, memory())
+            if peak - before > MAX_GAIN:
+                server.kill()
             time.sleep(0.02)
         is_done.set()
         return costly.result(), (peak - before) >> 20, other.result()
