@@ -15,12 +15,7 @@ BATCHES: dict[str, tuple[int, int, dict[str, Any]]] = {
     "16 rows": (16, 32, {}),
     "4 rows, 4 beams": (4, 24, {"num_beams": 4}),
 }
-# For each case: the options of `enable`, and whether the model has a forward hook.
-CASES: dict[str, tuple[dict[str, Any], bool]] = {
-    "route='lockstep'": ({"route": "lockstep"}, False),
-    "a forward hook": ({}, True),
-    "route='cache'": ({"route": "cache"}, False),
-}
+CASES = {"route='lockstep'": "lockstep", "route='cache'": "cache"}
 
 
 def main() -> None:
@@ -29,10 +24,7 @@ def main() -> None:
     arguments = parser.parse_args()
     stock, tokenizer = report.load(arguments)
     models = {"stock": stock}
-    for case, (options, has_hook) in CASES.items():
-        models[case] = report.enable(copy.deepcopy(stock), **options)
-        if has_hook:
-            models[case].register_forward_hook(lambda *_: None)
+    models |= {case: report.enable(copy.deepcopy(stock), route=route) for case, route in CASES.items()}
     prompts, results = workloads.build("instruct", tokenizer, arguments.data).prompts, {}
     for name, (rows, new_tokens, settings) in BATCHES.items():
         workload = workloads.Workload(name, prompts[:rows], new_tokens, {"min_new_tokens": new_tokens} | settings)

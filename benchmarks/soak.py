@@ -95,7 +95,7 @@ class Order:
             "sample": {"do_sample": True, "top_k": TOP_K, "num_return_sequences": 2},
             "beam": {"num_beams": 3},
             "lockstep": {"logits_processor": [lambda _, scores: scores.roll(1, -1)]},
-            "cache": {"output_hidden_states": True, "return_dict_in_generate": True},
+            "cache": {"output_attentions": True, "return_dict_in_generate": True},
         }
         inputs = {"input_ids": ids, "attention_mask": (ids != PAD).long(), "max_new_tokens": self.new_tokens}
         if self.images:

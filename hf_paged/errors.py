@@ -72,6 +72,11 @@ class Refusal:
     reason: str  # the cause, and then the remedy
 
 
+@dataclass(frozen=True)
+class NeedsStockShapes(Refusal):
+    """The user's code must see each step as stock has it. The kernels may still do all that lies between."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True

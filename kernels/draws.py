@@ -1,5 +1,6 @@
 """Keeps work off torch's global generators, which belong to the user and to every other thread."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,6 +29,21 @@ class OwnGenerator(TorchDispatchMode):
             kept = torch.empty_like(args[0], dtype=torch.bool).bernoulli_(1 - args[1], generator=generator)
             return args[0] * kept / (1 - args[1] or 1), kept
         return func.overloadpacket(*args, **kwargs | {"generator": generator})
+
+
+class GeneratorsByRow(TorchDispatchMode):
+    """Splits each draw evenly by rows, so that every part gets what its seed would give it alone."""
+
+    def __init__(self, seeds: Sequence[int]) -> None:
+        super().__init__()
+        self._parts = list(map(OwnGenerator, seeds))
+
+    def __torch_dispatch__(self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if not draws(func) or len(self._parts) == 1:
+            return self._parts[0].__torch_dispatch__(func, types, args, kwargs)
+        pairs = zip(self._parts, args[0].chunk(len(self._parts)), strict=True)
+        results = [part.__torch_dispatch__(func, types, (rows, *args[1:]), kwargs) for part, rows in pairs]
+        return args[0] if func._schema.is_mutable else torch.cat(results)
 
 
 def draws(operator: OpOverload) -> bool:

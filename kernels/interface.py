@@ -170,6 +170,12 @@ class Backend(ABC):
         for pool, new in zip(self.by_token(kv), (key, value), strict=True):
             pool[blocks, offsets] = new[real]
 
+    def read(self, kv: LayerKV, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return what `write` has stored for a batch with no padding."""
+        slots = batch.slots.long()
+        keys, values = (pool[slots // batch.block_size, slots % batch.block_size] for pool in self.by_token(kv))
+        return keys, values
+
     def copy_blocks(self, kvs: Sequence[LayerKV], sources: Tensor, targets: Tensor) -> None:
         """Copy whole blocks within the pools of these layers, which are on one device.
 

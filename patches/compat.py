@@ -53,6 +53,11 @@ STATE_LAYERS = (
 )
 # What `PagedLayer` provides in place of a `DynamicLayer`'s own fields.
 LAYER_FIELDS = {"keys", "values", "is_initialized", "sliding_window", "cumulative_length", "record_past"}
+STATE_LENGTH = "cumulative_length_linear"  # which 5.17 lacks
+# The fields of a recurrent layer that decoding leaves as they are, or that we bring up to date.
+STATE_FIELDS = LAYER_FIELDS | {STATE_LENGTH, "number_of_states", "conv_kernel_size", "device", "dtype"}
+STATE_CONTENT = {"conv_states", "recurrent_states", "has_previous_state", "keys", "values"}
+STATE_CONTENT |= {"is_conv_states_initialized", "is_recurrent_states_initialized"}
 WINDOW_TENSOR = "_sliding_window_tensor"
 ROPE_LENGTH = "max_seq_len_cached"  # to which a dynamic RoPE has grown
 # To miss one of these after a renaming costs only another probe, a fusion or a cache hit.

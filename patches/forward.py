@@ -10,13 +10,20 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_paged.fork import go_serial_if_forked
-from hf_paged.patches.cache.access import forward_in_place, implied_mask, is_cache_of, start_gathering
+from hf_paged.patches.cache.access import (
+    forward_hooked,
+    forward_in_place,
+    implied_mask,
+    is_cache_of,
+    start_gathering,
+    start_hooked,
+)
 from hf_paged.patches.cache.paged_cache import PagedCache
 from hf_paged.patches.compat import CACHE_NAMES
+from hf_paged.patches.forward_route import choose_forward_route
 from hf_paged.patches.model.attention import current_view
 from hf_paged.patches.model.foreign import PREVIOUS
 from hf_paged.patches.model.view import uncompiled
-from hf_paged.patches.route import choose_forward_route
 
 
 def make_forward(model_type: Any) -> Callable[..., Any]:
@@ -56,7 +63,13 @@ def _forward_over_cache(
     route = choose_forward_route(cache, arguments, len(args))
     if route.prepared is not None:
         return forward_in_place(cache, route.prepared, arguments)
-    start_gathering(cache, route.reason)
+    if route.hooked is not None and route.step_mask is not None:
+        return forward_hooked(cache, route.hooked, route.step_mask, arguments)
+    if route.hooked is None:
+        start_gathering(cache, route.reason)
+    else:
+        start_hooked(cache, route.reason)
+        model = route.hooked.view_for_prompts()
     previous = uncompiled(model.__dict__.get(PREVIOUS))
     return previous(*args, **kwargs) if previous else type(model).forward(model, *args, **kwargs)
 

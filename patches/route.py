@@ -1,4 +1,4 @@
-"""Chooses a route: the fastest on which a `generate` call, or a forward over a cache, is exact."""
+"""Chooses a route: the fastest on which a `generate` call is exact."""
 
 import inspect
 import logging
@@ -15,19 +15,21 @@ from transformers import (
     PreTrainedModel,
 )
 
-from hf_paged.errors import NO_REMEDY, BadRowError, Refusal, UnsupportedError
+from hf_paged.errors import NO_REMEDY, BadRowError, NeedsStockShapes, Refusal, UnsupportedError
 from hf_paged.patches import compat
-from hf_paged.patches.cache.access import CacheFacts, facts_of, is_cache_of
+from hf_paged.patches.cache.access import facts_of, is_cache_of
 from hf_paged.patches.cache.paged_cache import PagedCache
 from hf_paged.patches.compat import LOOPS
 from hf_paged.patches.generate.call import GenerateCall
 from hf_paged.patches.generate.media import TOKEN_TYPES, Embedder, Prompts
 from hf_paged.patches.generate.processors import why_not_row_by_row
 from hf_paged.patches.guard.structure import Depth
+from hf_paged.patches.hooks.model import HookedStep
 from hf_paged.patches.model.foreign import is_foreign, is_paged_forward
 from hf_paged.patches.model.packed import PackedModel
-from hf_paged.patches.model.padding import padded_positions, token_mask
+from hf_paged.patches.model.padding import padded_positions
 from hf_paged.patches.model.view import uncompiled
+from hf_paged.patches.packable import why_not_packable
 from hf_paged.patches.runtime import PreparedModel, RouteTaken, Runtime
 
 logger = logging.getLogger("hf_paged")
@@ -60,16 +62,7 @@ TURN_OFF = "Turn it off if you do not need it"
 PARAMETERS = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]  # those that may come by position
 LOOP_ARGUMENTS = {"streamer", "tokenizer", "assistant_model", "assistant_tokenizer", "synced_gpus", "inputs_tensor"}
 ASKED_FOR_CACHE = "route='cache' was asked for. Leave that out to use the kernels"
-PACKABLE = {
-    "input_ids",
-    "attention_mask",
-    "position_ids",
-    "use_cache",
-    "logits_to_keep",
-    "return_dict",
-    "cache_position",
-    "tokenizer",  # which Transformers' loop hands on to a model that ignores it
-}
+HIDDEN_STATES = f"output_hidden_states asks for the whole batch at each step. {TURN_OFF}"
 
 
 class Route(NamedTuple):
@@ -77,6 +70,8 @@ class Route(NamedTuple):
     reason: str | None = None  # why it is not a faster one
     prepared: PreparedModel | None = None  # on the routes that use the kernels
     prompts: Prompts | None = None  # on route `continuous`, if the call has images or embeddings
+    hooked: HookedStep | None = None  # on route `lockstep`, in place of `prepared`, if steps keep stock's shapes
+    step_mask: Tensor | None = None  # for a forward that is such a step, and no prompt
 
 
 def refuse_early(runtime: Runtime, arguments: dict[str, Any], is_custom: bool) -> Refusal | None:
@@ -110,26 +105,16 @@ def choose_route(
     return own if name == own.name else Route(name, reason, own.prepared if name == "lockstep" else None)
 
 
-def choose_forward_route(cache: PagedCache, arguments: dict[str, Any], num_positional: int) -> Route:
-    """Choose and announce how a forward reads a cache: in place, as on `lockstep`, or gathered, as on `cache`."""
-    facts = facts_of(cache)
-    model = _prepare_forward(facts, arguments, num_positional)
-    route = Route("cache", model.reason) if isinstance(model, Refusal) else Route("lockstep", None, model)
-    if route.prepared is None or facts.in_generate is None:  # or else `generate` has announced it, with its reason
-        announce(facts.runtime, route)
-    elif not route.prepared.batch_key.is_invariant:  # a callback may have changed the model since
-        facts.runtime.last_call.taken = facts.runtime.last_call.taken._replace(invariant=False)
-    return route
-
-
 def announce(runtime: Runtime, route: Route) -> None:
     """Make a route that of this thread's last call, and log its reason once. Raise if the options rule it out."""
-    options, (name, reason, prepared, prompts) = runtime.options, route
+    options, (name, reason, prepared, prompts, hooked, _) = runtime.options, route
     if name in ("cache", "stock") and options.kv_budget:
         raise UnsupportedError(f"kv_budget cannot be honoured on route {name!r}, as {reason}. Or drop it")
     if name == "stock" and options.strict:
         raise UnsupportedError(f"this call needs route 'stock', as {reason}. Or pass strict=False")
     taken = RouteTaken(name, reason, prepared.packed.backend) if prepared else RouteTaken(name, reason)
+    if hooked is not None:
+        taken = RouteTaken(name, reason, hooked.packed.backend, hooked.packed.fuse(hooked.recorded.autocast))
     runtime.last_call.taken = taken
     if prepared and prepared.fused:
         # Eviction follows the chunks of a prompt, and torch computes the features of an image.
@@ -168,8 +153,17 @@ def _own_route(
     if not call.owns_cache and not is_cache_of(call.cache, runtime.model):
         kind = type(call.cache).__name__
         return Route("stock", f"it is given a {kind} that is not its own PagedCache. Pass hf_paged.PagedCache(model)")
-    reason = prepared.reason if isinstance(prepared, Refusal) else _why_cache(runtime, call, prepared)
-    if isinstance(prepared, Refusal) or reason:
+    hidden_states = call.config.output_hidden_states or None
+    if isinstance(prepared, PreparedModel) and (why := why_hooked(runtime, call.cache, hidden_states)):
+        prepared = NeedsStockShapes(why)
+    reason = (
+        prepared.reason
+        if isinstance(prepared, Refusal)
+        else _why_stock_assists(runtime, call, prepared) or _why_cache(runtime, call, prepared.packed)
+    )
+    if isinstance(prepared, NeedsStockShapes) and call.config.use_cache:
+        route = _hooked_route(runtime, call, hidden_states, prepared.reason)
+    elif isinstance(prepared, Refusal) or reason:
         route = Route("cache", reason)
     elif call.images or call.embeddings is not None:
         prompts = _embed(runtime, call, prepared, embedder or Embedder())
@@ -177,7 +171,7 @@ def _own_route(
             return Route("continuous", None, prepared, prompts)
         route = Route("cache", reason := prompts.reason)
     elif reason := _why_lockstep(runtime, call):
-        wrapped = _why_wrapped(runtime.model)
+        wrapped = why_wrapped(runtime.model)
         route = Route("cache", wrapped) if wrapped else Route("lockstep", reason, prepared)
     else:
         return Route("continuous", None, prepared)
@@ -194,23 +188,41 @@ def _own_route(
     return route
 
 
+def why_hooked(runtime: Runtime, cache: Cache | None, hidden_states: object) -> str | None:
+    """Say why a call keeps stock's shapes, though the model would not ask for that."""
+    if hidden_states or getattr(runtime.model.config, "output_hidden_states", False):
+        return HIDDEN_STATES
+    return facts_of(cache).hooked_for if isinstance(cache, PagedCache) else None
+
+
+def _hooked_route(runtime: Runtime, call: GenerateCall, hidden_states: object, reason: str) -> Route:
+    if call.images or call.embeddings is not None:
+        return Route("cache", f"the prompt has images or embeddings, and {reason}")
+    if call.loop == LOOPS["assisted_generation"]:
+        return Route("cache", f"decoding is assisted, and {reason}")
+    step = runtime.prepare_hooked(Depth.CALL, hidden_states, reason)
+    why = (
+        step.reason
+        if isinstance(step, Refusal)
+        else why_wrapped(runtime.model) or _why_cache(runtime, call, step.packed)
+    )
+    return Route("cache", why) if why or isinstance(step, Refusal) else Route("lockstep", reason, hooked=step)
+
+
 def _has_layers(cache: Cache, kinds: tuple[str, ...]) -> bool:
     return type(cache) is DynamicCache and any(type(layer).__name__ in kinds for layer in cache.layers)
 
 
-def _why_cache(runtime: Runtime, call: GenerateCall, prepared: PreparedModel) -> str | None:
+def _why_cache(runtime: Runtime, call: GenerateCall, packed: PackedModel) -> str | None:
     config, model = call.config, runtime.model
-    if call.loop == LOOPS["assisted_generation"] and (reason := _why_stock_assists(runtime, call, prepared)):
-        return reason
-    if runtime.options.route == "lockstep" and prepared.packed.has_dropout:
+    if runtime.options.route == "lockstep" and packed.has_dropout:
         return (
             "route='lockstep' repeats stock's draws, and the kernels draw dropout in another order. Call model.eval()"
         )
     if call.embeddings is not None and (call.images or call.input_ids.shape[1] not in (0, call.prompt_shape[1])):
         return "inputs_embeds come with images, or with input_ids of another length. Pass one of them alone"
-    for name in ("output_attentions", "output_hidden_states"):
-        if getattr(config, name) or getattr(model.config, name, False):
-            return f"{name} is set. {TURN_OFF}"
+    if config.output_attentions or model.config.output_attentions:
+        return f"output_attentions is set. {TURN_OFF}"
     if config.num_beams > 1 and compat.reorders_its_cache(model):
         return f"the model reorders its cache itself for beams. {NO_REMEDY}"
     if call.input_ids.ndim != 2 or call.input_ids.dtype not in (torch.int64, torch.int32) or not len(call.input_ids):
@@ -226,13 +238,16 @@ def _why_cache(runtime: Runtime, call: GenerateCall, prepared: PreparedModel) ->
     if not mask[:, -1].all():
         return "the batch is padded on the right. Load the tokenizer with padding_side='left'"
     arguments = call.model_arguments | {"labels": None}  # a `Trainer` gives those, and `generate` leaves them out
+    arguments.pop("output_hidden_states", None)
     length = config.max_length + mask.shape[1] - call.input_ids.shape[1]
     if call.images or call.embeddings is not None:
-        arguments = _as_for_text(call, prepared.packed)
-    return _why_not_packable(prepared.packed, arguments, mask, mask.shape[1], length)
+        arguments = _as_for_text(call, packed)
+    return why_not_packable(packed, arguments, mask, mask.shape[1], length)
 
 
 def _why_stock_assists(runtime: Runtime, call: GenerateCall, prepared: PreparedModel) -> str | None:
+    if call.loop != LOOPS["assisted_generation"]:
+        return None
     count = call.config.prompt_lookup_num_tokens
     if count is not None and not (isinstance(count, Integral) and int(count) > 0):
         raise ValueError(f"prompt_lookup_num_tokens is {count!r}: give a whole number of 1 or more, or None")
@@ -297,102 +312,9 @@ def _why_lockstep(runtime: Runtime, call: GenerateCall) -> str | None:
     return why_not_row_by_row(call.processors, call.criteria, config, call.host_ids)
 
 
-def _prepare_forward(cache: CacheFacts, arguments: dict[str, Any], num_positional: int) -> PreparedModel | Refusal:
-    if reason := cache.why_gathered or _why_forward_gathers(cache, arguments, num_positional):
-        return Refusal(reason)
-    model = cache.runtime.prepare(Depth.STEP if cache.in_generate or cache.engine else Depth.CALL)
-    if isinstance(model, Refusal):
-        return model
-    if cache.engine not in (None, model.engine):
-        return Refusal("the model has moved since the cache was filled. Start a new cache")
-    count, new = arguments["input_ids"].shape
-    mask = token_mask(arguments.get("attention_mask"), count, cache.mask.shape[1] + new)
-    reason = _why_not_packable(model.packed, arguments, mask, new, mask.shape[1])
-    return Refusal(reason) if reason else model
-
-
-def _why_forward_gathers(cache: CacheFacts, arguments: dict[str, Any], num_positional: int) -> str | None:
-    runtime, input_ids, given = cache.runtime, arguments.get("input_ids"), arguments.get("attention_mask")
-    if num_positional > 1:
-        return "it is given several arguments by position. Pass them by name"
-    if reason := _why_wrapped(runtime.model):
-        return reason
-    if runtime.options.route == "cache":
-        return ASKED_FOR_CACHE
-    if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in runtime.model.parameters()):
-        return "gradients are on. Run it under torch.no_grad()"
-    if input_ids is None or input_ids.ndim != 2 or not input_ids.numel() or input_ids.is_floating_point():
-        return "the input is not a batch of token ids. Pass input_ids of shape [rows, tokens]"
-    if getattr(runtime.model.config, "output_hidden_states", False) or runtime.model.config.output_attentions:
-        return "the model's config asks for attentions or hidden states. Turn that off if you do not need it"
-    past, (count, new) = cache.mask, input_ids.shape
-    if past.numel() and len(past) != count:
-        raise ValueError(f"this cache holds {len(past)} rows, but was given {count}: use a new cache")
-    if given is not None and (not isinstance(given, torch.Tensor) or given.shape != (count, past.shape[1] + new)):
-        return "attention_mask does not cover the cache and the input. Pass one with a column for each of their tokens"
-    mask = token_mask(given, count, past.shape[1] + new)
-    if (past.numel() and not torch.equal(mask[:, :-new], past)) or not mask[:, -1].any():
-        return "attention_mask has changed for tokens in the cache, or ends in padding. Pad on the left only"
-    return None
-
-
-def _why_wrapped(model: PreTrainedModel) -> str | None:
+def why_wrapped(model: PreTrainedModel) -> str | None:
     """A wrapper around our forward would act twice on a cache in place: on the model, and on its view."""
     forward = uncompiled(model.forward)
     if not is_paged_forward(forward) and is_foreign(forward):
         return "the model's forward was replaced after hf_paged.enable. Override it in a subclass instead"
     return None
-
-
-def _why_not_packable(
-    packed: PackedModel, arguments: dict[str, Any], mask: Tensor, new: int, length: int
-) -> str | None:
-    """Judge the `arguments` of a forward on the last `new` columns of `mask`, which may grow to `length` columns."""
-    for name, value in arguments.items():
-        if name not in PACKABLE and not _is_absent(name, value):
-            return _describe_argument(name)
-    for limit, reason in packed.limits.items():
-        if length > limit:
-            return f"the batch may grow past {limit} tokens, where {reason}. Lower max_new_tokens to stay under that"
-    given, positions = arguments.get("attention_mask"), arguments.get("position_ids")
-    if given is not None and not ((given == 0) | (given == 1)).all():
-        return "attention_mask holds values other than 0 and 1. Pass the mask that the tokenizer gives"
-    if not isinstance(arguments.get("logits_to_keep", 0), int):
-        return "logits_to_keep is a tensor. Pass a number"
-    if positions is not None and positions.ndim == 3 and packed.num_axes:
-        if len(positions) not in (1, packed.num_axes) or (positions != positions[:1]).any():
-            return "position_ids differ between their axes, as they do after an image. Leave out the cache"
-        positions = positions[0]
-    if positions is None:
-        if not packed.counts_from_zero:
-            return "the model numbers its tokens in a way of its own. Pass position_ids, as generate does"
-        if packed.takes_positions and not mask.all():
-            return "a padded batch comes without position_ids. Pass attention_mask.cumsum(1) - 1 as those"
-    elif positions.shape not in ((len(mask), new), (1, new)):
-        return "position_ids are not one number for each token. Leave them to generate"
-    elif ((positions.cpu() != padded_positions(mask)[:, -new:]) & mask[:, -new:]).any():
-        return "position_ids are not the count of each row's tokens. Leave them to generate"
-    if packed.counts_padding and not mask.all():
-        return "padding reaches this model's recurrent state, and so changes its answers. Use hf_paged.TextGenerator"
-    if (packed.widest_window or packed.has_mixers) and (mask[:, :-1] & ~mask[:, 1:]).any():
-        counter = "a recurrent state" if packed.has_mixers else "a sliding window"
-        return f"the attention mask has holes, which count towards {counter}. Pad on the left only"
-    return None
-
-
-def _describe_argument(name: str) -> str:
-    """Transformers has by now turned a user's images or audio into arguments with names of its own."""
-    if name.startswith(("mm_", "pixel_", "image_", "video_", "audio_", "input_features")):
-        return "the prompt has video, audio, or images that are not pixel_values. Give other rows their own call"
-    if name in ("output_attentions", "output_hidden_states"):
-        return f"{name} is set. {TURN_OFF}"
-    return f"the model is given {name}. Leave that out if you do not need it"
-
-
-def _is_absent(name: str, value: Any) -> bool:
-    """A vision-language model gets these two for plain text as well."""
-    if name == "mm_encoder_outputs" and isinstance(value, dict):
-        return all(output is None for output in value.values())
-    if name == "mm_token_type_ids" and isinstance(value, Tensor):
-        return not value.any()
-    return value is None or value is False

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -22,14 +22,17 @@ from hf_paged.engine.engine import Engine
 from hf_paged.engine.forward_batch import AutocastState, BatchKey
 from hf_paged.engine.memory.budget import Account, configured_budget
 from hf_paged.engine.memory.gathered import GatheredPool
+from hf_paged.engine.memory.layer_group import Layer
 from hf_paged.engine.model_runner import ModelRunner
+from hf_paged.engine.own_rows import OwnRows
 from hf_paged.engine.sharing import tagged
 from hf_paged.errors import PagedError, Refusal, UnsupportedError
 from hf_paged.fork import call_after_fork, go_serial_if_forked
 from hf_paged.options import Options
 from hf_paged.patches import compat
 from hf_paged.patches.guard.guard import ModelGuard
-from hf_paged.patches.guard.structure import Depth
+from hf_paged.patches.guard.structure import Depth, ProbeResult
+from hf_paged.patches.hooks.model import HookedStep
 from hf_paged.patches.model import foreign
 from hf_paged.patches.model.inventory import Inventory
 from hf_paged.patches.model.packed import PackedModel
@@ -125,6 +128,7 @@ class Runtime:
         self.gathered = GatheredPool(options, self.account, self.counters)
         self._engine: Engine | None = None
         self._engines: weakref.WeakSet[Engine] = weakref.WeakSet()  # older ones live while a call or a cache uses them
+        self._own_rows: weakref.WeakSet[OwnRows] = weakref.WeakSet()
         self.guard = ModelGuard(model, options, self.world)
         self._missing: str | None = None  # a private name of Transformers; empty if none is, None until checked
         self._assistant: tuple[Runtime, object, Assistant] | None = None  # the last one, with its state
@@ -197,6 +201,25 @@ class Runtime:
             may_share_prefixes = depth is not Depth.STEP or not guard.has_foreign_code
         return PreparedModel(packed, engine, BatchKey(packed, autocast), guard, *facts, may_share_prefixes, fused)
 
+    def prepare_hooked(self, depth: Depth, hidden_states: object, reason: str) -> HookedStep | Refusal:
+        """Return the model as it decodes in stock's shapes, which for this `reason` it must."""
+        with self._lock:
+            inventory = self.guard.probes.inventory() if depth is Depth.CALL else None
+            if self.world.size > 1 or self.options.kv_budget or (inventory and inventory.has_compiled_parts):
+                return Refusal(reason)
+            refusal = self.check_generate() if depth is Depth.CALL or foreign.active_mode() else None
+            return refusal or self.guard.probes.hooked(depth, hidden_states)
+
+    def beneath_hooks(self) -> PackedModel | None:
+        """Return what the probe has learned of the model without its hooks, if it has passed."""
+        with self._lock:
+            result = self.guard.probes.outlined(Depth.CALL) if self.world.size == 1 else None
+        return result.outcome if isinstance(result, ProbeResult) and isinstance(result.outcome, PackedModel) else None
+
+    def own_rows(self, layers: Sequence[Layer], lengths: list[int]) -> OwnRows:
+        self._own_rows.add(rows := OwnRows(layers, self.options, self.account, self.counters, lengths))
+        return rows
+
     def mixing_adapters(self, prepared: PreparedModel | Refusal) -> PreparedModel | Refusal:
         """Return a prepared model in the form in which each row has its own adapter."""
         if isinstance(prepared, Refusal):
@@ -240,7 +263,7 @@ class Runtime:
             return self._batchings[self.guard.probes.inventory()]
 
     def stats(self) -> Stats:
-        in_use = self.gathered.blocks_in_use()
+        in_use = self.gathered.blocks_in_use() + sum(rows.num_blocks for rows in list(self._own_rows))
         for engine in list(self._engines):
             in_use += engine.count_blocks()
         last = self.last_call.taken._asdict()

@@ -271,7 +271,7 @@ def hook_as_accelerate_does(twins):
 def hook_as_torch_does(twins):
     handles = []
     twins.each(lambda model, rng: handles.append(block(model, rng).mlp.register_forward_hook(lambda *a: a[2] / 2)))
-    twins.undoable.append((lambda: [handle.remove() for handle in handles], "cache"))
+    twins.undoable.append((lambda: [handle.remove() for handle in handles], "lockstep"))
 
 
 def register_attention(twins):

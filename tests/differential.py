@@ -7,6 +7,7 @@ import copy
 import functools
 import logging
 import random
+import re
 import sys
 import warnings
 from collections import Counter
@@ -138,7 +139,7 @@ def fastest_route(call, extra, options, model):
     if extra == "cache" and call.get("use_cache", True):
         return "stock"
     has_holes = bool((mask[:, :-1] & ~mask[:, 1:]).any())
-    gathers = "output_hidden_states" in call or not mask[:, -1].all()
+    gathers = not mask[:, -1].all() or ("output_hidden_states" in call and options["backend"] == "reference")
     counts_holes = getattr(model.config, "sliding_window", None) or model.config.model_type in (*HYBRIDS, "qwen3_5")
     has_media = {"inputs_embeds", "pixel_values"} & set(call)
     gathers = gathers or (has_media and has_cache and call.get("return_dict_in_generate"))
@@ -148,7 +149,7 @@ def fastest_route(call, extra, options, model):
     has_callback = extra in ("processor", "criterion") or "prefix_allowed_tokens_fn" in call
     is_repeated = max(call.get("num_beams", 1), call.get("num_return_sequences", 1)) > 1
     is_uneven = "encoder_repetition_penalty" in call and is_repeated and not penalises_every_sample()
-    if is_scored or has_callback or is_uneven or options["route"] == "lockstep":
+    if is_scored or has_callback or is_uneven or options["route"] == "lockstep" or "output_hidden_states" in call:
         return ("cache" if has_media or "prompt_lookup_num_tokens" in call else "lockstep") if has_cache else "stock"
     return "continuous"
 
@@ -187,7 +188,9 @@ def run_setup(seed, device="cpu"):
             if isinstance(expected, Exception):
                 assert isinstance(actual, type(expected))
                 results.append("refused, as by stock")
-            elif isinstance(actual, hf_paged.CapacityError) and (stats.route == "cache" or "beams" in str(actual)):
+            elif isinstance(actual, hf_paged.CapacityError) and (
+                stats.route == "cache" or re.search("beams|hidden states", str(actual))
+            ):
                 assert options["num_blocks"]
                 results.append("too large for the drawn pool")
             elif isinstance(actual, Exception):

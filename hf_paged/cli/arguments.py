@@ -8,7 +8,8 @@ from pathlib import Path
 
 import hf_paged
 from hf_paged.jobs.reading import FORMATS
-from hf_paged.server import KEY_VARIABLE, MAX_QUEUE
+from hf_paged.server import MAX_QUEUE
+from hf_paged.server.startup import KEY_VARIABLE
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS: dict[str, tuple[type, str]] = {

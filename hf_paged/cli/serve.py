@@ -10,7 +10,7 @@ import sys
 from hf_paged.cli.loading import adapters_of, in_commands_words, load_session
 from hf_paged.errors import PagedError
 from hf_paged.patches.model.adapters import BASE
-from hf_paged.server import KEY_VARIABLE, check_installed, find_key
+from hf_paged.server.startup import KEY_VARIABLE, check_installed, find_key
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -8,14 +8,14 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from hf_paged.core.blocks import FULL, CacheSpec, ceil_div
+from hf_paged.core.blocks import ceil_div
 from hf_paged.core.scheduler import Scheduler
 from hf_paged.core.types import Chunk
 from hf_paged.engine.cuda.graphs import make_graphs
 from hf_paged.engine.forward_batch import BatchKey, build_batch, input_tokens
 from hf_paged.engine.memory.budget import Account
 from hf_paged.engine.memory.capacity import Capacity
-from hf_paged.engine.memory.kv_cache import KVCache
+from hf_paged.engine.memory.kv_cache import KVCache, cache_spec
 from hf_paged.engine.memory.layer_group import Layer
 from hf_paged.engine.memory.pressure import MemoryPressure, halves
 from hf_paged.engine.memory.virtual import VirtualKVCache
@@ -38,9 +38,7 @@ class ModelRunner:
         self, layers: abc.Sequence[Layer], options: Options, account: Account, world: World, use_graphs: bool = True
     ) -> None:
         self.layers, self.options, self.account, self.world = layers, options, account, world
-        kinds = tuple(dict.fromkeys(layer.kind for layer in layers))
-        kv_budget = options.kv_budget if FULL in kinds else None  # a window keeps within the budget by itself
-        self.spec = CacheSpec(options.tokens_per_block, kinds, options.num_blocks, kv_budget)
+        self.spec = cache_spec(layers, options)
         self.kv_cache = self._new_kv_cache()
         self.devices = self.kv_cache.devices
         device, is_alone = self.devices[0], len(self.devices) == world.size == 1

@@ -1,18 +1,14 @@
 """A server for OpenAI's protocol. Its libraries are imported only when an app is made."""
 
 import copy
-import importlib.util
 import os
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_paged.server.startup import check_installed, find_key
+
 MAX_QUEUE = 1024  # sequences that run or wait
-PATIENCE_SECONDS = 60.0  # for a client that has stopped sending or reading
-KEY_VARIABLE = "HF_PAGED_API_KEY"
-PACKAGES = {name: name for name in ("fastapi", "uvicorn", "prometheus_client", "llguidance", "jsonschema")} | {
-    "PIL": "pillow"
-}
 
 
 def create_app(
@@ -37,15 +33,3 @@ def create_app(
     # A tokenizer keeps the padding and truncation of its last call, so its owner's threads must not share it with ours.
     source = os.fspath(model) if isinstance(model, os.PathLike) else model
     return build_app(Session(source, copy.deepcopy(tokenizer)), name, find_key(api_key), MAX_QUEUE)
-
-
-def find_key(given: str | None) -> str | None:
-    key = os.environ.get(KEY_VARIABLE) if given is None else given
-    if key is not None and (not key or key != key.strip()):
-        raise ValueError(f"the API key is empty, or has spaces around it: correct it, or unset {KEY_VARIABLE} for none")
-    return key
-
-
-def check_installed() -> None:
-    if missing := [package for module, package in PACKAGES.items() if importlib.util.find_spec(module) is None]:
-        raise ImportError(f"the server needs more packages: pip install {' '.join(missing)}")

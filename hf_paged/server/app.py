@@ -10,7 +10,7 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from hf_paged.server import KEY_VARIABLE, tokens
+from hf_paged.server import tokens
 from hf_paged.server.admission import Admission
 from hf_paged.server.exchange import Completion, Lookup, Server, as_api_error, error_response
 from hf_paged.server.metrics import Metrics
@@ -18,6 +18,7 @@ from hf_paged.server.protocol import ApiError
 from hf_paged.server.replies import ChatReply, TextReply
 from hf_paged.server.responses import ResponseReply
 from hf_paged.server.service import Service
+from hf_paged.server.startup import KEY_VARIABLE
 from hf_paged.session import Session
 
 STALL_SECONDS = 30.0

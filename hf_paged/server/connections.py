@@ -8,7 +8,7 @@ from typing import Any
 
 import uvicorn
 
-from hf_paged.server import PATIENCE_SECONDS
+from hf_paged.server.costs import PATIENCE_SECONDS
 
 GRACE_SECONDS = 2.0  # for the last errors to be sent, after the time that requests have to end
 

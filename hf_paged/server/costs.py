@@ -11,6 +11,7 @@ MAX_PROMPT_TOKENS = 1 << 20  # of all the prompts of a request, unless the model
 MAX_ANSWER = 1 << 21  # tokens
 LOGPROB_COST = 4  # in tokens
 MAX_GRAMMAR_BYTES = 256 << 20  # each completion has its own copy
+PATIENCE_SECONDS = 60.0  # for a client that has stopped sending or reading
 SLICE = 1 << 15  # characters
 
 

@@ -17,8 +17,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from hf_paged.errors import BadRowError, CapacityError, RowCapacityError, UnsupportedError, is_out_of_memory
-from hf_paged.server import PATIENCE_SECONDS, costs
+from hf_paged.server import costs
 from hf_paged.server.admission import SMALL_BODY, Admission
+from hf_paged.server.costs import PATIENCE_SECONDS
 from hf_paged.server.grammar_trial import GrammarTrials
 from hf_paged.server.metrics import Metrics
 from hf_paged.server.protocol import MAX_BODY, ApiError, Body, to_json

@@ -74,7 +74,7 @@ class Format(Schema):
 
 
 class TextOptions(StrictModel):
-    format: Format = Format(type="text")
+    format: Format = Format.model_validate({"type": "text"})
     verbosity: str = ""
 
 

@@ -59,10 +59,10 @@ class ResponseReply(ChatReply):
     def _add_text(self, kind: str, prefix: str, text_kind: str, text: str) -> None:
         is_message = kind == "message"
         if not self._is_open or self._items[-1]["type"] != kind:
-            item = self._open(kind, prefix, content=[], **{"role": "assistant"} if is_message else {"summary": []})
-            item["content"] = [
-                {"type": text_kind, "text": ""} | ({"annotations": [], "logprobs": []} if is_message else {})
-            ]
+            fields: dict[str, Any] = {"role": "assistant"} if is_message else {"summary": []}
+            item = self._open(kind, prefix, content=[], **fields)
+            lists: dict[str, Any] = {"annotations": [], "logprobs": []} if is_message else {}
+            item["content"] = [{"type": text_kind, "text": ""} | lists]
             self._emit("response.content_part.added", **self._place(), content_index=0, part=item["content"][0])
         self._items[-1]["content"][0]["text"] += text
         self._emit(f"response.{text_kind}.delta", **self._place(), content_index=0, delta=text, logprobs=[])

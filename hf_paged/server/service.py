@@ -59,6 +59,7 @@ class Service:
         """`check` raises once the client has left."""
         self.check_name(body.model or self.name)
         settings, schema = self._settings(body), _schema(body)
+        prompts: list[Any]
         with as_refusal():
             if isinstance(body, ChatBody):
                 prompt, settings["chat_template_kwargs"], calls = self.chats.read(body, schema, self.context)

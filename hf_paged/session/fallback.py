@@ -3,9 +3,10 @@
 import functools
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -45,6 +46,7 @@ COUNTS_PADDING = (
 NEEDS_LOOP = "a row has an adapter of its own, and settings or a wrapper that need Transformers' loop. Leave those out"
 DEFAULT_NEW_TOKENS = 20  # of Transformers
 NO_TOKEN = 2**31 - 1
+MAX_LOGITS = 2**28  # floats of a batch with `logprobs`, for which Transformers' loop keeps those of every step
 BATCH_MATTERS = (
     "hf_paged: your processors and criteria get all rows as one padded batch, and with this model or these settings "
     "that can change a row's text. Pass one prompt at a time for the text that each gives alone"
@@ -55,16 +57,16 @@ class PaddedBatches:
     """A user's logits processor or stopping criterion may keep state for each row, so it gets all rows as one batch.
 
     Otherwise rows of similar length go together, and are padded only where that cannot change their tokens. A row
-    with images, or with settings that `generate` does not have, goes alone.
+    with images, a grammar or an adapter of its own goes alone.
     """
 
     def __init__(self, submitter: Submitter, rows: list[Row]) -> None:
         """The rows have the same arguments."""
         self.submitter, self.rows, self.settings = submitter, rows, rows[0].arguments
         settings = self.settings
-        self.tokens = {n: row.prompt for n, row in enumerate(rows) if isinstance(row.prompt, list) and not row.options}
         self.model, self.base = submitter.model, submitter.runtime.model
         self.has_callbacks = any(settings.get(name) for name in CALLBACKS)
+        self.tokens = {n: row.prompt for n, row in enumerate(rows) if isinstance(row.prompt, list) and self._joins(row)}
         self.has_criteria = bool(settings.get("stopping_criteria") or self._setting("stop_strings"))
         self.eos = eos_tokens(self.base, settings)
         # Ended rows are filled with a special token, which decoding drops, so that no text is mistaken for padding.
@@ -72,9 +74,19 @@ class PaddedBatches:
         self.given_pad = pad = self._setting("pad_token_id")
         self.pad = pad if pad in specials else next(iter(specials), pad or 0)
 
+    def _joins(self, row: Row) -> bool:
+        """A callback, or another `generate` than Transformers', may draw random numbers in any way."""
+        if row.options is None:
+            return True
+        is_plain = not self.has_callbacks and self.submitter.reaches_our_generate(self.settings)
+        return is_plain and row.options.batch_kind is not None
+
     def complete(self, progress: Progress, streamer: BaseStreamer | None = None) -> None:
         alone = [[number] for number in range(len(self.rows)) if number not in self.tokens]
-        batches = [*self._plan(list(self.tokens)), *alone][::-1]
+        kinds = defaultdict(list)
+        for number in self.tokens:
+            kinds[(options := self.rows[number].options) and options.batch_kind].append(number)
+        batches = [*chain.from_iterable(map(self._plan, kinds.values())), *alone][::-1]
         while batches:
             batch = batches.pop()
             try:
@@ -85,11 +97,10 @@ class PaddedBatches:
                 batches += reversed(self._after_failure(batch, error))
                 continue
             sequences, logprobs = output[0].unflatten(0, (len(batch), -1)).tolist(), output[1]
+            values = iter(logprobs or ())
             for row, own in zip((self.rows[number] for number in batch), sequences, strict=True):
                 samples = [self._trim(tokens, is_alone=len(output[0]) == 1) for tokens in own]
-                row.finish(
-                    [self._sample(row, tokens, logprobs[n] if logprobs else None) for n, tokens in enumerate(samples)]
-                )
+                row.finish([self._sample(row, tokens, next(values, None)) for tokens in samples])
 
     def _after_failure(self, batch: list[int], error: Exception) -> list[list[int]]:
         """Return the batches to try in its place."""
@@ -136,7 +147,11 @@ class PaddedBatches:
         if batching is Batching.EQUAL_LENGTHS:
             runs = [list(run) for _, run in groupby(runs[0], key=self._length)]
         repeats = max(self._setting("num_beams", 1), self._setting("num_return_sequences", 1))
-        size = max(1, self.submitter.runtime.options.running_limit // repeats)
+        most = self.submitter.runtime.options.running_limit
+        if (options := self.rows[numbers[0]].options) and options.logprobs is not None:
+            steps = self._setting("max_new_tokens") or self._setting("max_length", DEFAULT_NEW_TOKENS)
+            most = min(most, MAX_LOGITS // (steps * vocabulary_size(self.base)))
+        size = max(1, most // repeats)
         batches = [run[start : start + size] for run in runs for start in range(0, len(run), size)]
         return batches + [[number] for number in alone]
 
@@ -186,7 +201,8 @@ class PaddedBatches:
         is_alone = len(batch) == self._setting("num_return_sequences", 1) == 1
         arguments = inputs | (self.settings if is_alone else self._batch_settings(len(batch)))
         arguments |= {"streamer": streamer} if streamer else {}
-        output, logprobs = _generate_unbatched(self.submitter, self.rows[batch[0]].options, **arguments)
+        options = [own for number in batch if (own := self.rows[number].options)]
+        output, logprobs = _generate_unbatched(self.submitter, options, **arguments)
         # The output of an encoder-decoder begins with the decoder's first token, not with the prompt.
         return output[:, 1 if is_seq2seq else inputs["input_ids"].shape[1] :], logprobs
 
@@ -236,18 +252,18 @@ class _EachRow:
 
 
 def _generate_unbatched(
-    submitter: Submitter, options: RowOptions | None, /, **arguments: Any
+    submitter: Submitter, options: list[RowOptions], /, **arguments: Any
 ) -> tuple[Tensor, list[list[Logprob]] | None]:
     """Make a call of the model's own `generate`. An adapter other than the active one runs in a view, as stock."""
     runtime = submitter.runtime
-    if options is None:
+    if not options:
         return submitter.model.generate(**arguments), None
-    if options.adapter is None:
+    if (adapter := options[0].adapter) is None:
         is_custom = "custom_generate" in arguments or not submitter.reaches_our_generate(arguments)
         return generate_with(options, runtime.model, submitter.model.generate, is_custom, **arguments)
     prepared, view = (
-        submitter.prepared(options.adapter, "pixel_values" not in arguments),
-        with_adapter(submitter.model, options.adapter),
+        submitter.prepared(adapter, "pixel_values" not in arguments),
+        with_adapter(submitter.model, adapter),
     )
     announce(runtime, Route("stock", prepared.reason if isinstance(prepared, Refusal) else NEEDS_LOOP))
 

@@ -7,13 +7,18 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 
+from hf_paged.engine.cuda.transfer import upload
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.forced_rows import ForcedRows
+from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.errors import PagedError
+from hf_paged.patches.cache import handover
 from hf_paged.patches.cache.layer import PagedLayer
 from hf_paged.patches.cache.paged_cache import STALE, PagedCache
 from hf_paged.patches.cache.state_layer import StateLayer
 from hf_paged.patches.compat import CACHE
+from hf_paged.patches.hooks.model import HookedStep
+from hf_paged.patches.model.attention import EmptyCache
 from hf_paged.patches.model.padding import token_mask, unpad
 from hf_paged.patches.runtime import PreparedModel, Runtime
 
@@ -30,6 +35,7 @@ class CacheFacts(NamedTuple):
     mask: Tensor  # the columns that are tokens, while it is in place
     engine: Engine | None  # that holds its rows
     in_generate: PreparedModel | None  # on route `lockstep`: the model as the call found it
+    hooked_for: str | None  # set if its prompts go through the model's own forward, and its steps have stock's shapes
 
 
 def is_cache_of(cache: object, model: object) -> TypeGuard[PagedCache]:
@@ -38,9 +44,9 @@ def is_cache_of(cache: object, model: object) -> TypeGuard[PagedCache]:
 
 def facts_of(cache: PagedCache) -> CacheFacts:
     rows = cache._rows
-    is_used = rows is None and any(map(_has_content, cache.layers))
-    why_gathered = cache._gathers_for or (USED if is_used else None)
-    return CacheFacts(cache._runtime, why_gathered, cache._mask, rows.engine if rows else None, cache._in_generate)
+    is_used = rows is None and not cache._hooked_for and any(map(_has_content, cache.layers))
+    why_gathered, engine = cache._gathers_for or (USED if is_used else None), rows.engine if rows else None
+    return CacheFacts(cache._runtime, why_gathered, cache._mask, engine, cache._in_generate, cache._hooked_for)
 
 
 def implied_mask(cache: PagedCache, arguments: dict[str, Any]) -> dict[str, Tensor]:
@@ -70,19 +76,73 @@ def cache_of_output(runtime: Runtime, prepared: PreparedModel, sequences: Tensor
     return cache
 
 
-def run_in_generate(cache: PagedCache, prepared: PreparedModel | None, reason: str | None, loop: Callable[[], T]) -> T:
-    """Run a decoding loop that reads the cache in place or, with no `prepared` model, gathered for `reason`."""
+def run_in_generate(
+    cache: PagedCache, prepared: PreparedModel | None, is_hooked: bool, reason: str | None, loop: Callable[[], T]
+) -> T:
+    """Run a decoding loop that reads the cache in place. With no `prepared` model, `reason` says why it cannot."""
     try:
         cache._in_generate = prepared
-        cache._gathers_for = None if prepared else reason
+        if is_hooked:
+            start_hooked(cache, reason)
+        cache._gathers_for = None if prepared or is_hooked else reason
         return loop()
     finally:
         cache._in_generate = None
 
 
+def start_hooked(cache: PagedCache, reason: str | None) -> None:
+    """Make a cache ready for a forward of the model's own, after which it may be handed over."""
+    cache._start_gathering()
+    cache._gathers_for, cache._hooked_for = None, reason
+    for layer in cache.layers:
+        if isinstance(layer, PagedLayer):
+            layer.is_passing_through = True
+
+
+def past_mask(cache: PagedCache, given: Tensor | None, count: int, new: int) -> Tensor | None:
+    """For a cache that is not in place: the mask of a forward, if that covers just the cache and the input."""
+    lengths = [layer.get_seq_length() for layer in cache.layers if isinstance(layer, DynamicLayer)]
+    if not lengths:  # states alone need no mask for their past
+        past = max((layer.num_columns for layer in cache.layers if isinstance(layer, StateLayer)), default=0)
+        return token_mask(None, count, past + new)
+    shape = count, max(lengths) + new
+    return token_mask(given, *shape) if given is None or getattr(given, "shape", None) == shape else None
+
+
+def can_hand_over(cache: PagedCache, step: HookedStep, past: Tensor) -> bool:
+    if (own := cache._handover) is not None and past.shape == cache._mask.shape and (past & ~cache._mask).any():
+        raise PagedError("attention_mask now shows tokens that were padding, whose KV is gone. Start a new cache")
+    if own is not None and own.rows.layers == step.packed.layers and torch.equal(past, cache._mask):
+        return True
+    cache._take_back()
+    return bool(past.any(dim=1).all()) and handover.can_take(cache, step, past)
+
+
+def forward_hooked(cache: PagedCache, step: HookedStep, mask: Tensor, arguments: dict[str, Any]) -> Any:
+    """Do a forward of one token for each row on the kernels, and return what the model would."""
+    if cache._handover is None:
+        cache._handover = handover.take(cache, cache._runtime, step, mask[:, :-1])
+        cache._set_mask(mask[:, :-1])
+    input_ids, positions = arguments["input_ids"], arguments.get("position_ids")
+    if positions is None:
+        positions = upload(mask[:, :-1].sum(1, keepdim=True), input_ids.device)
+    axes = (step.packed.num_axes,) if step.packed.num_axes else ()
+    if positions.shape != (shape := (*axes, *input_ids.shape)):
+        positions = positions.expand(shape)
+    with cache._handover.rows.step(BatchKey(step.packed)) as batch:
+        output = step.decode(batch, input_ids, positions, mask.shape[1] - 1)
+    cache._set_mask(mask)
+    for name in [name for name, value in output.items() if isinstance(value, EmptyCache)]:
+        output[name] = cache
+    return output.to_tuple() if arguments.get("return_dict") is False else output
+
+
 def start_gathering(cache: PagedCache, reason: str | None) -> None:
     cache._gathers_for = reason
     cache._start_gathering()
+    for layer in cache.layers if cache._hooked_for else ():
+        if isinstance(layer, PagedLayer):
+            layer.is_passing_through = False
 
 
 def forward_in_place(cache: PagedCache, prepared: PreparedModel, arguments: dict[str, Any]) -> Any:

@@ -21,6 +21,7 @@ class PagedLayer(DynamicLayer):
         self.is_initialized = False
         self.is_sliding = rows.window is not None
         self.record_past = False
+        self.is_passing_through = False  # its KV is on its way to another pool
         self.length_in_place = 0  # while the cache's KV is with the engine
         if rows.window is not None:
             self.sliding_window = rows.window
@@ -63,7 +64,7 @@ class PagedLayer(DynamicLayer):
             new = torch.promote_types(old[0], new[0]), torch.promote_types(old[1], new[1])  # as `torch.cat` does
         self._dtypes = new
         with rows.gathered_pool.lock:
-            if key_states.shape[:3] != value_states.shape[:3] or new != old:
+            if self.is_passing_through or key_states.shape[:3] != value_states.shape[:3] or new != old:
                 # Blocks hold as many keys as values, in one dtype. A few models keep other things in their cache.
                 pairs = zip(rows.read(rows.first), (key_states, value_states), strict=True) if rows.length else None
                 rows.device = key_states.device
@@ -76,6 +77,12 @@ class PagedLayer(DynamicLayer):
         if rows.index == 0:
             rows.gathered_pool.counters.computed_tokens += len(key_states) * key_states.shape[2]
         return as_dtype(keys, new[0]), as_dtype(values, new[1])
+
+    def fill(self, keys: Tensor, values: Tensor, length: int) -> None:
+        """Hold these as the last of so many columns."""
+        self.lazy_initialization(keys, values)
+        self._rows.first = length - keys.shape[2]
+        self._rows.replace(keys, values)
 
     def get_seq_length(self) -> int:
         return self.length_in_place or self._rows.length
@@ -102,7 +109,7 @@ class PagedLayer(DynamicLayer):
         old = self._rows
         old.close()
         self._rows = GatheredRows(old.gathered_pool, old.owner, old.index, old.window)
-        self.length_in_place, self.is_initialized = 0, False
+        self.length_in_place, self.is_initialized, self.is_passing_through = 0, False, False
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)

@@ -1,8 +1,9 @@
 """`PagedCache`: a Transformers cache whose KV lives in the pool.
 
-It is in one of two states. *In place*, each row is a sequence of the engine, and the paged kernel reads it. *Gathered*,
-each layer hands padded tensors to the model's own attention. The first forward that needs the second switches it over,
-by running its tokens through the model once more.
+It is in one of three states. *In place*, each row is a sequence of the engine, and the paged kernel reads it.
+*Gathered*, each layer hands padded tensors to the model's own attention. The first forward that needs that switches it
+over, by running its tokens through the model once more. *Handed over*, what the model's own forward has left in the
+layers lies in a pool of its own, for decoding with hooks. It can be copied back at any time.
 """
 
 import copy
@@ -16,6 +17,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from hf_paged.engine.forced_rows import ForcedRows
 from hf_paged.engine.memory.gathered import GatheredRows
 from hf_paged.errors import PagedError, Refusal, UnsupportedError
+from hf_paged.patches.cache import handover
 from hf_paged.patches.cache.layer import PagedLayer, cropped_length, row_numbers
 from hf_paged.patches.cache.state_layer import StateLayer
 from hf_paged.patches.compat import STATE_LAYERS, cache_argument
@@ -43,6 +45,8 @@ class PagedCache(DynamicCache):
             elif type(layer).__name__ in STATE_LAYERS:
                 self.layers[index] = StateLayer.of(layer, self)
         self._rows: ForcedRows | None = None
+        self._handover: handover.Handover | None = None
+        self._hooked_for: str | None = None  # why it decodes in stock's shapes, once it does
         self._mask = torch.empty(0, 0, dtype=torch.bool, device="cpu")  # the columns that are tokens, while in place
         self._state: ModelState | None = None  # of the model that filled it; None once that was more than one
         self._in_generate: PreparedModel | None = None  # on route `lockstep`: the model as the call found it
@@ -56,6 +60,7 @@ class PagedCache(DynamicCache):
         return False
 
     def crop(self, tokens_to_remove: int) -> None:
+        self._take_back()
         if self._rows is None:
             return super().crop(tokens_to_remove)
         self._set_mask(self._mask[:, : cropped_length(self._mask.shape[1], tokens_to_remove)])
@@ -64,7 +69,7 @@ class PagedCache(DynamicCache):
             self.reset()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        if self._rows is None:
+        if self._rows is None and self._handover is None:
             return super().reorder_cache(beam_idx)
         self.batch_select_indices(beam_idx)
 
@@ -74,18 +79,19 @@ class PagedCache(DynamicCache):
         self.batch_select_indices(torch.arange(count).repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: Any) -> None:
-        if self._rows is None and (count := self._num_rows_with_state()):  # recurrent layers can only reorder
+        owner = self._handover.rows if self._handover else self._rows
+        if owner is None and (count := self._num_rows_with_state()):  # recurrent layers can only reorder
             return super().reorder_cache(torch.tensor(row_numbers(count, indices)))
-        if self._rows is None:
+        if owner is None:
             return super().batch_select_indices(indices)
         rows = row_numbers(len(self._mask), indices)
-        self._rows.select(rows)
+        owner.select(rows)
         self._set_mask(self._mask[rows])
 
     def reset(self) -> None:
         if self._rows is not None:
             self._rows.close()
-        self._rows = self._state = self._gathers_for = None
+        self._rows = self._state = self._gathers_for = self._handover = self._hooked_for = None
         self._set_mask(self._mask[:0, :0])
         super().reset()
         if any(isinstance(layer, StateLayer) for layer in self.layers):  # theirs keep the batch's size, and its graph
@@ -95,6 +101,7 @@ class PagedCache(DynamicCache):
         self._runtime.gathered.shrink()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
+        self._take_back()
         clone, owner = object.__new__(type(self)), object()
         clone.__dict__.update(vars(self), _in_generate=None)
         clone.layers = []
@@ -124,7 +131,7 @@ class PagedCache(DynamicCache):
 
     def _num_rows_with_state(self) -> int:
         """In the engine, or in recurrent layers."""
-        if self._rows is not None:
+        if self._rows is not None or self._handover is not None:
             return len(self._mask)
         layers = [layer for layer in self.layers if isinstance(layer, StateLayer)]
         states = (
@@ -149,7 +156,15 @@ class PagedCache(DynamicCache):
             elif isinstance(layer, StateLayer):
                 layer.hold(mask.shape[1])
 
+    def _take_back(self) -> None:
+        if (own := self._handover) is not None:
+            content, length = handover.read_back(own, self._mask), self._mask.shape[1]
+            self._handover = None
+            self._set_mask(self._mask[:0, :0])
+            handover.give_back(self, own, content, length)
+
     def _start_gathering(self) -> None:
+        self._take_back()
         rows, mask, model = self._rows, self._mask, self._runtime.model
         if rows is None:
             return

@@ -15,7 +15,7 @@ from hf_paged.engine.decoding.logprobs import Logprob, read_logprobs, reduce_log
 from hf_paged.engine.decoding.penalties import CountPenalty, FollowGrammar, History, RowHistory
 from hf_paged.engine.decoding.sample import SamplingParams
 from hf_paged.engine.ranks import World
-from hf_paged.kernels.draws import OwnGenerator
+from hf_paged.kernels.draws import GeneratorsByRow
 
 Processor = Callable[[History, Tensor], Tensor]
 
@@ -38,6 +38,12 @@ class RowOptions:
         return (FollowGrammar(),) * (self.grammar is not None) + (penalty,) * bool(
             penalty.presence or penalty.frequency
         )
+
+    @property
+    def batch_kind(self) -> object:
+        """Equal for rows that can share a call of Transformers' loop. None for one that cannot."""
+        is_own = self.grammar is not None or self.stop is not None or self.adapter is not None
+        return None if is_own else replace(self, seed=None if self.seed is None else 0)
 
     def constraint(self, num_sequences: int) -> Constraint | None:
         return None if self.grammar is None else Constraint(self.grammar, num_sequences)
@@ -62,11 +68,12 @@ def seeded(params: SamplingParams, options: RowOptions | None, world: World, **c
 
 
 def generate_with(
-    options: RowOptions, model: PreTrainedModel, generate: Callable[..., Any], is_custom: bool, /, **arguments: Any
+    rows: list[RowOptions], model: PreTrainedModel, generate: Callable[..., Any], is_custom: bool, /, **arguments: Any
 ) -> tuple[Tensor, list[list[Logprob]] | None]:
-    """Run a call through Transformers' loop. Return its sequences, and the log-probabilities of each one's steps."""
+    """Run prompts of one `batch_kind` through Transformers' loop. Return its sequences, and their log-probabilities."""
     start = 1 if model.config.is_encoder_decoder else arguments["input_ids"].shape[1]
-    loop = _InLoop(options, start)
+    options = rows[0]
+    loop = _InLoop(options, [row.seed for row in rows if row.seed is not None], start)
     if options.processors or options.seed is not None:
         arguments["logits_processor"] = LogitsProcessorList([loop.process, *(arguments.get("logits_processor") or ())])
     if options.stop is not None or options.seed is not None:
@@ -80,8 +87,8 @@ def generate_with(
         return output, None
     tokens = output.sequences[:, start:]
     own_rows = torch.arange(len(tokens), device=tokens.device)[:, None].expand_as(tokens)
-    rows = output.beam_indices.long().clamp_min(0) if "beam_indices" in output else own_rows
-    steps = zip(output.logits, rows.T, tokens.clamp_max(output.logits[0].shape[1] - 1).T, strict=False)
+    sources = output.beam_indices.long().clamp_min(0) if "beam_indices" in output else own_rows
+    steps = zip(output.logits, sources.T, tokens.clamp_max(output.logits[0].shape[1] - 1).T, strict=False)
     by_step = [read_logprobs(reduce_logits(*step, options.logprobs)) for step in steps]
     return output.sequences, list(map(list, zip(*by_step, strict=True)))
 
@@ -94,11 +101,12 @@ class _InLoop:
     """
 
     options: RowOptions
+    seeds: list[int]
     start: int
 
     def __post_init__(self) -> None:
         self._constraint = functools.cache(self.options.constraint)
-        self.generator = nullcontext() if self.options.seed is None else OwnGenerator(self.options.seed)
+        self.generator = GeneratorsByRow(self.seeds) if self.seeds else nullcontext()
         self._drawing = ExitStack()
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """The routes on which Transformers' own decoding loop runs: `lockstep`, `cache` and `stock`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -58,7 +59,8 @@ def run_stock_generate(
 def _loop_over_paged_cache(runtime: Runtime, call: GenerateCall, route: Route, criteria: StoppingCriteriaList) -> Any:
     cache = PagedCache(runtime) if call.owns_cache else cast(PagedCache, call.cache)
     try:
-        output = run_in_generate(cache, route.prepared, route.reason, lambda: _loop(runtime, call, cache, criteria))
+        loop = functools.partial(_loop, runtime, call, cache, criteria)
+        output = run_in_generate(cache, route.prepared, route.hooked is not None, route.reason, loop)
     except BaseException:
         if call.owns_cache:
             cache.reset()

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
 from hf_paged.kernels.plain import embed
 
@@ -21,9 +21,29 @@ class MaskUsedError(AttributeError):
     """A model has treated a `MaskRule` as a tensor."""
 
 
+class StandIn:
+    """Travels through a view in place of something that stock has, and that the kernels do without."""
+
+
+class EmptyCache(DynamicCache, StandIn):
+    """Holds nothing, but claims a length."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self.length = length
+        self.updates: list[tuple[Tensor, Tensor, int]] = []
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.updates.append((keys, values, layer_idx))
+        return keys, values
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.length
+
+
 @dataclass(frozen=True)
-class MaskRule:
-    """Travels through the model in place of a mask. A model that computes with it fails, and so is found out."""
+class MaskRule(StandIn):
+    """Stands for a mask. A model that computes with it fails, and so is found out."""
 
     allows: Callable[..., Tensor]  # of batch, head, query and key indices
     local_size: int | None  # of a window or a chunk
@@ -45,7 +65,7 @@ class AttentionHandler(Protocol):
     """Does the attention of one forward of a view."""
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
-        """Take `[1, heads, T, dim]`, and return `[T, heads, dim]`."""
+        """Take `[1, heads, T, dim]`, or `[T, heads, 1, dim]` where hooks look on, and return `[T, heads, dim]`."""
 
 
 # Not an argument of the forward, because some models drop those on the way to their attention.
@@ -64,7 +84,9 @@ def paged_attention(
     **arguments: Any,
 ) -> tuple[Tensor, None]:
     arguments.update(attention_mask=attention_mask, dropout=dropout, scaling=scaling)
-    return current_handler.get().attend(module, query, key, value, arguments)[None], None
+    return current_handler.get().attend(module, query, key, value, arguments).unsqueeze(
+        0 if len(query) == 1 else 1
+    ), None
 
 
 def with_media(hidden: Tensor, depth: int) -> Tensor:
@@ -79,11 +101,15 @@ def run_view(
     view: nn.Module, handler: AttentionHandler, input_ids: Tensor, position_ids: Tensor | None, /, **arguments: Any
 ) -> Any:
     """Run one forward. `logits_to_keep` should be indices: given a count, some models slice queries and masks."""
+    inputs = view_inputs(view, input_ids, position_ids)
+    return run_with(handler, lambda: view(**inputs | arguments), view)
+
+
+def view_inputs(view: nn.Module, input_ids: Tensor, position_ids: Tensor | None) -> dict[str, Any]:
     # With no mask, Transformers would search the positions for sequence boundaries, at the cost of a host sync.
     # For mixers it would search a mask of two dimensions for padding, at the same cost.
     mask = torch.ones_like(input_ids[None] if HAS_MIXERS in vars(view) else input_ids)
-    inputs = {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask, "return_dict": True}
-    return run_with(handler, lambda: view(**inputs | arguments), view)
+    return {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": mask, "return_dict": True}
 
 
 def run_with(handler: AttentionHandler | None, forward: Callable[[], T], view: nn.Module | None = None) -> T:

@@ -128,7 +128,7 @@ def is_foreign_hook(hook: Any) -> bool:
     return is_foreign(hook) or not all(_within(author, HOOK_AUTHORS) for author in _authors(hook))
 
 
-def describe_hook(hook: Any, owner: str) -> str:
+def describe_hook(hook: Any, module: nn.Module | None, what: str = "the batch as you gave it") -> str:
     author = next(_authors(hook), "")
     if _within(author, ["peft"]):
         return (
@@ -138,7 +138,8 @@ def describe_hook(hook: Any, owner: str) -> str:
     remedy = (
         "Make it permanent with prune.remove" if author == "torch.nn.utils.prune" else "Remove it while you generate"
     )
-    return f"{owner} has the forward hook {name_of(hook)}, which must see the batch as you gave it. {remedy}"
+    owner = "every module" if module is None else type(module).__name__
+    return f"{owner} has the forward hook {name_of(hook)}, which must see {what}. {remedy}"
 
 
 def _authors(callback: Any) -> Iterator[str]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from itertools import chain
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -39,6 +39,13 @@ BY_IDENTITY = -9  # the depth of an object whose content cannot matter
 Code = dict[CodeType, dict[str, Any]]  # functions that were seen to run, each with its globals
 
 
+class Hook(NamedTuple):
+    function: Callable[..., Any]
+    module: nn.Module | None  # None if it is on every module
+    table: dict[int, Any]
+    key: int
+
+
 class Inventory:
     """With `code`, it follows those functions into their closures and globals. It passes by the objects in `known`."""
 
@@ -52,7 +59,7 @@ class Inventory:
         self.tensors: list[Tensor] = []  # other than parameters and buffers
         self.arrays: list[np.ndarray] = []
         self.unlisted: list[Any] = []  # data that is too large, too deep, or of a kind that cannot be walked
-        self.hook: str | None = None  # why the model must step down, if a hook says so
+        self.hooks: list[Hook] = []  # the foreign ones
         self.has_compiled_parts = False
         self.has_thread_state = False
         self.seen: dict[int, Any] = dict.fromkeys(known)  # holds the objects, so that their ids are not reused
@@ -65,13 +72,14 @@ class Inventory:
         self._filled: list[Any] = []
         self._values: list[Any] = []
         self._sizes: list[int] = []
+        self._hook_tables: list[dict[int, Any]] = []
+        self._hook_owners: list[nn.Module | None] = []
+        self._all_hooks: list[tuple[int, Any]] = []
+        self._listed_hooks: list[Any] = []
 
     @classmethod
     def of_model(cls, model: nn.Module) -> "Inventory":
-        inventory = cls()
-        inventory._add_hooks(foreign.global_hook_tables(), "every module")
-        inventory.add(model)
-        return inventory.finish()
+        return cls().add_model(model)
 
     @classmethod
     def of_code(cls, code: Code, classes: Iterable[type], model: "Inventory") -> "Inventory":
@@ -83,10 +91,16 @@ class Inventory:
             inventory.add(root)
         return inventory.finish()
 
+    def add_model(self, model: nn.Module) -> "Inventory":
+        self._add_hooks(foreign.global_hook_tables(), None)
+        self.add(model)
+        return self.finish()
+
     def finish(self) -> "Inventory":
         self._sizes = self._read_sizes()
         self._filled = [view for view in self._views if view]  # most tables of hooks and tensors are empty
         self._values = list(self._read())
+        self._sort_hooks()
         return self
 
     def parameters(self) -> list[Tensor]:
@@ -96,10 +110,29 @@ class Inventory:
         return [tensor for table in self.buffer_tables for tensor in table.values() if tensor is not None]
 
     def is_intact(self) -> bool:
+        """Foreign hooks may have come and gone. `hooks` is brought up to date."""
         try:
-            return self._read_sizes() == self._sizes and all(map(operator.is_, self._read(), self._values))
+            is_same = self._read_sizes() == self._sizes and all(map(operator.is_, self._read(), self._values))
         except KeyError:
             return False
+        return is_same and (self._read_hooks() == self._all_hooks or self._sort_hooks())
+
+    def _read_hooks(self) -> list[tuple[int, Any]]:
+        return list(chain.from_iterable(map(dict.items, filter(None, self._hook_tables))))
+
+    def _sort_hooks(self) -> bool:
+        """Find the foreign hooks, and say whether the others are those that were listed."""
+        all_hooks, found, listed = self._read_hooks(), [], []
+        for table, module in zip(self._hook_tables, self._hook_owners, strict=True):
+            for key, hook in list(table.items()) if table else ():
+                if foreign.is_foreign_hook(hook):
+                    found.append(Hook(hook, module, table, key))
+                elif not foreign.is_passive_hook(hook):
+                    listed.append((key, hook))
+        self.hooks = found
+        if is_same := listed == self._listed_hooks:
+            self._all_hooks = all_hooks
+        return is_same
 
     def _read_sizes(self) -> list[int]:
         return list(map(len, chain(self._views, self._states)))
@@ -121,10 +154,16 @@ class Inventory:
         elif issubclass(kind, functools.partial):
             self.add((value.func, value.args, value.keywords), depth)
         else:
-            self.key.append(id(value))
+            self.key += self._identify(value)
             if id(value) not in self.seen:
                 self.seen[id(value)] = value
                 self._add_object(value, depth)
+
+    def _identify(self, value: object) -> list[object]:
+        return [id(value)]
+
+    def _omits(self, module: nn.Module, name: str, value: Any) -> bool:
+        return False
 
     def add_globals(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """Of a library's globals, only code can matter. Its own counters and caches would count as changes."""
@@ -202,29 +241,29 @@ class Inventory:
         # The tables of tensors are read at each call. To hold their values would keep replaced weights alive.
         self._views += [module._modules.values(), module._parameters.keys(), module._buffers.keys()]
         self._states.append(state)
-        self._getters.append(
-            operator.itemgetter(*(name for name in state if name not in IGNORED or name in READ_APART))
-        )
+        listed = {name: value for name, value in list(state.items()) if name not in IGNORED}
+        listed = {name: value for name, value in listed.items() if not self._omits(module, name, value)}
+        self._getters.append(operator.itemgetter(*listed, *READ_APART & state.keys()))
         tables = module._parameters, module._buffers, *foreign.hook_tables(module)
         self.seen.update({id(table): table for table in tables})
-        self.key += [type(module), *map(id, tables), *module._parameters, *module._buffers]
+        self.key += [type(module), *map(id, tables if self._identify(module) else ())]
+        self.key += [*module._parameters, *module._buffers]
         self.has_compiled_parts |= state.get("_compiled_call_impl") is not None
-        self._add_hooks(foreign.hook_tables(module), type(module).__name__)
-        for name, value in list(state.items()):
-            if name not in IGNORED:
-                self.key.append(name)
-                self.add(value)
+        self._add_hooks(foreign.hook_tables(module), module)
+        for name, value in listed.items():
+            self.key.append(name)
+            self.add(value)
         for name, child in list(module._modules.items()) if self._enters_children else ():
             self.key.append(name)
             self.add(child)
 
-    def _add_hooks(self, tables: Iterable[dict[int, Any]], owner: str) -> None:
+    def _add_hooks(self, tables: Iterable[dict[int, Any]], module: nn.Module | None) -> None:
         for table in tables:
-            self._views.append(dict.values(table))
-            for hook in list(table.values()):
-                if foreign.is_foreign_hook(hook):
-                    self.hook = self.hook or foreign.describe_hook(hook, owner)
-                elif not foreign.is_passive_hook(hook):
+            self._hook_tables.append(table)
+            self._hook_owners.append(module)
+            for key, hook in list(table.items()):
+                if not foreign.is_foreign_hook(hook) and not foreign.is_passive_hook(hook):
+                    self._listed_hooks.append((key, hook))
                     self.add(hook)
 
     def _add_class(self, kind: type) -> None:

@@ -106,7 +106,7 @@ class MixerForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if isinstance(handler := current_handler.get(), PagedHandler):
-            return self._run_step((args, kwargs), handler.batch)
+            return as_packed(functools.partial(self._run_step, step=handler.batch), (args, kwargs))
         return self.run((args, kwargs), None)[0]
 
     def run(
@@ -206,6 +206,18 @@ def padded_rows(places: Tensor, packed: Tensor) -> Tensor:
 def picked(arguments: Arguments, length: int, pick: Callable[[Tensor], Tensor]) -> Arguments:
     """Pick from the arguments that are `[1, length, ...]`. A mixer must do without any other tensor."""
     return tree_map_only(Tensor, lambda x: pick(x) if x.shape[:2] == (1, length) else None, arguments)
+
+
+def as_packed(forward: Callable[[Arguments], Any], arguments: Arguments) -> Any:
+    """Where hooks look on, a step is `[rows, 1, ...]`. Run it as `[1, rows, ...]`."""
+    rows = len(tensors_in(arguments)[0])
+    if rows == 1:
+        return forward(arguments)
+
+    def swapped(tree: Any, shape: tuple[int, int]) -> Any:
+        return tree_map_only(Tensor, lambda x: x.view(*shape[::-1], *x.shape[2:]) if x.shape[:2] == shape else x, tree)
+
+    return swapped(forward(swapped(arguments, (rows, 1))), (1, rows))
 
 
 def joined(outputs: list[Any]) -> Any:

@@ -53,6 +53,8 @@ class Fusion(NamedTuple):
 class Fuser(Protocol):
     """Puts programs in place of the forwards of a view."""
 
+    is_on: bool
+
     @property
     def has_fallen_back(self) -> bool:
         """Whether any step has run the model's own code in place of its whole program."""
@@ -68,6 +70,7 @@ class PackedModel:
 
     root: PackedForward
     new_view: Callable[[], Any]  # as the root's was, before it got its programs
+    view_of: Callable[[nn.Module], Any]  # such a view, with all its modules new, of a model of the same structure
     calls: tuple[AttentionCall, ...]
     layers: tuple[Layer, ...]  # those of attention, and then the states of mixers
     limits: dict[int, str]  # padded lengths past which this is not exact, and why
@@ -181,7 +184,7 @@ class PagedHandler:
         dtype = self.batch.kv_cache.layers[call.layer].spec.dtype
 
         def by_token(states: Tensor) -> Tensor:
-            states = states[0].transpose(0, 1).to(dtype)
+            states = states.transpose(1, 2).flatten(0, 1).to(dtype)
             return states if states.stride(-1) == 1 else states.contiguous()
 
         scoring = call.scoring

@@ -20,7 +20,7 @@ from hf_paged.options import Options
 from hf_paged.patches import compat
 from hf_paged.patches.model import adapters
 from hf_paged.patches.model.addresses import AddressWatch
-from hf_paged.patches.model.attention import ATTENTION_NAME, HAS_MIXERS, run_view
+from hf_paged.patches.model.attention import ATTENTION_NAME, HAS_MIXERS, EmptyCache, run_view
 from hf_paged.patches.model.attention_trace import AttentionTrace
 from hf_paged.patches.model.embeddings import MediaForward, media_modules
 from hf_paged.patches.model.mixers import Mixer, MixerForward
@@ -32,6 +32,7 @@ from hf_paged.patches.probe.audit import Audit
 from hf_paged.patches.probe.rehearsal import CALL_EVAL
 from hf_paged.patches.program.compiler import Compiler, may_get_program
 from hf_paged.patches.program.graph import TOKENS
+from hf_paged.patches.program.maker import ProgramMaker
 from hf_paged.patches.sharding import is_sharded
 
 
@@ -68,7 +69,7 @@ def assemble(
         raise NotPageable("it does not use Transformers' attention interface")
 
     def logits_at(cache_length: int, position_ids: Tensor | None) -> Tensor:
-        arguments = {compat.cache_argument(model): _EmptyCache(cache_length), "use_cache": True, **last}
+        arguments = {compat.cache_argument(model): EmptyCache(cache_length), "use_cache": True, **last}
         return run_view(view, trace.fresh(), input_ids[:, :2], position_ids, **arguments).logits.nan_to_num()
 
     max_positions = limits.learned_positions(model)
@@ -96,10 +97,12 @@ def assemble(
         tokens = ordinary_tokens(model, max(TOKENS)).to(input_ids.device)
         # Foreign code around the model's own call belongs to the root.
         foreign = {root if module is None else module for module in audit.foreign_modules}
-        compiler = Compiler(root, copy_root, tokens, num_axes, foreign, trace.calls, layers, fusions)
+        maker = ProgramMaker(walk(root), foreign, trace.calls, layers, fusions)
+        compiler = Compiler(copy_root, tokens, num_axes, maker)
     return PackedModel(
         root,
         functools.partial(new_view, may_get_program),
+        functools.partial(_paged_view, mixers=mixers, mixes_adapters=mixes_adapters, copies=lambda _: True),
         tuple(trace.calls),
         layers,
         lengths,
@@ -167,17 +170,3 @@ def _layer(trace: AttentionTrace, index: int, options: Options) -> Layer:
             f"it is in train mode with attention dropout, which backend {backend.name!r} lacks", CALL_EVAL
         )
     return Layer(spec, backend, attention_kind(window))
-
-
-class _EmptyCache(DynamicCache):
-    """Holds nothing, but claims a length."""
-
-    def __init__(self, length: int) -> None:
-        super().__init__()
-        self.length = length
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        return keys, values
-
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.length

@@ -16,7 +16,7 @@ from torch.utils._pytree import TreeSpec
 
 from hf_paged.engine.forward_batch import AutocastState
 from hf_paged.kernels.fused import Weight
-from hf_paged.patches.model.attention import MaskRule
+from hf_paged.patches.model.attention import StandIn
 from hf_paged.patches.model.inventory import PLAIN
 from hf_paged.patches.program.recording import Call, Node, Recorder, Traced
 
@@ -89,18 +89,30 @@ def values_in(tree: Any) -> Iterator[Value]:
 
 def find_graphs(recorder: Recorder, first: Call, second: Call) -> Iterator[Graph]:
     """Yield graphs for the largest calls that have one. `recorder` recorded `first`."""
+    graph, eager_calls = find_graph(recorder, first, second)
+    if graph is not None:
+        yield graph
+    for pair in _calls_within(first, second) if graph is None else eager_calls:
+        yield from find_graphs(recorder, *pair)
+
+
+def find_graph(recorder: Recorder, first: Call, second: Call) -> tuple[Graph | None, list[tuple[Call, Call]]]:
+    """Return the graph of one call, unless its module is eager, and the calls of eager modules that the graph makes."""
     while first.module not in recorder.eager:
         joiner = _Joiner(recorder, first)
         try:
-            yield joiner.graph(second)
+            return joiner.graph(second), joiner.eager_calls
         except _NotOneGraphError as error:
             recorder.eager.add(error.module)
-            continue
-        for pair in joiner.eager_calls:
-            yield from find_graphs(recorder, *pair)
-        return
-    for pair in _calls_within(first, second):
-        yield from find_graphs(recorder, *pair)
+    return None, []
+
+
+def join_calls(recorder: Recorder, first: Call, second: Call) -> Graph | None:
+    """For calls that are made up of several. If they have no graph, that says nothing about their module."""
+    try:
+        return _Joiner(recorder, first).graph(second)
+    except _NotOneGraphError:
+        return None
 
 
 def _calls_within(first: Call, second: Call) -> Iterator[tuple[Call, Call]]:
@@ -195,7 +207,7 @@ class _Joiner:
             for unit in (TOKENS, LOGITS):
                 if first % unit[0] == 0 and first // unit[0] * unit[1] == second:
                     return Size(first // unit[0], unit)
-        self._require(isinstance(first, MaskRule) or (type(first) in LITERALS and repr(first) == repr(second)))
+        self._require(isinstance(first, StandIn) or (type(first) in LITERALS and repr(first) == repr(second)))
         return first
 
     def _find(self, first: Traced, second: Traced) -> Value:

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from hf_paged.kernels import recurrent
 from hf_paged.kernels.fused import MismatchError
 from hf_paged.kernels.segments import Fusions
+from hf_paged.patches.model.attention_trace import PASSED_THROUGH
 from hf_paged.patches.model.mixers import Arguments, Mixer, picked, tensors_in
 
 CONVOLUTION = "convolution"  # the target of a node whose arguments are the engine's layer, the input, weight and bias
@@ -101,7 +102,7 @@ class _Inliner(TorchFunctionMode):
 
     def delta_rule(self, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
         given = {name for name, option in options.items() if option is not None and option is not False}
-        if given - {"position_ids", "return_dict", "use_cache"} != {"use_qk_l2norm_in_kernel"}:
+        if given - PASSED_THROUGH - {"output_hidden_states"} != {"use_qk_l2norm_in_kernel"}:
             raise MismatchError("its delta rule has other options")
         layer = self._take(False, (value.shape[2], key.shape[3], value.shape[3]))
 

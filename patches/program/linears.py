@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from hf_paged.engine.forward_batch import autocast_as, autocast_state
-from hf_paged.kernels.fused import FLOATS, PLAIN_TENSORS, Linear, MismatchError, Rows, Weight
+from hf_paged.kernels.fused import FLOATS, PLAIN_TENSORS, Linear, MismatchError, Rows, Step, Weight
 from hf_paged.kernels.segments import FusedSegment, Fusions
 from hf_paged.patches.model.attention import current_handler
 from hf_paged.patches.model.packed import PagedHandler
@@ -36,6 +36,9 @@ class FusedLinear:
         self._segments: dict[torch.dtype, FusedSegment] = {}
 
     def __call__(self, input: Tensor) -> Tensor:
+        return self.run(cast(PagedHandler, current_handler.get()).step, input)
+
+    def run(self, step: Step, input: Tensor) -> Tensor:
         x = input
         weight, is_transposed = cast(Weight, self.weight), type(self.module) is Conv1D
         outputs, inputs = weight.shape[::-1] if is_transposed else weight.shape
@@ -46,7 +49,7 @@ class FusedLinear:
             if dtype not in self._segments:
                 linear = Linear(Rows(outputs, dtype), Rows(inputs, dtype), weight, self.bias, is_transposed)
                 self._segments[dtype] = self.fusions.compile([linear], [linear.output], weight.device)
-            rows, step = x.reshape(-1, inputs).contiguous(), cast(PagedHandler, current_handler.get()).step
+            rows = x.reshape(-1, inputs).contiguous()
             with suppress(MismatchError), autocast_as((), [weight.device.type]):
                 return self._segments[dtype]([rows], len(rows), step)[0].to(dtype).view(*x.shape[:-1], outputs)
         return type(self.module).forward(self.module, x)

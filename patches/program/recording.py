@@ -139,8 +139,8 @@ class Recorder(TorchDispatchMode):
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, arguments: dict[str, Any]) -> Tensor:
         def stand_in() -> Tensor:
-            own = value[0].repeat_interleave(query.shape[1] // value.shape[1], dim=0)
-            return own.transpose(0, 1).to(attention_dtype(value)).contiguous()
+            own = value.transpose(1, 2).flatten(0, 1).repeat_interleave(query.shape[1] // value.shape[1], dim=1)
+            return own.to(attention_dtype(value)).contiguous()
 
         self.num_attentions += 1
         return self.as_one_node(

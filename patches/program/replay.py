@@ -1,6 +1,5 @@
 """Runs a module's program in place of its forward, whenever it is called as it was when that was recorded."""
 
-import functools
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, cast
@@ -13,17 +12,20 @@ from hf_paged.engine.forward_batch import autocast_as, autocast_state
 from hf_paged.errors import StateLostError, is_out_of_memory
 from hf_paged.kernels.fused import PLAIN_TENSORS, MismatchError, Rows, Weight
 from hf_paged.kernels.segments import FusedSegment
-from hf_paged.patches.model.attention import MaskRule, current_handler
+from hf_paged.patches.model.attention import StandIn, current_handler
 from hf_paged.patches.model.packed import PagedHandler
 from hf_paged.patches.program.graph import Signature, Size, Value, values_in
 from hf_paged.patches.program.recording import Node
 
 logger = logging.getLogger("hf_paged")
 
+LEAVES = {Tensor, bool, int, float, str, type(None)}
+Units = dict[tuple[int, int], int]  # the numbers of tokens and of logits
+
 
 class Run(NamedTuple):
     handler: PagedHandler
-    units: dict[tuple[int, int], int]  # the numbers of tokens and of logits
+    units: Units
     device_types: list[str]
 
 
@@ -42,48 +44,67 @@ class Program(NamedTuple):
 class Replay:
     """A module's forward. It has a program for each of the module's calls, under each state of autocast."""
 
-    def __init__(self, forward: Callable[..., Any], device: torch.device, is_repeatable: bool) -> None:
+    def __init__(
+        self, forward: Callable[..., Any], device: torch.device, is_repeatable: bool, programs: list[Program]
+    ) -> None:
         self.forward = forward
         self.is_repeatable = is_repeatable  # it updates no recurrent state
         self.device_types = [device.type]
-        self.programs: list[Program] = []
+        self.programs = programs
         self.num_fallbacks = 0
+        self._last: tuple[object, object, Program | None, Units] = None, None, None, {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         handler = cast(PagedHandler, current_handler.get())
-        (leaves, spec), autocast, start = _flattened(args, kwargs), autocast_state(self.device_types), handler.count
-        for program in self.programs:
-            signature, run = program.signature, Run(handler, {}, self.device_types)
-            is_in_turn = not signature.attentions or signature.attentions.start == start
-            if is_in_turn and signature.autocast == autocast and signature.input_spec == spec:
-                if not _matches(signature.inputs, leaves, run):
-                    continue
-                try:
-                    with autocast_as((), self.device_types):  # its casts are in the program
-                        return _run(program, leaves, run)
-                except (MismatchError, RuntimeError, IndexError) as error:
-                    if is_out_of_memory(error) or isinstance(error, StateLostError):
-                        raise
-                    level = logging.DEBUG if self.is_repeatable else logging.WARNING
-                    logger.log(level, "hf_paged: running the code of %s, as %s", type(signature.module).__name__, error)
-                    if not self.is_repeatable:
-                        self.programs = [other for other in self.programs if other is not program]
-                        raise StateLostError from error
-                    handler.count = start  # to store the same keys and values again does no harm
-                    break
+        leaves, form = _flattened(args, kwargs)
+        facts = form, handler.count, autocast_state(self.device_types), list(map(_facts, leaves))
+        last, programs, program, units = self._last
+        if form is None or facts != last or programs is not self.programs:  # most calls are like the one before
+            program, units = self._find(tree_flatten((args, kwargs))[1], leaves, handler)
+            self._last = facts, self.programs, program, units
+        if program is not None:
+            try:
+                with autocast_as((), self.device_types):  # its casts are in the program
+                    return _run(program, leaves, Run(handler, dict(units), self.device_types))
+            except (MismatchError, RuntimeError, IndexError) as error:
+                if is_out_of_memory(error) or isinstance(error, StateLostError):
+                    raise
+                level = logging.DEBUG if self.is_repeatable else logging.WARNING
+                name = type(program.signature.module).__name__
+                logger.log(level, "hf_paged: running the code of %s, as %s", name, error)
+                if not self.is_repeatable:
+                    self.programs = [other for other in self.programs if other is not program]
+                    raise StateLostError from error
+                handler.count = facts[1]  # to store the same keys and values again does no harm
         self.num_fallbacks += 1
         return self.forward(*args, **kwargs)
 
+    def _find(self, spec: TreeSpec, leaves: list[Any], handler: PagedHandler) -> tuple[Program | None, Units]:
+        autocast = autocast_state(self.device_types)
+        for program in self.programs:
+            signature, run = program.signature, Run(handler, {}, self.device_types)
+            is_in_turn = not signature.attentions or signature.attentions.start == handler.count
+            is_alike = is_in_turn and signature.autocast == autocast and signature.input_spec == spec
+            if is_alike and _matches(signature.inputs, leaves, run):
+                return program, run.units
+        return None, {}
 
-def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], TreeSpec]:
-    if kwargs or not all(type(each) is Tensor for each in args):
-        return tree_flatten((args, kwargs))
-    return list(args), _spec_of_tensors(len(args))
+
+def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], object]:
+    """Return the leaves, and something that is equal for equal structures, or None. Torch's own way takes longer."""
+    leaves: list[Any] = []
+    form: list[object] = [len(args), *kwargs]
+    for value in (*args, *kwargs.values()):
+        form.append(len(value) if type(value) is tuple else None)
+        leaves += value if type(value) is tuple else (value,)
+    if all(type(leaf) in LEAVES or isinstance(leaf, StandIn) for leaf in leaves):
+        return leaves, form
+    return tree_flatten((args, kwargs))[0], None
 
 
-@functools.cache
-def _spec_of_tensors(count: int) -> TreeSpec:
-    return tree_flatten(((0,) * count, {}))[1]
+def _facts(leaf: Any) -> object:
+    kind = type(leaf)
+    return (leaf.dtype, leaf.shape, leaf.device) if kind is Tensor else (kind, leaf) if kind in LEAVES else kind
 
 
 def _run(program: Program, leaves: list[Any], run: Run) -> Any:
@@ -111,7 +132,7 @@ def _matches(expected: Sequence[Any], actual: Sequence[Any], run: Run) -> bool:
             is_alike = type(given) is int and given > 0
             is_alike = is_alike and given == wanted.factor * run.units.setdefault(wanted.unit, given // wanted.factor)
         else:
-            is_alike = type(given) is type(wanted) and (isinstance(given, MaskRule) or given == wanted)
+            is_alike = type(given) is type(wanted) and (isinstance(given, StandIn) or given == wanted)
         if not is_alike:
             return False
     return True

@@ -109,7 +109,7 @@ def test_an_interrupt_at_each_function_entry(kind, part, monkeypatch):
 
 ROUTES = {
     "lockstep": {"max_time": 1e6},
-    "cache": {"output_hidden_states": True},
+    "cache": {"output_attentions": True},
     "stock": {"cache_implementation": "static"},
 }
 

@@ -100,7 +100,7 @@ def test_an_engine_that_keeps_running_out_of_memory_does_not_cap_route_cache(mon
     stock, paged = pair()
     capped = property(lambda _: {torch.device("cpu"): 0}, lambda *_: None)
     monkeypatch.setattr(Account, "ceilings", capped, raising=False)
-    check(stock, paged, "cache", **batch(9, 4), output_hidden_states=True)
+    check(stock, paged, "cache", **batch(9, 4), output_attentions=True)
 
 
 def test_an_unread_stream_does_not_block_another_model(monkeypatch):

@@ -93,7 +93,7 @@ def test_it_starts_gathering_when_it_must(settings):
     both = Both(*pair(tiny(**settings)))
     both.feed(2, 9)
     restored = pickle.loads(pickle.dumps(both.caches[1]))
-    both.feed(2, 2, output_hidden_states=True)
+    both.feed(2, 2, output_attentions=True)
     assert_route(both.models[1], "cache")
     both.feed(2, 1)
     for expected, actual in zip(*both.caches, strict=True):

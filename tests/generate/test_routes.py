@@ -46,13 +46,13 @@ ARGUMENTS = {
     ],
     "lockstep": [
         AS_DICT | {"output_scores": True},
+        AS_DICT | {"output_hidden_states": True},
         {"max_time": 1e6},
         {"prefix_allowed_tokens_fn": lambda row, ids: [3 + row, 9, 10]},
         {"watermarking_config": transformers.WatermarkingConfig()},
         {"guidance_scale": 1.5},
     ],
     "cache": [
-        AS_DICT | {"output_hidden_states": True},
         AS_DICT | {"output_attentions": True},
         padded(prompts(9, 4), "right"),
         {"position_ids": torch.arange(9).repeat(2, 1) * 2},
@@ -175,7 +175,7 @@ def test_hooks_of_the_user_see_stock_shapes_and_those_of_transformers_do_not_cou
         model.model.layers[1].mlp.register_forward_hook(lambda _, args, out, seen=seen: seen.append(out.shape))
         for model, seen in shapes.items()
     ]
-    check(stock, paged, "cache", **batch(9, 4))
+    check(stock, paged, "lockstep", **batch(9, 4))
     assert shapes[stock] == shapes[paged]
     for handle in handles:
         handle.remove()

@@ -75,7 +75,7 @@ def with_hook():
 def test_elsewhere_it_is_not_promised(build, options):
     _, paged = pair(build(), **options)
     paged.generate(**batch(5, 3), max_new_tokens=2)
-    assert_route(paged, "cache" if build is with_hook else "continuous", options.get("backend", "cpu"))
+    assert_route(paged, "lockstep" if build is with_hook else "continuous", options.get("backend", "cpu"))
     assert not hf_paged.stats(paged).invariant
 
 

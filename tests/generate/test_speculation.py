@@ -151,7 +151,7 @@ def test_a_call_may_ask_for_drafts_for_any_number_of_rows(name, options):
     assert not hf_paged.stats(paged).committed_bytes
 
 
-@pytest.mark.parametrize("count", [3.0, "3", 0, -1])
+@pytest.mark.parametrize("count", [3.5, "3", 0, -1])
 def test_a_bad_number_of_drafts_fails_only_its_own_row(count):
     _, paged = pair(text_model())
     with pytest.raises(ValueError, match="prompt_lookup_num_tokens"):

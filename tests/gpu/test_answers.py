@@ -12,7 +12,7 @@ import hf_paged
 from hf_paged.kernels.conformance import check_backend
 from hf_paged.kernels.interface import LayerSpec, Scoring
 from hf_paged.kernels.selection import load_backend
-from tests import differential
+from tests import differential, hooked
 from tests.gpu.support import ENDLESS, SCORED, check, graphs_of, on_gpu, pair, samples
 from tests.pretend import machine as pretend
 from tests.support import models
@@ -47,7 +47,13 @@ def test_every_route():
     assert graphs_of(paged)
     check(stock, paged, **on_gpu(9, 3), num_beams=3, num_return_sequences=2, return_dict_in_generate=True)
     check(stock, paged, "lockstep", **on_gpu(9, 3), num_beams=2, output_scores=True, return_dict_in_generate=True)
-    check(stock, paged, "cache", **on_gpu(9, 3), return_dict_in_generate=True, output_hidden_states=True)
+    check(stock, paged, "lockstep", **on_gpu(9, 3), return_dict_in_generate=True, output_hidden_states=True)
+    check(stock, paged, "cache", **on_gpu(9, 3), return_dict_in_generate=True, output_attentions=True)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "mixtral", "qwen3_5_text"])
+def test_drawn_hooks(family):
+    hooked.run_setup(hooked.FAMILIES.index(family), "cuda")
 
 
 @pytest.mark.parametrize("seed", range(6))

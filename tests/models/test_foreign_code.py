@@ -471,7 +471,7 @@ def test_a_hook_that_claims_to_be_a_librarys():
     for model in models:
         hook = functools.wraps(transformers.PreTrainedModel.get_decoder)(lambda module, args, output: output * 2)
         model.model.layers[0].mlp.register_forward_hook(hook)
-    check(*models, "cache", **batch(9, 4))
+    check(*models, "lockstep", **batch(9, 4))
 
 
 def test_a_librarys_own_hook_within_a_block_runs():

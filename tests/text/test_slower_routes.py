@@ -20,7 +20,7 @@ TEXTS = ["one", "a much longer prompt than the others", "two", "a fourth"]
 ROUTES = {
     "continuous": {},
     "lockstep": {"max_time": 1e6},
-    "cache": {"output_hidden_states": True},
+    "cache": {"output_attentions": True},
     "stock": {"cache_implementation": "static"},
 }
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 
-from hf_paged.core.blocks import BlockPool, BlockTables, CacheSpec
+from hf_paged.core.blocks import FULL, BlockPool, BlockTables, CacheSpec
 from hf_paged.core.eviction import EvictingTables
 from hf_paged.core.scheduler import Scheduler
 from hf_paged.core.states import StateTables
@@ -16,11 +16,18 @@ from hf_paged.engine.memory.eviction import evict_if_due, prune
 from hf_paged.engine.memory.layer_group import GroupMemory, Layer
 from hf_paged.engine.ranks import World
 from hf_paged.kernels.interface import LayerKV
+from hf_paged.options import Options
 
 IDLE_BYTES = {"cpu": 256 << 20}  # cached prefixes that a model keeps while nothing refers to them
 IDLE_BYTES_ELSEWHERE = 1 << 30
 MIN_CHECKPOINTS = 2  # however large a state is: one for a shared prefix, and one for the end of a prompt
 SLACK_BYTES = 16 << 20  # free blocks that are not worth giving back
+
+
+def cache_spec(layers: Sequence[Layer], options: Options) -> CacheSpec:
+    kinds = tuple(dict.fromkeys(layer.kind for layer in layers))
+    kv_budget = options.kv_budget if FULL in kinds else None  # a window keeps within the budget by itself
+    return CacheSpec(options.tokens_per_block, kinds, options.num_blocks, kv_budget)
 
 
 class KVCache:
