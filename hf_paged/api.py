@@ -23,6 +23,7 @@ def enable(
     backend: BackendName = "auto",
     route: RouteName = "auto",
     kv_budget: int | None = None,
+    kv_dtype: Literal["int8"] | None = None,
     strict: bool = False,
     progress: bool | Literal["auto"] = "auto",
     speculate: Literal["auto", False] = "auto",
@@ -41,6 +42,7 @@ def enable(
         backend: The attention kernels.
         route: Go no faster than this route.
         kv_budget: Tokens kept per sequence. This is lossy: past the budget, results differ from stock.
+        kv_dtype: "int8" stores the KV in about half the bytes of bfloat16. This is lossy too.
         strict: Raise `UnsupportedError` rather than take the "stock" route.
         progress: Show a progress bar: for long calls ("auto"), always, or never.
         speculate: Draft tokens from n-grams where that pays ("auto"), or only for a call that asks for drafts.
@@ -59,6 +61,7 @@ def enable(
         backend=backend,
         route=route,
         kv_budget=kv_budget,
+        kv_dtype=kv_dtype,
         strict=strict,
         progress=progress,
         speculate=speculate,

@@ -34,6 +34,7 @@ class Options(Versioned):
     strict: bool = False
     progress: bool | str = "auto"
     speculate: bool | str = "auto"
+    kv_dtype: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("block_size", "num_blocks", "max_batch_tokens", "max_running", "kv_budget"):
@@ -61,10 +62,24 @@ class Options(Versioned):
                 f"kv_budget={self.kv_budget} is too small: whole blocks are evicted, so it must be at least two "
                 f"blocks ({2 * self.tokens_per_block} tokens). Raise it, or lower block_size"
             )
-        if self.kv_budget is not None and self.route == "cache":
-            raise ValueError("route='cache' cannot honour kv_budget: drop one of the two")
+        if self.kv_dtype not in (None, "int8"):
+            raise ValueError(f"kv_dtype must be 'int8', or None for the model's own dtype, not {self.kv_dtype!r}")
+        if self.lossy and self.route == "cache":
+            raise ValueError(f"route='cache' cannot honour {self.lossy}: drop one of the two")
+        if self.kv_dtype and not self.has_compact_pools:
+            raise ValueError(f"backend={self.backend!r} cannot honour kv_dtype: drop one of the two")
         if self.kv_budget is not None and self.backend == "virtual":
             raise ValueError("backend='virtual' keeps sequences contiguous, so it cannot honour kv_budget: drop one")
+
+    @property
+    def lossy(self) -> str | None:
+        """Name an option that only the paged kernels can honour."""
+        return "kv_budget" if self.kv_budget else "kv_dtype" if self.kv_dtype else None
+
+    @property
+    def has_compact_pools(self) -> bool:
+        """Whether the backend stores latents, and int8."""
+        return self.backend not in ("flex", "virtual")
 
     @property
     def tokens_per_block(self) -> int:

@@ -26,7 +26,18 @@ from hf_paged.kernels.fused import (
     Term,
     Weight,
 )
-from hf_paged.kernels.interface import Backend, Batch, Draws, LayerKV, LayerSpec, Scoring, Warpers
+from hf_paged.kernels.interface import (
+    INT8_MAX,
+    Backend,
+    Batch,
+    BlockType,
+    Draws,
+    LayerKV,
+    LayerSpec,
+    Scoring,
+    Warpers,
+    as_stored,
+)
 from hf_paged.kernels.plain import plain_linear
 from hf_paged.kernels.reference import ReferenceBackend, dense_attention
 from hf_paged.kernels.segments import Fusions
@@ -69,23 +80,22 @@ def make_problem(
         return torch.as_tensor(values, dtype=torch.int32, device=spec.device)
 
     widths = [math.ceil(context / block_size) for _, context in lengths]
-    shapes = backend.block_shapes(spec, block_size)
-    sizes = [math.prod(shape) for shape in shapes]
-    memory = torch.full((sum(widths) + 1, sum(sizes)), torch.nan, dtype=spec.dtype, device=spec.device)
-    kv = with_addresses(*(part.unflatten(1, shape) for part, shape in zip(memory.split(sizes, 1), shapes, strict=True)))
+    kv = _unused_pool(backend.layout(spec, block_size), sum(widths) + 1, spec.device)
     blocks = (torch.randperm(sum(widths), generator=generator, device="cpu") + 1).to(spec.device).split(widths)
     tables = torch.full((len(lengths), max(widths)), -1, device=spec.device)
     contexts: list[tuple[Tensor, Tensor]] = []
     slots = []
     for row, (new, context) in enumerate(lengths):
         dense = normal(context, spec.num_kv_heads, spec.key_dim), normal(context, spec.num_kv_heads, spec.value_dim)
+        if spec.is_int8:
+            dense = _exact_in_int8(dense[0], generator), _exact_in_int8(dense[1], generator)
         if shared and row:
             blocks[row][: shared // block_size] = blocks[0][: shared // block_size]
             for states, common in zip(dense, contexts[0], strict=True):
                 states[:shared] = common[:shared]
         first = max(0, context - new - window + 1) if window else 0
         past = torch.arange(first, context - new, device=spec.device)
-        for pool, states in zip(backend.by_token(kv), dense, strict=True):
+        for pool, states in zip(backend.by_token(kv), as_stored(kv, *dense), strict=True):
             pool[blocks[row][past // block_size], past % block_size] = states[past]
         tables[row, first // block_size : widths[row]] = blocks[row][first // block_size :]
         places = torch.arange(context - new, context, device=spec.device)
@@ -96,12 +106,29 @@ def make_problem(
     sizes_on_host = block_size, max(query_lens), max(totals), shared
     batch = Batch(starts, integers(totals), integers(tables), integers(torch.cat(slots)), *sizes_on_host)
     key, value = (torch.cat([dense[i][-new:] for new, dense in zip(query_lens, contexts, strict=True)]) for i in (0, 1))
-    return Problem(kv, batch, normal(sum(query_lens), spec.num_heads, spec.key_dim), key, value, contexts)
+    return Problem(kv, batch, normal(sum(query_lens), spec.num_heads, spec.query_dim), key, value, contexts)
 
 
-def with_addresses(keys: Tensor, values: Tensor) -> LayerKV:
+def _unused_pool(layout: list[BlockType], count: int, device: torch.device) -> LayerKV:
+    """A block's tensors are neighbours in memory. With all its bits set, a float is NaN."""
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layout]
+    widths = [size + -size % 4 for size in sizes]
+    memory = torch.full((count, sum(widths)), 255, dtype=torch.uint8, device=device)
+    parts = zip(memory.split(widths, 1), sizes, layout, strict=True)
+    return with_addresses(*(part[:, :size].view(dtype).unflatten(1, shape) for part, size, (shape, dtype) in parts))
+
+
+def _exact_in_int8(states: Tensor, generator: torch.Generator) -> Tensor:
+    """Numbers like these that an int8 pool holds with no loss, each head at one of three scales."""
+    wide = states.float().cpu()
+    scales = 2.0 ** torch.randint(-7, -4, (*wide.shape[:-1], 1), generator=generator, device=CPU)
+    return ((wide / wide.abs().amax(-1, keepdim=True) * INT8_MAX).round() * scales).to(states)
+
+
+def with_addresses(*pools: Tensor) -> LayerKV:
     """A pool that has its table of addresses, as the engine's pools do."""
-    return LayerKV(keys, values, torch.tensor([keys.data_ptr(), values.data_ptr()], device=keys.device))
+    addresses = torch.tensor([pool.data_ptr() for pool in pools], device=pools[0].device)
+    return replace(LayerKV(*pools), addresses=addresses)
 
 
 def check_backend(
@@ -131,8 +158,8 @@ def check_backend(
 def check_copy(backend: Backend, spec: LayerSpec, block_size: int) -> None:
     """Raise `AssertionError` unless `copy_blocks` copies the named blocks of two layers, and changes no others."""
     generator = torch.Generator().manual_seed(0)
-    shapes = backend.block_shapes(spec, block_size)
-    layers = [[_normal(generator, 4, *shape).to(spec.dtype) for shape in shapes] for _ in range(2)]
+    layout = backend.layout(spec, block_size)
+    layers = [[(_normal(generator, 4, *shape) * 20).to(dtype) for shape, dtype in layout] for _ in range(2)]
     kvs = [with_addresses(*(pool.to(spec.device, copy=True) for pool in pools)) for pools in layers]
     backend.copy_blocks(kvs, torch.tensor([3, 0], device=spec.device), torch.tensor([1, 2], device=spec.device))
     for kv, pools in zip(kvs, layers, strict=True):
@@ -155,7 +182,7 @@ def check_sampling_kernel(backend: Backend, spec: LayerSpec) -> None:
 
 def check_fusions(fusions: Fusions, spec: LayerSpec, block_size: int) -> None:
     """Raise `AssertionError` unless a small block agrees with the plain forms, for a few rows and for many."""
-    tolerance = _product_tolerance(spec.dtype, spec.device)
+    tolerance, spec = _product_tolerance(spec.dtype, spec.device), replace(spec, is_int8=False)
     plain = Fusions(ReferenceBackend(), torch.float64)
     for rows in (1, 21):
         lengths = [(rows, rows + 2)]
@@ -176,7 +203,9 @@ def check_dropout(backend: Backend, spec: LayerSpec, block_size: int, new: int, 
     """
     problem = make_problem(backend, spec, block_size, [(new, new + 255)])
     backend.write(problem.kv, problem.key, problem.value, problem.batch)
-    problem.kv.values.fill_(1.0)
+    problem.kv.values.fill_(1)
+    if problem.kv.scales is not None:
+        problem.kv.scales.fill_(1.0)
     scoring = replace(scoring, dropout=0.5, window=scoring.window and 256)
     results = [backend.attend(problem.query * 0, problem.kv, problem.batch, scoring) for _ in range(8)]
     shares = _exact(torch.stack(results))[..., 0] / 2
@@ -240,11 +269,11 @@ def _run_block(
 
     x, choices = Rows(size, dtype), Rows(2, torch.int64)
     normed = add(Norm, size, x, size, 1e-6, False, weight(size))
-    widths = spec.num_heads * spec.key_dim, spec.num_kv_heads * spec.key_dim, spec.num_kv_heads * spec.value_dim
+    widths = spec.num_heads * spec.query_dim, spec.num_kv_heads * spec.key_dim, spec.num_kv_heads * spec.value_dim
     query, key, value = (add(Linear, width, normed, weight(width, size), weight(width)) for width in widths)
     turned = np.arange(query.width, dtype=np.int32)[::-1] % 2 * np.arange(query.width, dtype=np.int32) + ABSENT
     query = add(Combine, query.width, (Term(0.7, (whole(query),)), Term(-0.7, (Factor(query, turned),))))
-    layer = 0, replace(spec, dtype=dtype), Scoring(spec.key_dim**-0.5)
+    layer = 0, replace(spec, dtype=dtype), Scoring(spec.query_dim**-0.5)
     attended = add(Attention, spec.num_heads * spec.value_dim, query, (key, value), *layer)
     projected = add(Linear, size, attended, weight(size, attended.width))
     hidden = add(Combine, size, (Term(1.0, (whole(x),)), Term(1.0, (whole(projected),))))

@@ -24,6 +24,10 @@ FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     "softplus": functional.softplus,
 }
 ANGLE_FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {"cos": torch.cos, "sin": torch.sin}
+FormatKind = Literal["int8", "codes", "tiled_codes"]
+CODE_GROUP = 64  # 4-bit codes with one scale
+SCALE_GROUP = 256  # nested scales with one scale of their own
+CODE_TILE = 32  # outputs whose tiled codes lie together
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 PLAIN_TENSORS = (nn.Parameter, Tensor)
 ABSENT = -1  # in place of a column: the factor is zero there
@@ -73,6 +77,22 @@ class Weight:
         return tensor
 
 
+class WeightFormat(NamedTuple):
+    """How a quantized `[outputs, inputs]` weight is stored. `plain.dequantize` defines each kind."""
+
+    kind: FormatKind
+    sizes: tuple[int, int]
+    parts: tuple[Weight, ...]  # the scales, and what else that function takes
+
+
+class Heads(NamedTuple):
+    """A weight's rows are `count` equal groups. Each head's input meets only the rows `start:stop` of its own."""
+
+    count: int  # type: ignore[assignment]
+    start: int
+    stop: int
+
+
 class Linear(NamedTuple):
     """With `choices`, the weight and the bias have a first axis of experts, and each choice gives a part of the row.
 
@@ -85,12 +105,17 @@ class Linear(NamedTuple):
     bias: Weight | None = None
     is_transposed: bool = False  # the weight is `[inputs, outputs]`
     choices: Rows | None = None
-    scales: Weight | None = None  # of each output, in float32, if the weight is int8
+    format: WeightFormat | None = None
+    heads: Heads | None = None
 
     @property
     def dtype(self) -> torch.dtype:
         """That of its floats."""
-        return self.weight.dtype if self.scales is None else (self.bias or self.output).dtype
+        return self.weight.dtype if self.format is None else (self.bias or self.output).dtype
+
+    @property
+    def is_one_matrix(self) -> bool:
+        return self.choices is None and self.heads is None
 
     @property
     def sources(self) -> list[Rows]:
@@ -99,7 +124,10 @@ class Linear(NamedTuple):
     @property
     def sizes(self) -> tuple[int, int]:
         """The outputs and the inputs of one matrix."""
+        if self.format:
+            return self.format.sizes
         first, second = self.weight.shape[-2:]
+        first = self.heads.stop - self.heads.start if self.heads else first
         return (second, first) if self.is_transposed else (first, second)
 
 

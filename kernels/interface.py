@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+INT8_MAX = 127
 MAX_TEMPERATURE = torch.finfo(torch.float32).max  # past it, stock's division makes all scores equal
 
 
@@ -21,6 +22,19 @@ class LayerSpec:
     value_dim: int
     dtype: torch.dtype
     device: torch.device
+    is_latent: bool = False  # a key goes on with its token's value, which is stored only once
+    is_int8: bool = False  # keys and values are stored as int8, with a scale for each token and head
+
+    @property
+    def query_dim(self) -> int:
+        return self.key_dim + self.is_latent * self.value_dim
+
+
+class BlockType(NamedTuple):
+    """One block of one of a pool's tensors."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -34,7 +48,7 @@ class StateSpec:
 
 @dataclass(frozen=True, eq=False)
 class LayerKV:
-    """One layer's pool: `[num_blocks, *block_shape]` each. It unpacks as its keys and values.
+    """One layer's pool: `[num_blocks, *block_shape]` each. It unpacks as its keys, its values and any scales.
 
     A block is contiguous, but `stride(0)` may be far larger than a block, and offsets may pass 2**31. A recurrent
     layer has one tensor, whose blocks are its `states`.
@@ -42,13 +56,18 @@ class LayerKV:
 
     keys: Tensor
     values: Tensor
-    # int64 [2], on the pool's device: where `keys` and `values` start. This tensor stays where it is when the pool is
-    # resized, so a CUDA graph whose kernels find the pool through it stays valid.
+    scales: Tensor | None = None  # of an int8 pool: float32 `[block, head, 2, token]`, for a key and for a value
+    # int64, on the pool's device: where each of those starts. This tensor stays where it is when the pool is resized,
+    # so a CUDA graph whose kernels find the pool through it stays valid.
     addresses: Tensor | None = None
     plans: dict[Any, Any] = field(default_factory=dict, init=False)  # what a backend works out once for this pool
 
     def __iter__(self) -> Iterator[Tensor]:
-        return iter((self.keys, self.values))
+        return iter((self.keys, self.values) if self.scales is None else (self.keys, self.values, self.scales))
+
+    @property
+    def scales_by_token(self) -> Tensor | None:
+        return None if self.scales is None else self.scales.permute(0, 3, 1, 2)
 
     @property
     def states(self) -> Tensor:
@@ -84,6 +103,17 @@ class Scoring:
     softcap: float | None = None  # scores become softcap * tanh(scores / softcap), after scaling
     sinks: Tensor | None = None  # [num_heads]: one more logit in each softmax, with no value
     dropout: float = 0.0  # the chance that a weight is cleared, which only backends with `drops_out` honour
+
+
+def as_stored(kv: LayerKV, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+    """What a pool holds for these tokens. In int8, the largest number of each head becomes 127."""
+    if kv.scales is None:
+        return key, value
+    scales = [states.float().abs().amax(-1, keepdim=True) / INT8_MAX for states in (key, value)]
+    codes = (
+        (x / scale).nan_to_num(0, 0, 0).round().to(torch.int8) for x, scale in zip((key, value), scales, strict=True)
+    )
+    return *codes, torch.cat(scales, -1)
 
 
 def draw_seed() -> int:
@@ -126,7 +156,8 @@ class CheckedStep(NamedTuple):
 class Backend(ABC):
     """Writes and reads KV in place through block tables. What an unused slot holds, NaN included, has no effect.
 
-    Queries, keys and values are `[T, heads, dim]` in the pool's dtype. Only their last dimension need be contiguous.
+    Queries, keys and values are `[T, heads, dim]` in the layer's dtype. Only their last dimension need be contiguous.
+    A query that is wider than a key is latent: its further features are multiplied by the value.
     """
 
     name: str
@@ -151,13 +182,19 @@ class Backend(ABC):
         """Update its plans in place, now that a decode step's batch holds each sequence's next token, or say no."""
         return False
 
+    def layout(self, spec: LayerSpec, block_size: int) -> list[BlockType]:
+        """What a block holds, in the order of `LayerKV`'s fields."""
+        dtype = torch.int8 if spec.is_int8 else spec.dtype
+        scales = [BlockType((spec.num_kv_heads, 2, block_size), torch.float32)] if spec.is_int8 else []
+        return [BlockType(shape, dtype) for shape in self.block_shapes(spec, block_size)] + scales
+
     def block_shapes(self, spec: LayerSpec, block_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shapes of one block of keys and of values."""
         return (spec.num_kv_heads, block_size, spec.key_dim), (spec.num_kv_heads, block_size, spec.value_dim)
 
     def by_token(self, kv: LayerKV) -> LayerKV:
         """Views of the pool as `[block, token, head, dim]`, whatever the backend's own layout."""
-        return LayerKV(kv.keys.transpose(1, 2), kv.values.transpose(1, 2))
+        return LayerKV(kv.keys.transpose(1, 2), kv.values.transpose(1, 2), kv.scales_by_token)
 
     def write(self, kv: LayerKV, key: Tensor, value: Tensor, batch: Batch) -> None:
         """Store the new tokens. All are stored before any attends, so a sequence may read what another one wrote."""
@@ -167,11 +204,11 @@ class Backend(ABC):
             slots = batch.slots[real].long()
             batch.plans["written places"] = real, slots // batch.block_size, slots % batch.block_size
         real, blocks, offsets = batch.plans["written places"]
-        for pool, new in zip(self.by_token(kv), (key, value), strict=True):
+        for pool, new in zip(self.by_token(kv), as_stored(kv, key, value), strict=True):
             pool[blocks, offsets] = new[real]
 
     def read(self, kv: LayerKV, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Return what `write` has stored for a batch with no padding."""
+        """Return what `write` has stored for a batch with no padding, in a pool that is not int8."""
         slots = batch.slots.long()
         keys, values = (pool[slots // batch.block_size, slots % batch.block_size] for pool in self.by_token(kv))
         return keys, values

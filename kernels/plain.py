@@ -1,7 +1,7 @@
 """The fused operations in plain PyTorch. These forms define them, up to rounding: a backend may keep more bits."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -12,12 +12,16 @@ from hf_paged.kernels import recurrent
 from hf_paged.kernels.fused import (
     ABSENT,
     ANGLE_FUNCTIONS,
+    CODE_GROUP,
+    CODE_TILE,
     FUNCTIONS,
+    SCALE_GROUP,
     Attention,
     Combine,
     Convolution,
     DeltaRule,
     Embedded,
+    FormatKind,
     Linear,
     Lookup,
     Media,
@@ -73,8 +77,38 @@ def embed(hidden: Tensor, embedded: Embedded, depth: int) -> Tensor:
     return hidden
 
 
-def int8_linear(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    return (x @ weight.T.to(x.dtype) * scales.flatten().to(x.dtype)).to(x.dtype)
+def head_linear(x: Tensor, weight: Tensor, start: int, stop: int, is_transposed: bool) -> Tensor:
+    """Multiply each head of `[tokens, heads, inputs]` by the rows `start:stop` of its own group of a weight's rows."""
+    own = weight.unflatten(0, (x.shape[1], -1))[:, start:stop].to(x.dtype)
+    return torch.bmm(x.transpose(0, 1), own if is_transposed else own.mT).transpose(0, 1).contiguous()
+
+
+def dequantize(kind: FormatKind, sizes: Sequence[int], data: Tensor, scales: Tensor, *parts: Tensor) -> Tensor:
+    """Return the `[outputs, inputs]` weight in float32.
+
+    - "int8" has a scale for each output.
+    - "codes" has two places in a table of 16 numbers in each byte, the first in the high bits, and a scale for each
+      `CODE_GROUP` of them. With nested scales, `scales` are those of the scales, which are 8-bit codes plus an offset.
+    - "tiled_codes" is `[outputs / 32, inputs / 2, 16, 2]`, with the later 16 outputs in the high bits. Its scales are
+      `[inputs / CODE_GROUP, outputs]`.
+    """
+    outputs, inputs = sizes
+    if kind == "int8":
+        return data * scales.view(-1, 1)
+    code, *nested = parts
+    if kind == "tiled_codes":
+        tiles = data.view(-1, inputs // 2, CODE_TILE // 2, 2)
+        places, scales = torch.cat([tiles & 15, tiles >> 4], 2).transpose(1, 2), scales.T
+    else:
+        places = torch.stack([data >> 4, data & 15], -1)
+    if nested:
+        scale_places, scale_code, offset = nested
+        scales = scale_code[scale_places.int()] * scales.repeat_interleave(SCALE_GROUP)[: len(scale_places)] + offset
+    return (code[places.reshape(-1, CODE_GROUP).int()] * scales.reshape(-1, 1)).view(outputs, inputs)
+
+
+def quantized_linear(x: Tensor, kind: FormatKind, sizes: Sequence[int], *parts: Tensor) -> Tensor:
+    return x @ dequantize(kind, sizes, *parts).T.to(x.dtype)
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -85,9 +119,12 @@ def plain_linear(operation: Linear, tensors: list[Tensor], count: int, step: Ste
     dtype = operation.output.dtype
     weight = operation.weight.read().mT if operation.is_transposed else operation.weight.read()
     bias = None if operation.bias is None else operation.bias.read().to(dtype)
-    if operation.scales is not None:
-        product = int8_linear(tensors[0].to(dtype), weight, operation.scales.read())
-        return product if bias is None else product + bias
+    if operation.format is not None:
+        kind, sizes, parts = operation.format
+        weight = dequantize(kind, sizes, weight, *(part.read() for part in parts))
+    if heads := operation.heads:
+        x = tensors[0].to(dtype).view(count, heads.count, -1)
+        return head_linear(x, operation.weight.read(), heads.start, heads.stop, operation.is_transposed).flatten(1)
     if operation.choices is None:
         return functional.linear(tensors[0].to(dtype), weight.to(dtype), bias)
     x = tensors[0].to(dtype).view(count, -1, weight.shape[-1])

@@ -120,16 +120,25 @@ def _grouped(batch: Batch, window: int | None) -> Iterator[list[Extent]]:
 def _attend(queries: Tensor, kv: LayerKV, group: Group, scoring: Scoring) -> Tensor:
     """Take and return `[sequence, token, head, dim]`."""
     new, heads, kv_heads = queries.shape[1], queries.shape[2], kv.keys.shape[1]
-    if new == 1 or _needs_weights(scoring):
-        keys, values = (group.gather(pool, 1) for pool in kv)
-        if _needs_weights(scoring):
-            return _weigh_values(queries, keys, values, group.bias, scoring)
+    repeats = 1 if new == 1 or _needs_weights(scoring) else heads // kv_heads
+    keys, values = group.gather(kv.keys, repeats), group.gather(kv.values, repeats)
+    if kv.scales is not None:
+        scales = kv.scales[group.blocks, :, :, group.offsets].repeat_interleave(repeats, 2).transpose(1, 2)
+        keys, values = (keys * scales[..., :1]).to(queries.dtype), (values * scales[..., 1:]).to(queries.dtype)
+    keys = whole_keys(queries, keys, values)
+    if _needs_weights(scoring):
+        return _weigh_values(queries, keys, values, group.bias, scoring)
+    if new == 1:
         return attend_from_one_token(queries, keys, values, None if group.sees_all else group.bias, scoring)
-    keys, values = (group.gather(pool, heads // kv_heads) for pool in kv)
     bias = None if group.is_causal else group.bias
     return scaled_dot_product_attention(
         queries.transpose(1, 2), keys, values, bias, is_causal=group.is_causal, scale=scoring.scale
     ).transpose(1, 2)
+
+
+def whole_keys(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """The key of a latent layer goes on with its value."""
+    return torch.cat([keys, values], -1) if queries.shape[-1] > keys.shape[-1] else keys
 
 
 def attend_from_one_token(
@@ -169,5 +178,5 @@ def dense_attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring)
     distances = places[len(key) - len(query) :, None] - places
     hidden = (distances < 0) | (distances >= (scoring.window or len(key)))
     bias = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-    keys, values = key.transpose(0, 1)[None], value.transpose(0, 1)[None]
+    keys, values = whole_keys(query, key, value).transpose(0, 1)[None], value.transpose(0, 1)[None]
     return _weigh_values(query[None], keys, values, bias[None, None], scoring)[0]

@@ -27,7 +27,8 @@ class FusedSegment(Protocol):
 
 class Fusions:
     dtypes: Sequence[torch.dtype] = FLOATS  # of the weights that it reads
-    reads_int8 = False
+    reads_quantized = False  # it has a fast form of a `Linear` with a `format`
+    multiplies_heads = False  # and of one with `heads`
     runs_whole_step = False  # it also has `Lookup`, `Media` and the functions of angles
 
     def __init__(self, backend: Backend, dtype: torch.dtype) -> None:

@@ -148,7 +148,7 @@ def _why_unsupported(name: str, spec: LayerSpec) -> str | None:
 def _scoring(spec: LayerSpec, window: int | None, softcap: bool, sinks: bool, dropout: bool) -> Scoring:
     """A cap and sinks that change a random problem's result by far more than the tolerance. Dropout changes nothing."""
     logits = torch.linspace(4, 1, spec.num_heads, device="cpu").to(spec.dtype).to(spec.device) if sinks else None
-    return Scoring(spec.key_dim**-0.5, window, 1.5 if softcap else None, logits, 1e-30 if dropout else 0.0)
+    return Scoring(spec.query_dim**-0.5, window, 1.5 if softcap else None, logits, 1e-30 if dropout else 0.0)
 
 
 def _self_check(name: str, spec: LayerSpec, block_size: int, scoring: Scoring) -> None:

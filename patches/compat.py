@@ -22,6 +22,7 @@ from transformers import (
     generation,
 )
 from transformers.cache_utils import DynamicSlidingWindowLayer
+from transformers.utils import output_capturing
 
 from hf_paged.kernels.draws import OwnGenerator
 from hf_paged.kernels.fused import FLOATS, PLAIN_TENSORS
@@ -60,6 +61,7 @@ STATE_CONTENT = {"conv_states", "recurrent_states", "has_previous_state", "keys"
 STATE_CONTENT |= {"is_conv_states_initialized", "is_recurrent_states_initialized"}
 WINDOW_TENSOR = "_sliding_window_tensor"
 ROPE_LENGTH = "max_seq_len_cached"  # to which a dynamic RoPE has grown
+HAS_CAPTURING_HOOKS = "_output_capturing_hooks_installed"
 # To miss one of these after a renaming costs only another probe, a fusion or a cache hit.
 BOOKKEEPING = {  # attributes that Transformers leaves on modules
     ROPE_LENGTH,  # which shows in the rotary embedding's buffers
@@ -68,7 +70,7 @@ BOOKKEEPING = {  # attributes that Transformers leaves on modules
     "_gradient_checkpointing_func",
     "_require_grads_hook",
     "_require_grads_hooks",
-    "_output_capturing_hooks_installed",
+    HAS_CAPTURING_HOOKS,
 }
 QUANTIZER_STATE = {  # what bitsandbytes' products read, beside the weight. Its other fields change at every forward
     "QuantState": ("absmax", "code", "offset", "blocksize", "state2"),
@@ -83,7 +85,39 @@ def shallow_copy(module: M) -> M:
     """Copy a module but share its dicts of parameters, buffers and hooks, so that the copy sees them replaced."""
     clone = object.__new__(type(module))
     vars(clone).update(vars(module), _modules=dict(module._modules), _compiled_call_impl=None)
+    if isinstance(module, PreTrainedModel) and HAS_CAPTURING_HOOKS not in vars(module):
+        vars(clone)[HAS_CAPTURING_HOOKS] = _InstalledOnDemand(module)
     return clone
+
+
+class _InstalledOnDemand:
+    """Transformers adds the hooks that collect hidden states at their first use, and notes that on the model. A copy
+    shares the tables of hooks but not the note, so it has the original add them, or there would be two of each."""
+
+    def __init__(self, original: PreTrainedModel) -> None:
+        self.original = original
+
+    def __bool__(self) -> bool:
+        output_capturing.maybe_install_capturing_hooks(self.original)
+        return True
+
+
+def detach_capturing(clone: nn.Module) -> None:
+    """For a copy that no longer shares its original's tables of hooks."""
+    if isinstance(note := vars(clone).get(HAS_CAPTURING_HOOKS), _InstalledOnDemand):
+        del vars(clone)[HAS_CAPTURING_HOOKS]
+        if vars(note.original).get(HAS_CAPTURING_HOOKS) is True:
+            vars(clone)[HAS_CAPTURING_HOOKS] = True
+
+
+def is_made_dense(layer: Any) -> bool:
+    """Whether compressed-tensors has unpacked a layer's weight where it runs, and quantizes nothing else."""
+    scheme, table = vars(layer).get("quantization_scheme"), layer._parameters
+    if type(layer) is not nn.Linear or scheme is None or scheme.input_activations or scheme.output_activations:
+        return False
+    weight, status = stored(table).get("weight"), getattr(vars(layer).get("quantization_status"), "value", None)
+    is_resident = weight is not None and weight.device == torch.device(getattr(table, "onload_device", weight.device))
+    return status == "decompressed" and is_resident
 
 
 def is_quantized_linear(layer: nn.Module) -> bool:

@@ -205,7 +205,7 @@ class Runtime:
         """Return the model as it decodes in stock's shapes, which for this `reason` it must."""
         with self._lock:
             inventory = self.guard.probes.inventory() if depth is Depth.CALL else None
-            if self.world.size > 1 or self.options.kv_budget or (inventory and inventory.has_compiled_parts):
+            if self.world.size > 1 or self.options.lossy or (inventory and inventory.has_compiled_parts):
                 return Refusal(reason)
             refusal = self.check_generate() if depth is Depth.CALL or foreign.active_mode() else None
             return refusal or self.guard.probes.hooked(depth, hidden_states)

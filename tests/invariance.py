@@ -10,11 +10,13 @@ import importlib.util
 import logging
 import random
 import sys
+import tempfile
 import warnings
 from collections import Counter
 
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import hf_paged
 from tests import sweep
@@ -44,6 +46,13 @@ def with_int8(dtype):
     return model
 
 
+def in_4_bits(model, kind="nf4", is_nested=True):
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=is_nested)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+
+
 def with_tied_router(dtype):
     """Two experts tie for every token, but only some choose them. It is fused only in float32."""
     model = tiny("mixtral", num_local_experts=6, num_experts_per_tok=1)
@@ -69,6 +78,8 @@ MODELS = {
 }
 if importlib.util.find_spec("torchao"):
     MODELS["int8"] = with_int8
+if importlib.util.find_spec("bitsandbytes"):
+    MODELS["nf4"] = lambda dtype: in_4_bits(tiny(**WIDE | {"hidden_size": 64, "intermediate_size": 192}).to(dtype))
 
 
 @functools.lru_cache(4)

@@ -5,6 +5,7 @@ To rewrite the support table: python -m tests.sweep docs/internals/models.md
 
 import copy
 import logging
+import math
 import sys
 import textwrap
 import warnings
@@ -21,6 +22,9 @@ from transformers.models.auto.modeling_auto import (
 )
 
 import hf_paged
+from hf_paged.kernels.interface import LayerSpec
+from hf_paged.patches.compat import CACHE
+from hf_paged.patches.runtime import require_runtime
 from tests.support.models import VOCAB, batch, count_fallbacks, padded, prompts, with_logits
 from tests.support.vision import FIRST_SPECIAL, image_batch
 
@@ -104,10 +108,11 @@ class Result(NamedTuple):
     fused: float = 0.0
     text_only: bool = False
     invariant: bool = False
+    kv_ratio: float = 0.0  # the bytes of a token in the pool, over those in stock's cache
 
     @property
     def right(self):
-        return self.same_tokens and self.error < 2e-3
+        return self.same_tokens and self.error < 2e-3 and self.kv_ratio <= 1.05
 
 
 def shrunk_settings(config, rederive):
@@ -202,7 +207,17 @@ def examine(model_type, images=False, text_only=False):
     pairs = [*zip(logits, expected.logits, strict=True), *zip(continuous, expected.logits, strict=bool(continuous))]
     error = max(float((a - b).abs().max() / b.std()) for a, b in pairs)
     is_same = torch.equal(tokens, expected.sequences)
-    return Result(stats.route, stats.backend, stats.reason, error, is_same, stats.fused, text_only, stats.invariant)
+    ratio = kv_ratio(model, expected[CACHE]) if stats.route == "continuous" else 0.0
+    return Result(
+        stats.route, stats.backend, stats.reason, error, is_same, stats.fused, text_only, stats.invariant, ratio
+    )
+
+
+def kv_ratio(model, cache):
+    layers = [layer for layer in require_runtime(model)._engine.runner.layers if isinstance(layer.spec, LayerSpec)]
+    ours = sum(math.prod(shape) * dtype.itemsize for layer in layers for shape, dtype in layer.layout(1))
+    states = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
+    return ours and ours / sum(each[0, :, 0].nbytes for each in states if each is not None and each.numel())
 
 
 def _label(name, result):
@@ -249,7 +264,9 @@ def render(causal, with_images):
         f"Of {len(with_images)} image-text-to-text types, "
         f"**{sum(not r.text_only for r in on_kernels)} run there with images**. In all, "
         f"**{sum(not r.right for r in everything)} are wrong**; the largest difference is "
-        f"{max(r.error for r in everything):.0e} of the logits' standard deviation. hf_paged does not read this list: "
+        f"{max(r.error for r in everything):.0e} of the logits' standard deviation. A token takes at most "
+        f"{max(r.kv_ratio for r in everything):.2f} times the KV that it does in stock. "
+        "hf_paged does not read this list: "
         "it [probes](probe.md) the model that you give it. `hf-paged check MODEL` shows the result."
     )
     legend = (

@@ -60,6 +60,9 @@ def _add_model_arguments(parser: argparse.ArgumentParser, adapter_help: str) -> 
     group.add_argument("--device", help="by default, cuda if there is a GPU")
     group.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
     group.add_argument("--max-kv-memory", metavar="SIZE", help="a cap on the KV cache, such as 4GiB")
+    text = "the linear layers but the head, as the model loads: with torchao, or with bitsandbytes. This is lossy"
+    group.add_argument("--quantize", choices=("int8", "nf4"), help=text)
+    group.add_argument("--kv-dtype", choices=("int8",), help="store the KV cache in fewer bytes. This is lossy")
     group.add_argument("--no-speculation", action="store_true", help="verify no guessed tokens")
     group.add_argument("--adapter", action="append", default=[], metavar="[NAME=]PATH", help=adapter_help)
 

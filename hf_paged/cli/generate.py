@@ -19,7 +19,8 @@ from hf_paged.jobs.records import JobError
 from hf_paged.session import Session
 from hf_paged.session.settings import of_row
 
-OPTIONS = ("output_prefix", "dtype", "trust_remote_code")  # that change the output, beside the prompts' and settings
+# These change the output, beside the prompts' options and the settings.
+OPTIONS = ("output_prefix", "dtype", "trust_remote_code", "quantize", "kv_dtype")
 
 
 def run(arguments: argparse.Namespace) -> int:

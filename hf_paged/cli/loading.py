@@ -1,7 +1,11 @@
 """Loads the model that a command's arguments name."""
 
 import argparse
+import importlib.util
 from pathlib import Path
+from typing import Any
+
+from transformers import BitsAndBytesConfig, PreTrainedConfig, TorchAoConfig
 
 from hf_paged.session import Session, loading
 
@@ -22,8 +26,10 @@ def adapters_of(arguments: argparse.Namespace) -> dict[str, str]:
 
 
 def load_session(arguments: argparse.Namespace, progress: bool, prefix_cache: bool = True) -> Session:
-    options = {"dtype": dtype_of(arguments), "device_map": arguments.device}
+    options: dict[str, Any] = {"dtype": dtype_of(arguments), "device_map": arguments.device}
     options["trust_remote_code"] = arguments.trust_remote_code
+    if arguments.quantize:
+        options["quantization_config"] = _quantization(arguments)
     model = loading.load_model(arguments.model, options, None)
     for name, path in adapters_of(arguments).items():
         model.load_adapter(path, adapter_name=name)
@@ -31,9 +37,24 @@ def load_session(arguments: argparse.Namespace, progress: bool, prefix_cache: bo
     processor = None if loading.has_text_form(model) else arguments.model
     paged_options = {"max_kv_memory": arguments.max_kv_memory, "progress": progress, "prefix_cache": prefix_cache}
     paged_options["speculate"] = False if arguments.no_speculation else "auto"
+    paged_options["kv_dtype"] = arguments.kv_dtype
     session = Session(model.eval(), tokenizer, processor, paged_options=paged_options, is_private=True)
     session.load()
     return session
+
+
+def _quantization(arguments: argparse.Namespace) -> Any:
+    library = "torchao" if arguments.quantize == "int8" else "bitsandbytes"
+    if importlib.util.find_spec(library) is None:
+        raise ValueError(f"--quantize {arguments.quantize} needs {library}: pip install {library}")
+    config = PreTrainedConfig.get_config_dict(arguments.model)[0]
+    if config.get("quantization_config"):  # which Transformers would prefer, with only a warning
+        raise ValueError(f"{arguments.model} is quantized already: leave out --quantize")
+    if library == "torchao":
+        return TorchAoConfig(importlib.import_module("torchao.quantization").Int8WeightOnlyConfig(version=2))
+    dtype = dtype_of(arguments)
+    dtype = config.get("dtype") or config.get("torch_dtype") if dtype == "auto" else dtype
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 
 def in_commands_words(error: Exception) -> str:

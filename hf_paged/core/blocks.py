@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from hf_paged.core.types import NO_BLOCK, Chunk, Move, MoveKind, Prune, Sequence, SequenceGroup
+from hf_paged.core.types import NO_BLOCK, Chunk, Edit, Move, MoveKind, Sequence, SequenceGroup
 
 Grow = Callable[[int], int]  # asked for room for n blocks, returns how many there is room for
 
@@ -80,6 +80,10 @@ class CacheSpec:
 
     def blocks_for(self, num_tokens: int) -> int:
         return ceil_div(num_tokens, self.block_size)
+
+    def held_of_prompt(self, num_tokens: int) -> int:
+        """The most of a prompt that is held at once. It is pruned whenever it has passed a budget by half."""
+        return min(num_tokens, self.kv_budget * 3 // 2) if self.kv_budget else num_tokens
 
     def first_visible_block(self, layer_group: int, position: int) -> int:
         """The earliest block that the token at `position` attends to."""
@@ -185,7 +189,7 @@ class BlockTables:
         self.pools = pools
         self.swap_pools = swap_pools
         self.kv_pools = pools[:-1] if spec.recurrent else pools  # those with a block for each run of tokens
-        self.moves: list[Move | Prune] = []
+        self.moves: list[Edit] = []
         self.unwritten: set[bytes] = set()  # hashes that were indexed for the step being planned
 
     @property

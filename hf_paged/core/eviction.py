@@ -1,7 +1,7 @@
 """Block tables under a lossy KV budget. Evictions happen at fixed positions, so a recomputation replays them."""
 
 from hf_paged.core.blocks import FULL, BlockPool, BlockTables, CacheSpec
-from hf_paged.core.types import Prune, Sequence
+from hf_paged.core.types import Evict, Move, MoveKind, Prune, Sequence
 
 
 class EvictingTables(BlockTables):
@@ -15,44 +15,58 @@ class EvictingTables(BlockTables):
         return position - sequence.num_evicted if layer_group == self.full_group else position
 
     def prepare_chunk(self, sequence: Sequence) -> int | None:
-        if not self._prune_prompt(sequence):
-            return None
+        if sequence.num_computed == self.next_eviction(sequence):
+            cut = self._prune if self._is_pruning(sequence) else self._evict
+            if not cut(sequence, self.pools[self.full_group], sequence.tables[self.full_group]):
+                return None
         return min(len(sequence.tokens), self.next_eviction(sequence))
 
     def _max_hit(self, sequence: Sequence) -> int:
-        # Pruning comes before the step's forward, so it must not meet blocks that the step has yet to write.
-        return min(super()._max_hit(sequence), max(0, sequence.num_prompt_tokens - 1))
+        # An eviction comes before the step's forward, so it must not meet blocks that the step has yet to write.
+        return min(super()._max_hit(sequence), max(0, sequence.num_prompt_tokens - 1), self.next_eviction(sequence) - 1)
 
     def _max_held(self, sequence: Sequence) -> int:
-        return min(len(sequence.tokens), max(sequence.num_computed, sequence.num_prompt_tokens, self.budget) + 1)
+        most = max(sequence.num_computed, self.spec.held_of_prompt(sequence.num_prompt_tokens), self.budget)
+        return min(len(sequence.tokens), most + 1)
 
     def next_eviction(self, sequence: Sequence) -> int:
         """The position that a chunk must not run past."""
-        if sequence.num_prompt_tokens > max(sequence.num_computed, self.budget):
-            return sequence.num_prompt_tokens
+        if self._is_pruning(sequence):
+            return sequence.num_evicted + self.spec.held_of_prompt(sequence.num_prompt_tokens - sequence.num_evicted)
         return sequence.num_evicted + (self.budget // self.spec.block_size + 1) * self.spec.block_size
 
-    def _prune_prompt(self, sequence: Sequence) -> bool:
-        """Cut a just computed prompt down to the budget. Returns False if that needs blocks which are not there."""
-        budget, length = self.budget, sequence.num_prompt_tokens
-        if length <= budget or sequence.num_computed != length or sequence.num_evicted:
-            return True
-        layer_group = self.full_group
-        pool, table, count = self.pools[layer_group], sequence.tables[layer_group], self.spec.blocks_for(budget)
+    def _is_pruning(self, sequence: Sequence) -> bool:
+        return sequence.num_prompt_tokens - sequence.num_evicted > self.budget
+
+    def _prune(self, sequence: Sequence, pool: BlockPool, table: list[int]) -> bool:
+        """Cut what is held of a prompt down to the budget. Returns False if that needs blocks which are not there."""
+        count, held = self.spec.blocks_for(self.budget), sequence.num_computed - sequence.num_evicted
         # The tail is overwritten, so that the head stays in the prefix index.
         own = [block for block in table if pool.references[block] == 1][-count:]
-        if not self.reserve([count - len(own) if other is pool else 0 for other in self.pools]):
+        if not self._reserve_full(count - len(own)):
             return False
         targets = [self._writable(pool, block) for block in own] + [pool.allocate() for _ in range(count - len(own))]
-        self.moves.append(Prune(layer_group, tuple(table), tuple(targets), length, budget))
+        self.moves.append(Prune(self.full_group, tuple(table), tuple(targets), held, self.budget))
         for block in reversed(table):
             if block not in own:
                 pool.release(block)
-        sequence.tables[layer_group], sequence.num_evicted = targets, length - budget
+        table[:] = targets
+        sequence.num_evicted += held - self.budget
         return True
 
-    def evict_block(self, sequence: Sequence, index: int) -> None:
-        layer_group = self.full_group
-        self.pools[layer_group].release(sequence.tables[layer_group].pop(index))
-        del sequence.block_scores[index]
+    def _evict(self, sequence: Sequence, pool: BlockPool, table: list[int]) -> bool:
+        """Give up the last block but one. Any of those before it may be written, so they must be the sequence's own."""
+        written = range(1, len(table) - 2)
+        if not self._reserve_full(sum(pool.references[table[index]] > 1 for index in written)):
+            return False
+        for index in written:
+            shared, table[index] = table[index], self._writable(pool, table[index])
+            if table[index] != shared:
+                self.moves.append(Move(MoveKind.COPY, self.full_group, shared, table[index]))
+        self.moves.append(Evict(self.full_group, tuple(table), sequence.block_scores))
+        pool.release(table.pop(-2))
         sequence.num_evicted += self.spec.block_size
+        return True
+
+    def _reserve_full(self, count: int) -> bool:
+        return self.reserve([count if group == self.full_group else 0 for group in range(len(self.pools))])

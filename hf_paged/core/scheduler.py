@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 from hf_paged.core import policy
 from hf_paged.core.blocks import FULL, BlockPool, BlockTables, forget_blocks
-from hf_paged.core.types import Chunk, Counters, Move, MoveKind, Prune, Sequence, SequenceGroup, StepPlan
+from hf_paged.core.types import Chunk, Counters, Edit, Move, MoveKind, Sequence, SequenceGroup, StepPlan
 
 
 class Scheduler:
@@ -106,7 +106,7 @@ class Scheduler:
             self.counters.peak_running = max(self.counters.peak_running, len(self._chunks))
         return StepPlan(self.take_moves(), tuple(self._chunks), stuck)
 
-    def take_moves(self) -> tuple[Move | Prune, ...]:
+    def take_moves(self) -> tuple[Edit, ...]:
         moves, self.tables.moves = tuple(self.tables.moves), []
         self.counters.swapped_blocks += sum(isinstance(m, Move) and m.kind is MoveKind.SWAP_OUT for m in moves)
         return moves

@@ -27,7 +27,7 @@ class Sequence:
     num_hashed: int = 0  # leading blocks already offered to the prefix index
     hashes: list[bytes] = field(default_factory=list)
     tables: list[list[int]] = field(default_factory=list)  # one per layer group; empty while it holds no blocks
-    block_scores: list[float] = field(default_factory=list)  # of its leading blocks, under a KV budget
+    block_scores: list[tuple[float, ...]] = field(default_factory=list)  # of its leading blocks, in each layer
     media: Digestible | None = None  # the images or other embeddings in its prompt
     adapter: int = 0  # which of the model's choices of adapters it runs with
     drafts: tuple[int, ...] = ()  # guesses at the next tokens. They count only in a chunk that ends past `tokens`
@@ -85,9 +85,20 @@ class Prune(NamedTuple):
     num_kept: int
 
 
+class Evict(NamedTuple):
+    """Drop each layer's worst block, so that the last but one of `blocks` is free."""
+
+    layer_group: int
+    blocks: tuple[int, ...]
+    scores: list[tuple[float, ...]]  # the sequence's own `block_scores`, to be kept up to date
+
+
+Edit = Move | Prune | Evict
+
+
 @dataclass(frozen=True)
 class StepPlan:
-    moves: tuple[Move | Prune, ...]  # to be done in order, before the forward
+    moves: tuple[Edit, ...]  # to be done in order, before the forward
     chunks: tuple[Chunk, ...]
     stuck: SequenceGroup | None = None  # has the pool to itself and still cannot take one more token
 

@@ -76,8 +76,9 @@ class Engine:
         if limit is not None and longest > limit:
             detail = f"has {longest} tokens, but this model has learned {limit} positions: shorten it"
             raise RowTooLongError(lengths.index(longest), detail)
-        if kv_budget := self.runner.spec.kv_budget:  # only a first prompt is held whole
-            lengths = [min(length, kv_budget) if past else length for past, length in zip(pasts, lengths, strict=True)]
+        if kv_budget := self.runner.spec.kv_budget:  # only a first prompt goes far past it
+            held = zip(pasts, map(self.runner.spec.held_of_prompt, lengths), strict=True)
+            lengths = [min(length, kv_budget) if past else length for past, length in held]
             longest = max(lengths, default=0)
         error = None
         if not self.scheduler.tables.could_hold(longest):
@@ -176,7 +177,6 @@ class Engine:
             self.recovery.isolate_forward(error, plan)
             return None
         self.scheduler.commit(plan)
-        self.runner.kv_cache.evict(plan.chunks)
         self.reclaimer.has_reclaimed = False
         return logits
 

@@ -3,7 +3,9 @@
 import inspect
 import json
 import re
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from hf_paged.server import costs
@@ -68,6 +70,11 @@ class Chats:
         if functions:
             arguments["tools"] = [tool.model_dump(exclude={"function": {"strict"}}) for tool in body.tools]
         costs.check_size([chat, arguments])
+        if BREAK in json.dumps([chat, arguments], ensure_ascii=False, default=id):
+            raise ApiError("a chat cannot hold the noncharacter U+FDD0: remove it, or use /v1/completions", "messages")
+        if body.continue_final_message and (is_forced or answer_schema is not None):
+            message = "a schema or a forced call holds an answer from its start: leave it or continue_final_message out"
+            raise ApiError(message, "continue_final_message")
         chat = [self._as_text(m, mark, body.continue_final_message and m is chat[-1]) for m in chat]
         arguments = self._control.as_text(arguments, mark)
         tools_text = self._describe(arguments["tools"], is_forced) if functions else None
@@ -99,7 +106,7 @@ class Chats:
     def _as_text(self, message: dict[str, Any], mark: str, is_continued: bool) -> dict[str, Any]:
         """Only the system, and the start of the answer, may write control tokens. An answer may hold its reasoning."""
         content, role = message["content"], message["role"]
-        if role != "system" and not is_continued:
+        if role != "system" and not (is_continued and role == "assistant"):
             content = self._control.as_text(content, mark, only_special=role == "assistant")
         return {**self._control.as_text(message | {"content": None}, mark), "content": content}
 
@@ -154,7 +161,7 @@ def _chat_of(messages: list[Message], images: list[Any], shows_names: bool) -> C
     left, chat = iter(images), []
     functions = {call.id: call.function.name for message in messages for call in message.tool_calls}
     has_assistants = len({message.name for message in messages if message.role == "assistant"} - {None}) > 1
-    for message in messages:
+    for message in _in_order_of_calls(messages):
         role = "system" if message.role == "developer" else message.role
         own: dict[str, Any] = {"role": role, "content": _parts_of(message, left)}
         own |= message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
@@ -169,10 +176,34 @@ def _chat_of(messages: list[Message], images: list[Any], shows_names: bool) -> C
             own["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
                 for call in message.tool_calls
-                for arguments in [read_json(call.function.arguments or "{}", "a call's arguments")]
+                for arguments in [_arguments_of(call.function.arguments)]
             ]
         chat.append(own)
     return chat
+
+
+def _in_order_of_calls(messages: list[Message]) -> Iterator[Message]:
+    """Most templates show no ids, so only its place tells a model which call a result belongs to."""
+    ids: list[str | None] = []
+    for is_result, run in groupby(messages, lambda message: message.role == "tool"):
+        own = list(run)
+        if not is_result:
+            ids = [call.id for call in own[-1].tool_calls]
+        elif len(places := {each: place for place, each in enumerate(ids)}) == len(ids) and all(
+            m.tool_call_id in places for m in own
+        ):
+            own.sort(key=lambda message: places[message.tool_call_id])
+            if skipped := {*ids[: places[own[-1].tool_call_id]]} - {message.tool_call_id for message in own}:
+                raise ApiError(f"the call {skipped.pop()!r:.80} has no result, but a later one has: add it", "messages")
+        yield from own
+
+
+def _arguments_of(text: str | None) -> Any:
+    """Those that are not JSON, as when the call was cut short, stay text."""
+    try:
+        return read_json(text or "{}", "a call's arguments")
+    except ApiError:
+        return text
 
 
 def _parts_of(message: Message, images: Any) -> list[dict[str, Any]]:

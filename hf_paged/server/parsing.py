@@ -43,10 +43,11 @@ class Parsers:
                     return True
         return False
 
-    def for_prompt(self, prompt: list[int], is_free: bool) -> tuple[dict[str, Any], list[int]]:
+    def for_prompt(self, prompt: list[int], is_free: bool, begun: str | None) -> tuple[dict[str, Any], list[int]]:
         """Return a response template, and the end of the prompt that it must see.
 
         Unless the answer `is_free`, a grammar holds all but its reasoning, and so it lacks the model's own frame.
+        `begun` is the start of the answer, if the prompt ends with one.
         """
         tokenizer = self.session.tokenizer
         if self.template and is_free:
@@ -55,6 +56,8 @@ class Parsers:
                 size *= 4
             if anchor.search(decode(tokenizer, prompt[-size:], keeps_special=True)):
                 return self.template, prompt[-size:]
+        if begun and self.thinks and is_free:
+            return THINKING, tokenizer.encode(begun, add_special_tokens=False)
         if opens_reasoning(decode(tokenizer, prompt[-16:], keeps_special=True)):
             return THINKING, tokenizer.encode(REASONING_START, add_special_tokens=False)
         return THINKING if self.thinks and is_free else PLAIN, []

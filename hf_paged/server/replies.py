@@ -185,9 +185,12 @@ class ChatReply(Reply):
         calls = schema if isinstance(schema, Calls) else None
         if body.return_token_ids:
             self._once = {"prompt_token_ids": row.prompt_tokens()}
-        template, prefix = parsers.for_prompt(
-            row.prompt_tokens(), is_free=schema is None or bool(calls and calls.is_optional)
+        begun = (
+            "\n".join(part.text or "" for part in body.messages[-1].content) if body.continue_final_message else None
         )
+        is_free = schema is None or bool(calls and calls.is_optional)
+        template, prefix = parsers.for_prompt(row.prompt_tokens(), is_free, begun)
+        self._hidden_ends = set(service.session.eos_tokens) | parsers.special.keys()
         if template is not PLAIN or calls or body.stop:
             tools = [] if calls or body.tool_choice == "none" else [tool.model_dump() for tool in body.tools]
             self._rules = Rules(
@@ -214,7 +217,11 @@ class ChatReply(Reply):
         if isinstance(cursor, MessageCursor):
             delta, num_calls = cursor.take(), cursor.num_calls
         start: dict[str, Any] = {"role": "assistant", "content": None if num_calls else ""} if is_first else {}
-        entries = [entry for entry in piece.entries if entry.token not in row.params.eos]
+        entries = [
+            entry
+            for entry in piece.entries
+            if entry.token not in row.params.eos or entry.token not in self._hidden_ends
+        ]
         return {
             "delta" if self.body.stream else "message": start | delta,
             "logprobs": {"content": list(map(self._logprob, entries)), "refusal": None} if self.body.logprobs else None,

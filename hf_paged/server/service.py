@@ -71,6 +71,9 @@ class Service:
                 return Order(body, prompts, settings, [])
             if body.ignore_eos:
                 raise ApiError("a schema, or a call that is held to one, needs an end: drop ignore_eos", "ignore_eos")
+            if set(body.stop_token_ids) - {*self._special.values(), *self.session.eos_tokens}:
+                message = "an ordinary token could cut a schema's text, or a call, short: stop only at special ones"
+                raise ApiError(message, "stop_token_ids")
             return Order(
                 body, prompts, settings | {"json_schema": schema}, in_llguidance(Settings(json_schema=schema), {})
             )

@@ -80,7 +80,8 @@ class Template:
         tidy = usual._replace(system="first" if usual.system == "own" else "user", merges_turns=True)
         text = tidy._replace(calls="text", results_as_text=True)
         forms = [self._plain, usual, usual._replace(one_call_a_turn=True), tidy, tidy._replace(one_call_a_turn=True)]
-        return list(dict.fromkeys([*forms, text, text._replace(system="user", tools_as_text=True)]))
+        forms += [text, usual._replace(tools_as_text=True), text._replace(system="user", tools_as_text=True)]
+        return list(dict.fromkeys(forms))
 
     def _first_fit(self, chat: Chat, forms: list[Form], tools: Any = None) -> Form | None:
         arguments, text = (ASKING | {"tools": tools}, "a") if tools else (ASKING, None)
@@ -102,9 +103,9 @@ class Template:
             return f"refuses these messages ({error!s:.200})"
         found = set(MARKER.findall(text))
         lost = [name for marker, name in names.items() if marker not in found]
-        lost += [
-            f"the tool {name!r}" for tool in own.get("tools", ()) if (name := tool["function"]["name"]) not in text
-        ]
+        for function in (tool["function"] for tool in own.get("tools", ())):
+            if not all(name in text for name in {function["name"], *_parameter_names(function.get("parameters"))}):
+                lost.append(f"the tool {function['name']!r}")
         if self._image_token and text.count(self._image_token) < sum(1 for _ in _images(chat)):
             lost.append("an image")
         if "'text': 'zq" in text:
@@ -114,6 +115,14 @@ class Template:
 
 def _arguments(form: Form, arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name != "tools" or not form.tools_as_text}
+
+
+def _parameter_names(schema: Any) -> Iterator[str]:
+    """At any depth. Those that a template may escape are left out."""
+    if isinstance(schema, dict) and isinstance(schema.get("properties"), dict):
+        yield from (name for name in schema["properties"] if name.isascii() and name.isidentifier())
+    for item in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        yield from _parameter_names(item)
 
 
 def _marked(message: dict[str, Any], name: str, mark: Any) -> dict[str, Any]:

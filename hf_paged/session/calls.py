@@ -56,7 +56,10 @@ class Calls:
         for start, between, end, separator, _ in self.syntaxes:
             more = f"({literal(separator)} call)*" if separator and self.is_parallel else ""
             calls = " | ".join(f"{literal(name + between)} arguments_{n}" for n, name in enumerate(self.functions))
-            yield "\n".join([f"start: {literal(start)} call {more} {literal(end)}", f"call: {calls}", *rules])
+            # A line break after a call must not commit the model to another one.
+            rest = separator.removeprefix(end) if separator and more else ""
+            ends = " | ".join(map(literal, dict.fromkeys([end, end + rest.removesuffix(rest.lstrip())])))
+            yield "\n".join([f"start: {literal(start)} call {more} ({ends})", f"call: {calls}", *rules])
 
     def is_call(self, text: str) -> bool | None:
         """Whether a text of the grammar is a call, or None if that is still open."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_paged.patches.compat import CONFIG_HASH
+from hf_paged.patches.compat import CONFIG_HASH, detach_capturing
 from hf_paged.patches.install import PagedGenerate
 from hf_paged.patches.model.view import make_view, walk
 from hf_paged.patches.runtime import installed, unwrap
@@ -24,6 +24,7 @@ def portable(target: Any) -> Any:
     for module in walk(stand_in):
         if module._modules:  # the others are shared with the model
             _forget_own_methods(module)
+            detach_capturing(module)
         if "generation_config" in vars(module) and module.generation_config is not None:
             module.generation_config = copy.copy(module.generation_config)
             vars(module.generation_config).pop(CONFIG_HASH, None)

@@ -1,6 +1,7 @@
 """Runs paged attention and the choice of tokens on the CPU: checks the tensors, and launches a kernel."""
 
 from ctypes import addressof
+from dataclasses import replace
 from functools import lru_cache, partial
 
 import torch
@@ -13,6 +14,7 @@ from hf_paged.kernels.cpu.sampling import choose
 from hf_paged.kernels.cpu.slots import StateSlots, TokenSlots
 from hf_paged.kernels.cpu.threads import num_threads
 from hf_paged.kernels.cpu.toolchain import library
+from hf_paged.kernels.cpu.toolchain.loader import Library
 from hf_paged.kernels.interface import Backend, Batch, LayerKV, LayerSpec, SamplingKernel, Scoring, draw_seed
 
 NO_WINDOW = 2**31 - 1
@@ -43,7 +45,7 @@ class CpuBackend(Backend):
         return (spec.num_kv_heads, spec.key_dim, block_size), (spec.num_kv_heads, block_size, spec.value_dim)
 
     def by_token(self, kv: LayerKV) -> LayerKV:
-        return LayerKV(kv.keys.permute(0, 3, 1, 2), kv.values.transpose(1, 2))
+        return LayerKV(kv.keys.permute(0, 3, 1, 2), kv.values.transpose(1, 2), kv.scales_by_token)
 
     def write(self, kv: LayerKV, key: Tensor, value: Tensor, batch: Batch) -> None:
         kv = alias_pool(kv)
@@ -58,22 +60,23 @@ class CpuBackend(Backend):
         space = Workspace(threads, padded(pool.key_dim) + padded(pool.value_dim))
         sources = _heads(key), _heads(value), slots.buffer_info()[0]
         write_args = args.WriteArgs(space.team, addressof(pool), *sources, tokens)
-        space.run(library.load(self.target, key.dtype).write, addressof(write_args))
+        space.run(pool_kernels(self.target, key.dtype, kv.scales is not None).write, addressof(write_args))
 
     def attend(self, query: Tensor, kv: LayerKV, batch: Batch, scoring: Scoring) -> Tensor:
         kv = alias_pool(kv)
         query = alias(query)
         pool = describe_pool(kv, batch, query.dtype)
         threads = num_threads()
-        tokens, heads, _ = query.shape
+        tokens, heads, width = query.shape
+        is_latent = width > pool.key_dim
         group = heads // pool.heads
         sinks = _float32_sinks(scoring, heads)
-        query = _checked(query, (tokens, group * pool.heads, pool.key_dim), query.dtype)
+        query = _checked(query, (tokens, group * pool.heads, pool.key_dim + is_latent * pool.value_dim), query.dtype)
         schedule = find_schedule(kv, batch, scoring, tokens, group, threads)
         output = query.new_empty(tokens, heads, pool.value_dim)
         if schedule.num_tokens < tokens:
             output[schedule.num_tokens :] = 0
-        space = Workspace(threads, *attention_scratch(pool, schedule, group))
+        space = Workspace(threads, *attention_scratch(pool, schedule, group, is_latent))
         attend_args = args.AttendArgs(
             space.team,
             addressof(pool),
@@ -85,21 +88,36 @@ class CpuBackend(Backend):
             parts=space.buffers[0],
             output=address(output),
             seed=draw_seed() if scoring.dropout else 0,
+            is_latent=is_latent,
         )
-        space.run(library.load(self.target, query.dtype).attend, addressof(attend_args))
+        space.run(pool_kernels(self.target, query.dtype, kv.scales is not None).attend, addressof(attend_args))
         return output
 
     def sampling_kernel(self, dtype: torch.dtype) -> SamplingKernel:
         return partial(choose, library.load(self.target, dtype).choose, dtype)
 
 
+def pool_kernels(target: library.Target, dtype: torch.dtype, is_int8: bool) -> Library:
+    return library.load(replace(target, format="int8") if is_int8 else target, dtype)
+
+
 def describe_pool(kv: LayerKV, batch: Batch, dtype: torch.dtype) -> args.KVPool:
     """Check a pool and return its struct. `kv` holds aliases, which the caller keeps while it uses the struct."""
-    keys, values = kv.keys, kv.values
-    if keys.dtype != dtype or values.dtype != dtype or not (in_memory(keys) and in_memory(values)):
+    keys, values, scales = kv.keys, kv.values, kv.scales
+    dtype = dtype if scales is None else torch.int8
+    if keys.dtype != dtype or values.dtype != dtype or not all(map(in_memory, kv)):
         raise ValueError(f"Expected a pool of {dtype} on the CPU, not of {keys.dtype} on {keys.device}.")
     layout = _pool_layout(keys.shape, keys.stride(), values.shape, values.stride(), batch.block_size)
-    return args.KVPool(address(keys), address(values), *layout)
+    if scales is None:
+        return args.KVPool(address(keys), address(values), *layout)
+    shape = *keys.shape[:2], 2, batch.block_size
+    if (scales.shape, scales.dtype) != (shape, torch.float32) or not _has_contiguous_blocks(
+        scales.shape, scales.stride()
+    ):
+        raise ValueError(
+            f"Expected float32 scales of {shape} in contiguous blocks, not {scales.shape}, {scales.dtype}."
+        )
+    return args.KVPool(address(keys), address(values), *layout, address(scales), scales.stride(0))
 
 
 @lru_cache(64)  # most layers are alike
@@ -135,12 +153,13 @@ def find_schedule(kv: LayerKV, batch: Batch, scoring: Scoring, tokens: int, grou
     return schedule
 
 
-def attention_scratch(pool: args.KVPool, schedule: AttentionTasks, group: int) -> tuple[int, int]:
-    """Count the floats of each thread (scores, staged keys and values, states, queries), and those of the parts."""
+def attention_scratch(pool: args.KVPool, schedule: AttentionTasks, group: int, is_latent: bool) -> tuple[int, int]:
+    """Count the floats of each thread (scores, a staged chunk, a panel, states, queries), and those of the parts."""
     width = padded(pool.value_dim)
-    state = width + args.STATE_EXTRA
-    chunk = args.BAND * args.CHUNK + pool.key_dim * args.STAGED_KEY_STRIDE + args.CHUNK * width + args.BAND * state
-    return chunk + schedule.max_rows * (padded(pool.key_dim) + state), pool.heads * schedule.num_parts * group * state
+    state, latent = width + args.STATE_EXTRA, is_latent * (width + args.MAX_LANES)
+    chunk = args.STAGED_KEYS + pool.key_dim * args.STAGED_KEY_STRIDE + args.CHUNK * width + args.PIECE * latent
+    rows = args.BAND * state + schedule.max_rows * (padded(pool.key_dim) + latent + state)
+    return chunk + rows, pool.heads * schedule.num_parts * group * state
 
 
 def scoring_fields(scoring: Scoring) -> dict[str, float]:

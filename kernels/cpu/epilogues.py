@@ -31,7 +31,7 @@ def with_epilogues(operations: Sequence[Stage], outputs: Sequence[Rows]) -> list
     result: dict[Rows, Stage] = {}
     linears: dict[Rows, Linear] = {}
     for operation in operations:
-        if isinstance(operation, Linear) and operation.choices is None:
+        if isinstance(operation, Linear) and operation.is_one_matrix:
             result[operation.output] = Projection(operation.output, operation)
             if uses[operation.output] == 1:
                 linears[operation.output] = operation

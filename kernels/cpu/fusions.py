@@ -21,7 +21,7 @@ MIN_TORCH_WEIGHT = 2**17  # elements
 
 
 class CpuFusions(Fusions):
-    reads_int8 = runs_whole_step = True
+    reads_quantized = multiplies_heads = runs_whole_step = True
 
     def __init__(self, cpu_backend: backend.CpuBackend, dtype: torch.dtype) -> None:
         super().__init__(cpu_backend, dtype)
@@ -45,7 +45,7 @@ class CpuFusions(Fusions):
 
     def prefers_torch(self, operation: Stage) -> bool:
         """Whether this is a product that torch does with AMX, which the kernels do not use, if it has many rows."""
-        if not (self.has_amx and isinstance(operation, Linear) and operation.choices is None):
+        if not (self.has_amx and isinstance(operation, Linear) and operation.is_one_matrix):
             return False
         weight = operation.weight
         return weight.dtype == operation.output.dtype == torch.bfloat16 and weight.shape.numel() >= MIN_TORCH_WEIGHT

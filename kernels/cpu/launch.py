@@ -113,4 +113,4 @@ class Storages:
 
 
 def alias_pool(kv: LayerKV) -> LayerKV:
-    return LayerKV(alias(kv.keys), alias(kv.values))
+    return LayerKV(*map(alias, kv))

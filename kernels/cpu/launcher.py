@@ -51,9 +51,9 @@ class TableLauncher:
         self.outputs = table.outputs
         self.pools: _Pools | None = None
         self._layers = [operation.layer for operation in table.attentions]
-        widths = [(linear.choices, padded(linear.sizes[1]) + args.MAX_LANES) for linear in table.linears]
-        self._packed_width = max((width for choices, width in widths if not choices), default=0)
-        own_rows = (width * (args.EXPERT_ROWS if choices else args.FEW_ROWS) for choices, width in widths)
+        widths = [(linear.is_one_matrix, padded(linear.sizes[1]) + args.MAX_LANES) for linear in table.linears]
+        self._packed_width = max((width for is_one, width in widths if is_one), default=0)
+        own_rows = (width * (args.FEW_ROWS if is_one else args.EXPERT_ROWS) for is_one, width in widths)
         self._per_thread = args.PRODUCT_SCRATCH + max(own_rows, default=0)
         self._work = MIN_PARALLEL_WORK if table.attentions or table.recurrences else table.work
 
@@ -152,7 +152,7 @@ class _Pools:
 
     def __init__(self, attentions: Sequence[Attention], layers: Layers, forget: Callable[[object], None]) -> None:
         self._references = [weakref.ref(kv, forget) for kv, _ in layers]
-        self.aliases = [LayerKV(kv.keys.data, kv.values.data) for kv, _ in layers]
+        self.aliases = [LayerKV(*(pool.data for pool in kv)) for kv, _ in layers]
         # The storages are recorded before the addresses, so that a move in between is noticed later.
         self.storages = Storages([pool for kv in self.aliases for pool in kv if launch.in_memory(pool)])
         self.structs: list[args.KVPool] = []
@@ -203,11 +203,11 @@ class _Plan:
         group = spec.num_heads // spec.num_kv_heads
         own = backend.find_slots(kv, batch)
         schedule = backend.find_schedule(kv, batch, operation.scoring, count, group, threads)
-        sizes = struct.heads, struct.key_dim, struct.value_dim, 1 << struct.block_shift
-        is_alike = sizes == (spec.num_kv_heads, spec.key_dim, spec.value_dim, batch.block_size)
+        sizes = struct.heads, struct.key_dim, struct.value_dim, 1 << struct.block_shift, kv.scales is not None
+        is_alike = sizes == (spec.num_kv_heads, spec.key_dim, spec.value_dim, batch.block_size, spec.is_int8)
         if not is_alike or len(own.slots) != count or schedule.num_tokens != count:
             raise ValueError(f"A pool of {kv.keys.shape} and {len(own.slots)} slots do not suit {spec}, {count} rows.")
-        per_thread, parts = backend.attention_scratch(struct, schedule, group)
+        per_thread, parts = backend.attention_scratch(struct, schedule, group, spec.is_latent)
         self.per_thread, self.parts = max(self.per_thread, per_thread), max(self.parts, parts)
         self._held += (schedule, len(kv.keys)), (own, len(kv.keys))
         return addressof(schedule.plan), own.slots.buffer_info()[0]

@@ -55,6 +55,7 @@ FUNCTIONS: dict[Function | None, int] = {
     "sin": args.SIN,
     "cos": args.COS,
 }
+FORMAT_FIELDS = "scales", "code", "scale_places", "scale_code", "scale_offset"  # in the order of a format's parts
 RANKINGS = {"softmax": args.SOFTMAX, "values": args.VALUES, "places": args.PLACES}
 FLAGS_WORD = ctypes.sizeof(args.TableArgs) // 8  # of a table: its stages report there
 
@@ -187,21 +188,27 @@ class Table:
             "plus": plus,
         }
         fields |= {"narrow_output" if is_narrow else "output": output, "function": FUNCTIONS[function], "scale": scale}
-        kernel = library.load(replace(self._target, int8=linear.scales is not None), linear.dtype).linear
+        kernel = library.load(
+            replace(self._target, format=linear.format.kind if linear.format else ""), linear.dtype
+        ).linear
         fields |= {"shared": SHARED, "is_packed": self._packed == (linear.x, kernel.address)}
         fields |= {"following": self._layer(following)}
         self._packed = linear.x, kernel.address
         self._add_stage(kernel, args.LinearArgs, fields, projection.sources, [output])
 
     def _add_experts(self, linear: Linear) -> None:
-        assert linear.choices is not None
+        """The heads of a weight are experts that every row takes."""
+        heads, (outputs, inputs) = linear.heads, linear.sizes
+        count, num_choices = heads.count if heads else linear.weight.shape[0], linear.output.width // outputs
         fields = {
             "layer": self._layer(linear),
-            "num_experts": linear.weight.shape[0],
+            "num_experts": count,
+            "expert_start": heads.start * linear.weight.shape[1] if heads else 0,
+            "expert_stride": linear.weight.shape.numel() // count,
             "rows": self._count(linear.output),
             "choices": linear.choices,
-            "num_choices": linear.choices.width,
-            "choices_per_input": linear.choices.width * linear.sizes[1] // linear.x.width,
+            "num_choices": num_choices,
+            "choices_per_input": num_choices * inputs // linear.x.width,
             "x": linear.x,
             "output": linear.output,
         }
@@ -210,8 +217,11 @@ class Table:
 
     def _layer(self, linear: Linear) -> dict[str, Any]:
         outputs, inputs = linear.sizes
-        sizes = {"outputs": outputs, "inputs": inputs, "transposed": linear.is_transposed}
-        return {"weight": linear.weight, "bias": linear.bias, "scales": linear.scales, **sizes}
+        fields = {"weight": linear.weight, "bias": linear.bias, "outputs": outputs, "inputs": inputs}
+        if linear.format is None:
+            return fields | {"transposed": linear.is_transposed}
+        parts = dict(zip(FORMAT_FIELDS, linear.format.parts, strict=False))
+        return fields | parts | {"transposed": linear.format.kind == "tiled_codes"}
 
     def _add_norm(self, norm: Norm) -> None:
         weight_size = norm.weight.shape.numel() if norm.weight else norm.size
@@ -268,7 +278,8 @@ class Table:
         self._add_stage(library.load(self._target, dtype).lookup, args.LookupArgs, fields, lookup.sources, [output])
 
     def _add_attention(self, attention: Attention) -> None:
-        spec, kernels = attention.spec, library.load(self._target, attention.spec.dtype)
+        spec = attention.spec
+        kernels = backend.pool_kernels(self._target, spec.dtype, spec.is_int8)
         pool, plan, slots, seed = (Symbol("attention", 4 * len(self.attentions) + index) for index in range(4))
         self.attentions.append(attention)
         fields: dict[str, Any]
@@ -280,7 +291,8 @@ class Table:
         fields = {
             "pool": pool,
             "plan": plan,
-            "query": _heads(attention.query, spec.key_dim),
+            "query": _heads(attention.query, spec.query_dim),
+            "is_latent": spec.is_latent,
             "group": spec.num_heads // spec.num_kv_heads,
             **backend.scoring_fields(attention.scoring),
             "sinks": attention.sinks,

@@ -8,7 +8,7 @@ import math
 
 import triton
 import triton.language as tl
-from hf_paged.kernels.triton.pool import load_pointer
+from hf_paged.kernels.triton.pool import load_pointer, slot_scales, widened
 from hf_paged.kernels.triton.runtime import dot, loop_range, rounded, tanh
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -64,7 +64,9 @@ def attention_kernel(
     dropout: tl.tensor,
     key_block_stride: tl.tensor,
     value_block_stride: tl.tensor,
+    scale_block_stride: tl.tensor,  # None, unless the pool is int8
     ALIGNED: tl.constexpr,
+    IS_LATENT: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -129,6 +131,10 @@ def attention_kernel(
     key_dims, value_dims = tl.arange(0, KEY_WIDTH)[None, :], tl.arange(0, VALUE_WIDTH)[None, :]
     query_rows = query + tokens * query_token_stride + heads.to(tl.int64) * query_head_stride
     q = tl.load(query_rows[:, None] + key_dims, real_rows[:, None] & (key_dims < KEY_DIM), 0.0)
+    if IS_LATENT:
+        q_latent = tl.load(
+            query_rows[:, None] + KEY_DIM + value_dims, real_rows[:, None] & (value_dims < VALUE_DIM), 0.0
+        )
 
     # Online softmax: `total` and `weighted` are sums of exp2(score - best), and of that times the value.
     best = tl.full((TILE_ROWS,), NO_SCORE, tl.float32)
@@ -144,8 +150,9 @@ def attention_kernel(
     first_masked = first_key
     if not ALWAYS_MASKED:
         first_masked += tl.maximum(tl.minimum(end_key, first_position + 1) - first_key, 0) // TILE_KEYS * TILE_KEYS
-    keys = load_pointer(addresses, query.dtype.element_ty, ALIGNED) + kv_head * BLOCK_SIZE * KEY_DIM
-    values = load_pointer(addresses + 1, query.dtype.element_ty, ALIGNED) + kv_head * BLOCK_SIZE * VALUE_DIM
+    STORED: tl.constexpr = query.dtype.element_ty if scale_block_stride is None else tl.int8
+    keys = load_pointer(addresses, STORED, ALIGNED) + kv_head * BLOCK_SIZE * KEY_DIM
+    values = load_pointer(addresses + 1, STORED, ALIGNED) + kv_head * BLOCK_SIZE * VALUE_DIM
     table = block_tables + seq * table_stride.to(tl.int64)
     for MASKED in tl.static_range(1 if ALWAYS_MASKED else 0, 2):
         for start in loop_range(first_masked if MASKED else first_key, end_key if MASKED else first_masked, TILE_KEYS):
@@ -157,10 +164,15 @@ def attention_kernel(
             key_rows = keys + blocks * key_block_stride + within * KEY_DIM
             value_rows = values + blocks * value_block_stride + within * VALUE_DIM
             # Unused slots are never loaded: a weight of zero would not cancel a NaN.
-            k = tl.load(key_rows[:, None] + key_dims, live[:, None] & (key_dims < KEY_DIM), 0.0)
-            v = tl.load(value_rows[:, None] + value_dims, live[:, None] & (value_dims < VALUE_DIM), 0.0)
+            k = tl.load(key_rows[:, None] + key_dims, live[:, None] & (key_dims < KEY_DIM), 0)
+            v = tl.load(value_rows[:, None] + value_dims, live[:, None] & (value_dims < VALUE_DIM), 0)
+            if scale_block_stride is not None:
+                scales = slot_scales(addresses, scale_block_stride, blocks, within, kv_head, BLOCK_SIZE)
+                k, v = widened(k, scales, live, q.dtype), widened(v, scales + BLOCK_SIZE, live, q.dtype)
 
             scores = dot(q, tl.trans(k), tl.full((TILE_ROWS, TILE_KEYS), 0.0, tl.float32))
+            if IS_LATENT:
+                scores = dot(q_latent, tl.trans(v), scores)
             if softcap is not None:
                 scores = tanh(scores * (scale / softcap)) * (softcap * LOG2_E)
             else:

@@ -132,24 +132,16 @@ class TritonBackend(Backend):
     def copy_blocks(self, kvs: Sequence[LayerKV], sources: Tensor, targets: Tensor) -> None:
         if not len(sources):
             return
-        by_layout: defaultdict[tuple[int, ...], list[LayerKV]] = defaultdict(list)
+        alike: defaultdict[tuple[int, int, bool], list[Tensor]] = defaultdict(list)
         for kv in kvs:
-            sizes = [math.prod(pool.shape[1:]) * pool.itemsize for pool in kv]
-            strides = [pool.stride(0) * pool.itemsize for pool in kv]
-            by_layout[*sizes, *strides].append(kv)
-        for (key_bytes, value_bytes, key_stride, value_stride), layers in by_layout.items():
-            _launcher(
-                copy_kernel,
-                sources.device,
-                key_block_stride=key_stride,
-                value_block_stride=value_stride,
-                ALIGNED=all(is_aligned(kv) for kv in layers),
-                KEY_BYTES=key_bytes,
-                VALUE_BYTES=value_bytes,
-                TILE=BYTES_PER_COPY,
-            )(
-                (len(sources), ceil_div(max(key_bytes, value_bytes), BYTES_PER_COPY), len(layers)),
-                addresses=torch.cat([addresses_of(kv) for kv in layers]),
+            for pool, address in zip(kv, addresses_of(kv).split(1), strict=True):
+                sizes = math.prod(pool.shape[1:]) * pool.itemsize, pool.stride(0) * pool.itemsize
+                alike[*sizes, is_aligned(kv)].append(address)
+        for (size, stride, aligned), addresses in alike.items():
+            constants = {"block_stride": stride, "ALIGNED": aligned, "SIZE": size, "TILE": BYTES_PER_COPY}
+            _launcher(copy_kernel, sources.device, **constants)(
+                (len(sources), ceil_div(size, BYTES_PER_COPY), len(addresses)),
+                addresses=torch.cat(addresses),
                 sources=sources.contiguous(),
                 targets=targets.contiguous(),
             )

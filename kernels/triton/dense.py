@@ -136,7 +136,7 @@ class StoreAndAttend:
     def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
         attention, spec = self._attention, self._attention.spec
         kv, batch = step.layer(attention.layer)
-        query = tensors[0].new_empty((count, spec.num_heads, spec.key_dim), dtype=spec.dtype)
+        query = tensors[0].new_empty((count, spec.num_heads, spec.query_dim), dtype=spec.dtype)
         self._launcher(Layout.of(kv, query))(
             (count, self._num_tiles, 1),
             query=query,

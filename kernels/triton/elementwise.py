@@ -152,6 +152,7 @@ def store_kernel(
     TILE: tl.constexpr,
     key_block_stride: tl.tensor,
     value_block_stride: tl.tensor,
+    scale_block_stride: tl.tensor,  # None
     ALIGNED: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,

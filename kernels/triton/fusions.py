@@ -39,7 +39,8 @@ class TritonFusions(Fusions):
         return {each.output: each for each in operations if isinstance(each, Combine) and each.output in wanted}
 
     def _stores(self, attention: Attention) -> bool:
-        return attention.new is not None and isinstance(attention.backend or self.backend, TritonBackend)
+        is_triton = isinstance(attention.backend or self.backend, TritonBackend)
+        return attention.new is not None and is_triton and not attention.spec.is_int8  # a scale needs its whole head
 
     def _part(
         self, operation: Operation, operations: Sequence[Operation], inner: dict[Rows, Combine], device: torch.device

@@ -19,6 +19,7 @@ class Form(NamedTuple):
 
     pool: Layout
     heads: int
+    is_latent: bool
     scale: float
     window: int | None
     softcap: float | None
@@ -27,12 +28,22 @@ class Form(NamedTuple):
     @classmethod
     def of(cls, query: Tensor, kv: LayerKV, scoring: Scoring) -> "Form":
         options = scoring.window or None, scoring.softcap or None, scoring.dropout or None
-        return cls(Layout.of(kv, query), query.shape[1], scoring.scale, *options)
+        pool = Layout.of(kv, query)
+        return cls(pool, query.shape[1], query.shape[2] > pool.key_dim, scoring.scale, *options)
 
     @property
     def spec(self) -> LayerSpec:
         pool = self.pool
-        return LayerSpec(self.heads, pool.kv_heads, pool.key_dim, pool.value_dim, pool.dtype, pool.device)
+        return LayerSpec(
+            self.heads,
+            pool.kv_heads,
+            pool.key_dim,
+            pool.value_dim,
+            pool.dtype,
+            pool.device,
+            self.is_latent,
+            pool.scale_block_stride is not None,
+        )
 
 
 class Plan:
@@ -107,6 +118,7 @@ def _attention(form: Form, tile: Tile, mode: str) -> Launcher:
         softcap=form.softcap and float(form.softcap),
         dropout=form.dropout and float(form.dropout),
         **pool.constants,
+        IS_LATENT=form.is_latent,
         HEADS=form.heads,
         KEY_WIDTH=padded(pool.key_dim, MIN_DOT_SIDE),
         VALUE_WIDTH=padded(pool.value_dim, MIN_DOT_SIDE),

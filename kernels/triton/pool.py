@@ -12,6 +12,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from hf_paged.kernels.interface import LayerKV
+from hf_paged.kernels.triton.runtime import rounded
 
 VECTOR_BYTES = tl.constexpr(16)  # the widest load
 
@@ -20,20 +21,22 @@ def addresses_of(kv: LayerKV) -> Tensor:
     """The pool's table of addresses. One that is missing is made by fills, which a CUDA graph can capture."""
     if kv.addresses is not None:
         return kv.addresses
-    addresses = kv.keys.new_full((2,), kv.keys.data_ptr(), dtype=torch.int64)
-    addresses[1:].fill_(kv.values.data_ptr())
+    first, *others = kv
+    addresses = first.new_full((1 + len(others),), first.data_ptr(), dtype=torch.int64)
+    for index, pool in enumerate(others, 1):
+        addresses[index:].fill_(pool.data_ptr())
     return addresses
 
 
 def is_aligned(kv: LayerKV) -> bool:
     """Whether vector loads are safe. A pool that moves under a CUDA graph must stay as aligned as it was."""
-    return (kv.keys.data_ptr() | kv.values.data_ptr()) % VECTOR_BYTES.value == 0
+    return all(pool.data_ptr() % VECTOR_BYTES.value == 0 for pool in kv)
 
 
 class Layout(NamedTuple):
     """How a layer's keys and values lie in the pool."""
 
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the queries, the keys and the values that it is used with
     device: torch.device
     kv_heads: int
     block_size: int
@@ -42,14 +45,18 @@ class Layout(NamedTuple):
     key_block_stride: int
     value_block_stride: int
     is_aligned: bool
+    scale_block_stride: int | None  # of an int8 pool
 
     @classmethod
     def of(cls, kv: LayerKV, *states: Tensor) -> "Layout":
         """Kernels take the pool's dtype from `states`: queries, keys or values."""
         if (layout := kv.plans.get(cls)) is None:
-            (keys, values), states = kv, (*states, kv.values)
-            sizes = keys.shape[1], keys.shape[2], keys.shape[3], values.shape[3]
-            layout = cls(keys.dtype, keys.device, *sizes, keys.stride(0), values.stride(0), is_aligned(kv))
+            keys, values, scales = kv.keys, kv.values, kv.scales
+            if keys.dtype is not values.dtype or (keys.dtype is torch.int8) != (scales is not None):
+                raise ValueError(f"keys of {keys.dtype} cannot be used with values of {values.dtype}, or their scales")
+            sizes = keys.shape[1], keys.shape[2], keys.shape[3], values.shape[3], keys.stride(0), values.stride(0)
+            dtype, scale_stride = (keys.dtype, None) if scales is None else (states[0].dtype, scales.stride(0))
+            layout = cls(dtype, keys.device, *sizes, is_aligned(kv), scale_stride)
         for tensor in states:
             if tensor.dtype is not layout.dtype or tensor.device != layout.device:
                 given = f"{tensor.dtype} on {tensor.device}"
@@ -61,6 +68,7 @@ class Layout(NamedTuple):
         return {
             "key_block_stride": self.key_block_stride,
             "value_block_stride": self.value_block_stride,
+            "scale_block_stride": self.scale_block_stride,
             "ALIGNED": self.is_aligned,
             "KV_HEADS": self.kv_heads,
             "BLOCK_SIZE": self.block_size,
@@ -92,6 +100,39 @@ def slot_rows(
     return (pool + blocks * block_stride + (heads * BLOCK_SIZE + slots % BLOCK_SIZE) * DIM)[:, None]
 
 
+@triton.jit
+def slot_scales(
+    addresses: tl.tensor,
+    block_stride: tl.tensor,
+    blocks: tl.tensor,
+    offsets: tl.tensor,
+    heads: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Pointers to the scales of keys. That of a value is `BLOCK_SIZE` further on."""
+    return (
+        load_pointer(addresses + 2, tl.float32, False)
+        + blocks.to(tl.int64) * block_stride
+        + heads * 2 * BLOCK_SIZE
+        + offsets
+    )
+
+
+@triton.jit
+def widened(codes: tl.tensor, scales: tl.tensor, is_stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The numbers that rows of int8 stand for."""
+    return rounded(codes.to(tl.float32) * tl.load(scales, is_stored, 0.0)[:, None], dtype)
+
+
+@triton.jit
+def _narrowed(rows: tl.tensor, scales: tl.tensor, is_stored: tl.tensor) -> tl.tensor:
+    """Store the scale of each row, which is NaN if a number is not finite, and return the rows as int8."""
+    wide = rows.to(tl.float32)
+    scale = tl.max(tl.abs(wide), 1) / 127.0
+    tl.store(scales, scale + tl.sum(wide * 0.0, 1), is_stored)
+    return tl.floor(wide / tl.maximum(scale, 1e-37)[:, None] + 0.5).to(tl.int8)
+
+
 @triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["addresses", "slots"])
 def write_kernel(
     addresses: tl.tensor,
@@ -105,6 +146,7 @@ def write_kernel(
     num_tokens: tl.tensor,
     key_block_stride: tl.tensor,
     value_block_stride: tl.tensor,
+    scale_block_stride: tl.tensor,
     ALIGNED: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -114,19 +156,24 @@ def write_kernel(
     TILE_ROWS: tl.constexpr,
 ) -> None:
     """Each program stores `TILE_ROWS` of the (token, KV head) pairs."""
-    keys = load_pointer(addresses, key.dtype.element_ty, ALIGNED)
-    values = load_pointer(addresses + 1, value.dtype.element_ty, ALIGNED)
+    STORED: tl.constexpr = key.dtype.element_ty if scale_block_stride is None else tl.int8
+    keys, values = load_pointer(addresses, STORED, ALIGNED), load_pointer(addresses + 1, STORED, ALIGNED)
     rows = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     tokens, heads = rows // KV_HEADS, rows % KV_HEADS
     slot = tl.load(slots + tokens, tokens < num_tokens, -1)
     dims = tl.arange(0, WIDTH)[None, :]
 
     mask = (slot >= 0)[:, None] & (dims < KEY_DIM)
-    new = tl.load(key + (tokens * key_token_stride + heads * key_head_stride)[:, None] + dims, mask)
+    new = tl.load(key + (tokens * key_token_stride + heads * key_head_stride)[:, None] + dims, mask, 0.0)
+    if scale_block_stride is not None:
+        scales = slot_scales(addresses, scale_block_stride, slot // BLOCK_SIZE, slot % BLOCK_SIZE, heads, BLOCK_SIZE)
+        new = _narrowed(new, scales, slot >= 0)
     tl.store(slot_rows(keys, key_block_stride, slot, heads, BLOCK_SIZE, KEY_DIM) + dims, new, mask)
 
     mask = (slot >= 0)[:, None] & (dims < VALUE_DIM)
-    new = tl.load(value + (tokens * value_token_stride + heads * value_head_stride)[:, None] + dims, mask)
+    new = tl.load(value + (tokens * value_token_stride + heads * value_head_stride)[:, None] + dims, mask, 0.0)
+    if scale_block_stride is not None:
+        new = _narrowed(new, scales + BLOCK_SIZE, slot >= 0)
     tl.store(slot_rows(values, value_block_stride, slot, heads, BLOCK_SIZE, VALUE_DIM) + dims, new, mask)
 
 
@@ -139,6 +186,7 @@ def gather_kernel(
     length: tl.tensor,
     key_block_stride: tl.tensor,
     value_block_stride: tl.tensor,
+    scale_block_stride: tl.tensor,
     ALIGNED: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -148,8 +196,8 @@ def gather_kernel(
     TILE_KEYS: tl.constexpr,
 ) -> None:
     """Copy tokens out of the pool. The grid is (tiles of a row, KV heads, rows)."""
-    keys = load_pointer(addresses, key.dtype.element_ty, ALIGNED)
-    values = load_pointer(addresses + 1, value.dtype.element_ty, ALIGNED)
+    STORED: tl.constexpr = key.dtype.element_ty if scale_block_stride is None else tl.int8
+    keys, values = load_pointer(addresses, STORED, ALIGNED), load_pointer(addresses + 1, STORED, ALIGNED)
     head, row = tl.program_id(1), tl.program_id(2).to(tl.int64)
     places, dims = tl.program_id(0) * TILE_KEYS + tl.arange(0, TILE_KEYS), tl.arange(0, WIDTH)[None, :]
     slot = tl.load(slots + row * length + places, places < length, -1)
@@ -157,11 +205,16 @@ def gather_kernel(
     is_stored, is_real = (slot >= 0)[:, None], (places < length)[:, None]
 
     stored = slot_rows(keys, key_block_stride, slot, head, BLOCK_SIZE, KEY_DIM) + dims
-    tile = tl.load(stored, is_stored & (dims < KEY_DIM), 0.0)
+    tile = tl.load(stored, is_stored & (dims < KEY_DIM), 0)
+    if scale_block_stride is not None:
+        scales = slot_scales(addresses, scale_block_stride, slot // BLOCK_SIZE, slot % BLOCK_SIZE, head, BLOCK_SIZE)
+        tile = widened(tile, scales, slot >= 0, key.dtype.element_ty)
     tl.store(key + targets * KEY_DIM + dims, tile, is_real & (dims < KEY_DIM))
 
     stored = slot_rows(values, value_block_stride, slot, head, BLOCK_SIZE, VALUE_DIM) + dims
-    tile = tl.load(stored, is_stored & (dims < VALUE_DIM), 0.0)
+    tile = tl.load(stored, is_stored & (dims < VALUE_DIM), 0)
+    if scale_block_stride is not None:
+        tile = widened(tile, scales + BLOCK_SIZE, slot >= 0, key.dtype.element_ty)
     tl.store(value + targets * VALUE_DIM + dims, tile, is_real & (dims < VALUE_DIM))
 
 
@@ -189,22 +242,16 @@ def states_kernel(
 
 @triton.jit(do_not_specialize_on_alignment=["addresses", "sources", "targets"])
 def copy_kernel(
-    addresses: tl.tensor,  # [layers, 2]
+    addresses: tl.tensor,  # of tensors that are alike
     sources: tl.tensor,
     targets: tl.tensor,
-    key_block_stride: tl.tensor,  # in bytes, as is everything here
-    value_block_stride: tl.tensor,
+    block_stride: tl.tensor,  # in bytes, as is everything here
     ALIGNED: tl.constexpr,
-    KEY_BYTES: tl.constexpr,  # in one block
-    VALUE_BYTES: tl.constexpr,
+    SIZE: tl.constexpr,  # of one block
     TILE: tl.constexpr,
 ) -> None:
-    """Copy one tile of a block's keys, and one of its values. The grid is (blocks, tiles of a block, layers)."""
+    """Copy one tile of a block. The grid is (blocks, tiles of a block, tensors)."""
     source, target = tl.load(sources + tl.program_id(0)), tl.load(targets + tl.program_id(0))
     offsets = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    keys = load_pointer(addresses + 2 * tl.program_id(2), tl.uint8, ALIGNED) + offsets
-    values = load_pointer(addresses + 2 * tl.program_id(2) + 1, tl.uint8, ALIGNED) + offsets
-    key_tile = tl.load(keys + source * key_block_stride, offsets < KEY_BYTES)
-    value_tile = tl.load(values + source * value_block_stride, offsets < VALUE_BYTES)
-    tl.store(keys + target * key_block_stride, key_tile, offsets < KEY_BYTES)
-    tl.store(values + target * value_block_stride, value_tile, offsets < VALUE_BYTES)
+    pool = load_pointer(addresses + tl.program_id(2), tl.uint8, ALIGNED) + offsets
+    tl.store(pool + target * block_stride, tl.load(pool + source * block_stride, offsets < SIZE), offsets < SIZE)

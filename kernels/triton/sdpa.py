@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_paged.kernels.interface import Batch, CheckedStep, LayerKV, LayerSpec, Scoring
-from hf_paged.kernels.reference import ReferenceBackend, attend_from_one_token
+from hf_paged.kernels.reference import ReferenceBackend, attend_from_one_token, whole_keys
 from hf_paged.kernels.triton.backend import TritonBackend
 from hf_paged.kernels.triton.launcher import Launcher
 from hf_paged.kernels.triton.pool import Layout, addresses_of, gather_kernel
@@ -52,7 +52,9 @@ class SdpaBackend(TritonBackend):
         grid = ceil_div(length, tile_keys), pool.kv_heads, rows
         launcher(grid, addresses=addresses_of(kv), key=keys, value=values, slots=slots, length=length)
         with torch.autocast(query.device.type, enabled=False):
-            return attend_from_one_token(query[:, None], keys, values, bias, scoring)[:, 0].contiguous()
+            return attend_from_one_token(query[:, None], whole_keys(query, keys, values), values, bias, scoring)[
+                :, 0
+            ].contiguous()
 
 
 @functools.cache

@@ -112,7 +112,7 @@ def shared_bytes(tile: Tile, spec: LayerSpec, gpu: Gpu) -> int:
     buffers = max(1, (tile.stages - 1) // 2)  # every other stage loads block numbers
     if gpu.capability[0] in ASYNCHRONOUS_PRODUCTS and tile.rows >= 64:
         buffers += 1  # one is still being multiplied
-    queries, weights = tile.rows * key_width, tile.rows * tile.keys
+    queries, weights = tile.rows * (key_width + spec.is_latent * value_width), tile.rows * tile.keys
     keys_and_values = buffers * tile.keys * (key_width + value_width)
     in_the_loop = (queries + keys_and_values + weights) * (spec.dtype.itemsize if gpu.has_tensor_cores else 4)
     result = tile.rows * value_width * 4  # in float32, after the loop

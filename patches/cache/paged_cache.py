@@ -168,8 +168,8 @@ class PagedCache(DynamicCache):
         rows, mask, model = self._rows, self._mask, self._runtime.model
         if rows is None:
             return
-        if self._runtime.options.kv_budget:
-            raise UnsupportedError("under kv_budget, a cache has no padded keys and values to give. Drop kv_budget")
+        if option := self._runtime.options.lossy:
+            raise UnsupportedError(f"under {option}, a cache has no padded keys and values to give. Drop {option}")
         prepared = self._runtime.prepare(despite_hooks=True)
         if isinstance(prepared, Refusal) or prepared.read_state() != self._state:
             raise PagedError(STALE)

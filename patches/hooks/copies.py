@@ -27,7 +27,9 @@ class LiveCopy:
         state, own = vars(module), vars(self.clone)
         redirected = {name for name in own.keys() - {"_modules"} if _differ(own[name], state.get(name))}
         self._configs = {name for name in redirected if isinstance(own[name], PreTrainedConfig)}
-        self._originals = {name: state.get(name) for name in {*redirected, "forward"} - self._configs}
+        self._originals = {
+            name: state.get(name) for name in {*redirected, "forward"} - self._configs - compat.BOOKKEEPING
+        }
         self._fixed = {name: own[name] for name in redirected} | {"forward": self}
         self._fixed |= {name: _Hooks(module, name) for name in ("_forward_hooks", "_forward_pre_hooks")}
         self.refresh()
@@ -41,6 +43,8 @@ class LiveCopy:
             return self._forward(*args, **kwargs)
         finally:
             vars(self.module).update({name: value for name, value in after.items() if value is not before.get(name)})
+            for name in before.keys() - after.keys():
+                vars(self.module).pop(name, None)
 
     def refresh(self) -> dict[str, Any]:
         """Give the copy the module's attributes as they are now, and return those."""

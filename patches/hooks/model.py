@@ -18,7 +18,7 @@ from hf_paged.patches.hooks.copies import LiveCopy
 from hf_paged.patches.hooks.cuts import CHANGED, Cut, HookedHandler, PromptLinear
 from hf_paged.patches.hooks.step import RecordedStep
 from hf_paged.patches.hooks.watch import Skeleton, Watch
-from hf_paged.patches.model.attention import EmptyCache, current_handler, current_view
+from hf_paged.patches.model.attention import EmptyCache, MaskUsedError, current_handler, current_view
 from hf_paged.patches.model.foreign import describe_hook
 from hf_paged.patches.model.outline import Outline
 from hf_paged.patches.model.packed import PackedModel
@@ -57,6 +57,8 @@ class HookedStep:
         context.run(current_view.set, view)
         try:
             output = context.run(view.forward, **arguments)
+        except MaskUsedError as error:
+            raise PagedError(CHANGED) from error
         finally:
             for variable, value in context.items():
                 if variable not in (current_handler, current_view) and variable.get(context) is not value:

@@ -14,7 +14,6 @@ from hf_paged.engine.forward_batch import AutocastState
 from hf_paged.errors import NO_REMEDY, NotPageable, is_out_of_memory
 from hf_paged.patches import compat
 from hf_paged.patches.model.attention import EmptyCache, MaskRule, StandIn, view_inputs
-from hf_paged.patches.model.foreign import is_foreign_hook
 from hf_paged.patches.model.inventory import Hook
 from hf_paged.patches.model.packed import PackedModel
 from hf_paged.patches.model.tokens import input_device, ordinary_tokens
@@ -36,7 +35,8 @@ class AttentionUse(NamedTuple):
 
 
 def attention_settings(arguments: dict[str, Any]) -> tuple[Any, ...]:
-    return tuple(map(arguments.get, SETTINGS))
+    mask = arguments["attention_mask"]
+    return *map(arguments.get, SETTINGS), type(mask), isinstance(mask, MaskRule) and mask.local_size
 
 
 class RecordedStep:
@@ -56,7 +56,6 @@ class RecordedStep:
         for recorder, rows in zip((self._recorder, second), TOKENS, strict=True):
             view = packed.view_of(model)
             recorder.places = {clone: place for place, clone in enumerate(walk(view))}
-            _take_out_hooks(view)
             maker.record(recorder, view, weights, autocast, functools.partial(self._prepare, recorder, view, rows))
             recorder.places, recorder.cache.updates = {}, []
         self.attentions = self._recorder.attentions
@@ -70,6 +69,7 @@ class RecordedStep:
         for calls, recorder in zip(self._calls, (self._recorder, second), strict=True):
             for call in recorder.calls:
                 calls[call.module].append(call)
+        self._mask = tree_unflatten(*self._recorder.calls[0].inputs)[1]["attention_mask"]  # which is all ones
         self._keeps_all = bool(hidden_states or model.config.output_hidden_states)
         self._followers = self._find_followers()
 
@@ -90,8 +90,11 @@ class RecordedStep:
         for call in self._calls[0][self.maker.modules[place]]:
             args, kwargs = tree_unflatten(*call.inputs)
             outputs = call.outputs[0] if is_after else []
-            if found := name_stand_in([*tree_leaves((args, kwargs if hook.key in with_kwargs else ())), *outputs]):
+            shown = [*tree_leaves((args, kwargs if hook.key in with_kwargs else ())), *outputs]
+            if found := name_stand_in(shown):
                 return found
+            if any(each is self._mask for each in shown):
+                return "the attention mask"
             if self._lacks_weights and call.attentions and any(output is None for output in outputs):
                 return "the attention weights"
         return None
@@ -184,12 +187,3 @@ class _StepRecorder(Recorder):
         self.attentions.append(AttentionUse(self.places[module], attention_settings(arguments)))
         self.stored.append(next((index for k, v, index in self.cache.updates if k is key and v is value), None))
         return super().attend(module, query, key, value, arguments)
-
-
-def _take_out_hooks(view: nn.Module) -> None:
-    """Each module gets tables of its own, since Transformers adds the hooks that collect hidden states as it runs."""
-    for clone in walk(view):
-        for name in ("_forward_hooks", "_forward_pre_hooks"):
-            table = vars(clone)[name] = vars(clone)[name].copy()
-            for key in [key for key, hook in table.items() if is_foreign_hook(hook)]:
-                del table[key]

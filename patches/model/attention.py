@@ -14,6 +14,7 @@ from hf_paged.kernels.plain import embed
 T = TypeVar("T")
 
 ATTENTION_NAME = "hf_paged"
+ATTEND = "_hf_paged_attend"  # an attribute of an attention's module, which comes between it and the handler
 HAS_MIXERS = "_hf_paged_has_mixers"  # an attribute of a view
 
 
@@ -84,9 +85,8 @@ def paged_attention(
     **arguments: Any,
 ) -> tuple[Tensor, None]:
     arguments.update(attention_mask=attention_mask, dropout=dropout, scaling=scaling)
-    return current_handler.get().attend(module, query, key, value, arguments).unsqueeze(
-        0 if len(query) == 1 else 1
-    ), None
+    attend = vars(module).get(ATTEND) or current_handler.get().attend
+    return attend(module, query, key, value, arguments).unsqueeze(0 if len(query) == 1 else 1), None
 
 
 def with_media(hidden: Tensor, depth: int) -> Tensor:

@@ -45,7 +45,8 @@ class AttentionTrace:
             raise NotPageable("its key and value heads do not divide its query heads evenly")
         scoring = self._scoring(query, arguments)
         dtype = attention_dtype(value)
-        spec = LayerSpec(query.shape[1], key.shape[1], key.shape[3], value.shape[3], dtype, key.device)
+        sizes = query.shape[1], key.shape[1], key.shape[3], value.shape[3]
+        spec = LayerSpec(*sizes, dtype, key.device, is_latent=query.shape[3] > key.shape[3])
         earlier = (i for i, (k, v) in enumerate(self._states) if k is key and v is value)
         layer = next((i for i in earlier if self.layers[i] == (spec, scoring.window)), len(self.layers))
         self.calls.append(AttentionCall(module, layer, layer == len(self.layers), scoring))

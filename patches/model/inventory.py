@@ -40,10 +40,15 @@ Code = dict[CodeType, dict[str, Any]]  # functions that were seen to run, each w
 
 
 class Hook(NamedTuple):
-    function: Callable[..., Any]
+    """Does not hold its function, which may keep all that it has captured alive."""
+
     module: nn.Module | None  # None if it is on every module
     table: dict[int, Any]
     key: int
+
+    @property
+    def function(self) -> Callable[..., Any] | None:
+        return self.table.get(self.key)
 
 
 class Inventory:
@@ -74,7 +79,7 @@ class Inventory:
         self._sizes: list[int] = []
         self._hook_tables: list[dict[int, Any]] = []
         self._hook_owners: list[nn.Module | None] = []
-        self._all_hooks: list[tuple[int, Any]] = []
+        self._all_hooks: list[tuple[int, int]] = []
         self._listed_hooks: list[Any] = []
 
     @classmethod
@@ -117,8 +122,8 @@ class Inventory:
             return False
         return is_same and (self._read_hooks() == self._all_hooks or self._sort_hooks())
 
-    def _read_hooks(self) -> list[tuple[int, Any]]:
-        return list(chain.from_iterable(map(dict.items, filter(None, self._hook_tables))))
+    def _read_hooks(self) -> list[tuple[int, int]]:
+        return [(key, id(hook)) for table in filter(None, self._hook_tables) for key, hook in list(table.items())]
 
     def _sort_hooks(self) -> bool:
         """Find the foreign hooks, and say whether the others are those that were listed."""
@@ -126,7 +131,7 @@ class Inventory:
         for table, module in zip(self._hook_tables, self._hook_owners, strict=True):
             for key, hook in list(table.items()) if table else ():
                 if foreign.is_foreign_hook(hook):
-                    found.append(Hook(hook, module, table, key))
+                    found.append(Hook(module, table, key))
                 elif not foreign.is_passive_hook(hook):
                     listed.append((key, hook))
         self.hooks = found

@@ -23,17 +23,22 @@ from hf_paged.patches.model.addresses import AddressWatch
 from hf_paged.patches.model.attention import ATTENTION_NAME, HAS_MIXERS, EmptyCache, run_view
 from hf_paged.patches.model.attention_trace import AttentionTrace
 from hf_paged.patches.model.embeddings import MediaForward, media_modules
+from hf_paged.patches.model.foreign import is_foreign
+from hf_paged.patches.model.latent import Expansion, fold
 from hf_paged.patches.model.mixers import Mixer, MixerForward
 from hf_paged.patches.model.packed import PackedForward, PackedModel
 from hf_paged.patches.model.tokens import input_device, ordinary_tokens, vocabulary_size
 from hf_paged.patches.model.view import make_view, walk
 from hf_paged.patches.probe import limits, mixer_probe
 from hf_paged.patches.probe.audit import Audit
+from hf_paged.patches.probe.expansions import find_expansions
 from hf_paged.patches.probe.rehearsal import CALL_EVAL
 from hf_paged.patches.program.compiler import Compiler, may_get_program
 from hf_paged.patches.program.graph import TOKENS
 from hf_paged.patches.program.maker import ProgramMaker
 from hf_paged.patches.sharding import is_sharded
+
+MAX_SIZE_BESIDE_STOCK = 1.05
 
 
 def stock_layers(model: PreTrainedModel) -> list[Any]:
@@ -47,12 +52,13 @@ def assemble(
     tolerance: float,
     has_dropout: bool = False,
     mixes_adapters: bool = False,
+    expansions: Sequence[Expansion] = (),
 ) -> PackedModel:
     """Without `has_dropout`, that of the attention is left out. Mixers are tried to within `tolerance`."""
     if has_dropout and is_sharded(model):
         raise NotPageable("it is in train mode with dropout, which all its ranks must draw alike", CALL_EVAL)
     mixers = _find_mixers(model, options, audit, tolerance)
-    new_view = functools.partial(_paged_view, model, mixers, mixes_adapters)
+    new_view = functools.partial(_paged_view, model, mixers, expansions, mixes_adapters)
     view = new_view(may_get_program)
     attention = str(compat.attention_name(model.config.get_text_config(decoder=True)))
     input_ids = ordinary_tokens(model, 3)[None].to(input_device(model))
@@ -68,12 +74,28 @@ def assemble(
             raise NotPageable(f"with {audit.culprit.co_qualname}, no call reaches Transformers' attention interface")
         raise NotPageable("it does not use Transformers' attention interface")
 
+    def with_cache(
+        view: Any, handler: Any, cache: EmptyCache, position_ids: Tensor | None = positions[:, :2]
+    ) -> Tensor:
+        arguments = {compat.cache_argument(model): cache, "use_cache": True, **last}
+        return run_view(view, handler, input_ids[:, :2], position_ids, **arguments).logits.nan_to_num()
+
     def logits_at(cache_length: int, position_ids: Tensor | None) -> Tensor:
-        arguments = {compat.cache_argument(model): EmptyCache(cache_length), "use_cache": True, **last}
-        return run_view(view, trace.fresh(), input_ids[:, :2], position_ids, **arguments).logits.nan_to_num()
+        return with_cache(view, trace.fresh(), EmptyCache(cache_length), position_ids)
 
     max_positions = limits.learned_positions(model)
-    far, unnumbered = logits_at(1 << 20 if max_positions is None else 1, positions[:, :2]), input_ids.new_empty(0)
+    cache = EmptyCache(1 << 20 if max_positions is None else 1)
+    far, unnumbered = with_cache(view, trace.fresh(), cache), input_ids.new_empty(0)
+    if options.has_compact_pools and (ratio := _size_beside_stock(trace, cache)) > MAX_SIZE_BESIDE_STOCK:
+        scratch = new_view(lambda _: True)
+        if not expansions and (
+            found := find_expansions(scratch, trace.fresh(), functools.partial(with_cache, scratch))
+        ):
+            return assemble(model, options, audit, tolerance, has_dropout, mixes_adapters, found)
+        raise NotPageable(
+            f"its keys and values would take {ratio:.1f} times the memory of what its own cache holds",
+            "If a linear layer expands those from latents, keep adapters, wrappers and quantization off that one",
+        )
     with suppress(AttributeError, TypeError, ValueError):  # it insists on positions
         unnumbered = logits_at(0, None)
     near = far if torch.equal(unnumbered, far) else logits_at(0, positions[:, :2])
@@ -102,7 +124,9 @@ def assemble(
     return PackedModel(
         root,
         functools.partial(new_view, may_get_program),
-        functools.partial(_paged_view, mixers=mixers, mixes_adapters=mixes_adapters, copies=lambda _: True),
+        functools.partial(
+            _paged_view, mixers=mixers, expansions=expansions, mixes_adapters=mixes_adapters, copies=lambda _: True
+        ),
         tuple(trace.calls),
         layers,
         lengths,
@@ -123,6 +147,13 @@ def assemble(
     )
 
 
+def _size_beside_stock(trace: AttentionTrace, cache: EmptyCache) -> float:
+    """Compare the numbers that a token has in the pool with those that the model has given to its cache."""
+    ours = sum(spec.num_kv_heads * (spec.key_dim + spec.value_dim) for spec, _ in trace.layers)
+    stock = sum(states.numel() / states.shape[-2] for update in cache.updates for states in update[:2])
+    return ours / stock if stock else 0.0
+
+
 def _find_mixers(model: PreTrainedModel, options: Options, audit: Audit, tolerance: float) -> list[Mixer]:
     if not any(isinstance(layer, LinearAttentionLayer) for layer in stock_layers(model)):
         return []
@@ -135,16 +166,28 @@ def _find_mixers(model: PreTrainedModel, options: Options, audit: Audit, toleran
 
 
 def _paged_view(
-    model: PreTrainedModel, mixers: Sequence[Mixer], mixes_adapters: bool, copies: Callable[[nn.Module], bool]
+    model: PreTrainedModel,
+    mixers: Sequence[Mixer],
+    expansions: Sequence[Expansion],
+    mixes_adapters: bool,
+    copies: Callable[[nn.Module], bool],
 ) -> Any:
-    """A view whose mixers and embeddings have stand-ins too. Each of those must be a copy."""
-    plain = walk(make_view(model, None)) if mixers else []
+    """A view whose mixers, expansions and embeddings have stand-ins too. Each of those must be a copy."""
+    plain = walk(make_view(model, None)) if mixers or expansions else []
     replaced = {model.get_input_embeddings(), *(plain[mixer.place] for mixer in mixers)}
+    replaced |= {plain[place]._modules[name] for place, name in expansions}
     view = make_view(model, ATTENTION_NAME, copies=lambda module: module in replaced or copies(module))
-    modules = walk(view) if mixers else []
+    modules = walk(view) if mixers or expansions else []
     for mixer in mixers:
         modules[mixer.place].forward = MixerForward(mixer, modules[mixer.place].forward)
         vars(view)[HAS_MIXERS] = True
+    for layer in filter(compat.is_made_dense, walk(view)):
+        if copies(layer) and not any(
+            is_foreign(vars(layer).get(name)) for name in ("forward", "_original_forward_func")
+        ):
+            vars(layer).pop("forward", None)  # which sets the weight's data to itself, and so cannot be recorded
+    for place, name in expansions:
+        fold(modules[place], name)
     for depth, module in enumerate(media_modules(view)):
         if module is not model.get_input_embeddings():
             module.forward = MediaForward(module.forward, depth)
@@ -161,6 +204,7 @@ def _backend_on(device: torch.device, layers: Sequence[Layer], spec: LayerSpec, 
 
 def _layer(trace: AttentionTrace, index: int, options: Options) -> Layer:
     spec, window = trace.layers[index]
+    spec = replace(spec, is_int8=options.kv_dtype == "int8")
     scorings = [call.scoring for call in trace.calls if call.layer == index]
     softcap, sinks = any(s.softcap for s in scorings), any(s.sinks is not None for s in scorings)
     dropout = any(scoring.dropout for scoring in scorings)

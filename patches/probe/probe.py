@@ -4,6 +4,7 @@ import hashlib
 import traceback
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from types import CodeType
 from typing import Any, cast
 
@@ -66,7 +67,7 @@ def probe_mixing(model: PreTrainedModel, options: Options, world: World, audit: 
     """For a model that has passed the probe, return it with each row's own adapter, or raise `NotPageable`."""
     with _refusing_on_failure(audit), trial(model, audit.model):
         adapters.check_mixable(model)
-        packed = assemble(model, options, audit, _layer_tolerance(model), mixes_adapters=True)
+        packed = assemble(model, _exact(options), audit, _layer_tolerance(model), mixes_adapters=True)
         packed.fuse(packed.current_autocast())
         choices = packed.adapter_choices
         prompts = ordinary_tokens(model, len(choices) * min(LENGTHS)).view(len(choices), -1)
@@ -85,7 +86,14 @@ def probe_mixing(model: PreTrainedModel, options: Options, world: World, audit: 
         errors = relative_error(torch.cat(cast(list[Tensor], actual)), torch.cat(expected), bool(half))
         if not float(errors.median() if half else errors.max()) <= (half or _full_tolerance(inputs.device)):
             raise NotPageable("its adapters give other logits together than alone", CHECK_WEIGHTS)
+        if options.kv_dtype:
+            packed = assemble(model, options, audit, _layer_tolerance(model), mixes_adapters=True)
     return packed
+
+
+def _exact(options: Options) -> Options:
+    """Stock is compared with an exact pool. An int8 one is tried by its backend's self-check."""
+    return replace(options, kv_dtype=None)
 
 
 def _layer_tolerance(model: PreTrainedModel) -> float:
@@ -96,7 +104,7 @@ def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit)
     with _refusing_on_failure(audit), trial(model, audit.model) as dropout:
         _check_structure(model)
         tolerance = _layer_tolerance(model)
-        packed = assemble(model, options, audit, tolerance)
+        packed = assemble(model, _exact(options), audit, tolerance)
         in_view = set(audit.foreign)
         prompts, inputs = _padded_batch(model, packed)
         stock = audit.run(lambda: generate_briefly(_eager(model, audit.model), inputs))
@@ -110,8 +118,8 @@ def _probe(model: PreTrainedModel, options: Options, world: World, audit: Audit)
             check_tokens_stay_apart(model, packed)
         with _blaming_checkpointing(model):
             fault = _compare_fused(prompts, stock, packed, precision(model), options, world)
-        if dropout.was_active:  # its programs are recorded at their first use, with the dropout in them
-            packed = assemble(model, options, audit, tolerance, has_dropout=True)
+        if dropout.was_active or options.kv_dtype:  # its programs are recorded at their first use, with those in them
+            packed = assemble(model, options, audit, tolerance, has_dropout=dropout.was_active)
             if fault:
                 packed.turn_fusion_off()
     return packed, fault

@@ -142,7 +142,7 @@ class Algebra:
             maker, (bias, offset) = self.emitter.maker(one), self.emitter.vector(other)
             if isinstance(maker, Norm | Linear) and maker.weight and not maker.bias and bias and not offset:
                 size = maker.weight.shape.numel() if isinstance(maker, Norm) else maker.output.width
-                has_experts = isinstance(maker, Linear) and maker.choices
+                has_experts = isinstance(maker, Linear) and not maker.is_one_matrix
                 dtype = maker.dtype if isinstance(maker, Linear) else maker.weight.dtype
                 if (bias.shape.numel(), bias.dtype) == (size, dtype) and not has_experts:
                     return self.emitter.result(maker._replace(output=new_rows(output), bias=bias), output)

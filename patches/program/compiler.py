@@ -18,10 +18,10 @@ from hf_paged.patches.model.view import walk
 from hf_paged.patches.program import assembler
 from hf_paged.patches.program.emitter import Instruction
 from hf_paged.patches.program.graph import LOGITS, TOKENS, Graph, find_graphs
-from hf_paged.patches.program.int8 import Int8Parts
 from hf_paged.patches.program.invariance import is_invariant
 from hf_paged.patches.program.linears import FusedLinear
 from hf_paged.patches.program.maker import ProgramMaker
+from hf_paged.patches.program.quantized import QuantizedParts
 from hf_paged.patches.program.recording import Call, Recorder
 from hf_paged.patches.program.replay import Replay
 
@@ -75,10 +75,9 @@ class Compiler:
             module = graph.signature.module
             if module not in maker.linears and module not in maker.within_mixers and has_own_copy(module):
                 instructions = self._install(graph, autocast)
-                read.update(id(weight.table[weight.name]) for weight in assembler.weights_of(instructions))
+                read.update(id(_parameter_of(weight)) for weight in assembler.weights_of(instructions))
                 if instructions and module is self.modules[0]:
                     invariant = is_invariant(instructions, maker.fusions, recorded)
-        read.update(id(module.weight) for module in maker.int8 if id(Int8Parts(module)["qdata"]) in read)
         used = [
             p for m in self.modules for p in m._parameters.values() if p is not None and (m in ran or id(p) in read)
         ]
@@ -128,6 +127,10 @@ class Compiler:
             module.forward = self.replays[module] = replay
         self.replays[module].programs = [*self.replays[module].programs, made[0]]
         return made[1]
+
+
+def _parameter_of(weight: Weight) -> object:
+    return weight.table.layer.weight if isinstance(weight.table, QuantizedParts) else weight.table[weight.name]
 
 
 def may_get_program(module: nn.Module) -> bool:

@@ -70,7 +70,9 @@ class Expression(NamedTuple):
         return Expression(self.shape, (Term(1.0, (factor._replace(function=function),)),))
 
     def flat_terms(self) -> tuple[Term, ...]:
-        return self.rearranged(lambda columns: columns.flatten()).terms
+        """Those that a slice has left nothing of are dropped, so that their sources need not be computed."""
+        terms = self.rearranged(lambda columns: columns.flatten()).terms
+        return tuple(term for term in terms if not term.factors or (term.factors[0].columns != ABSENT).any()) or terms
 
 
 def add(expressions: Iterable[Expression]) -> Expression:

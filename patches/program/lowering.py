@@ -14,14 +14,16 @@ from hf_paged.kernels.fused import (
     Convolution,
     DeltaRule,
     Factor,
+    Heads,
     Linear,
     Lookup,
     Media,
     Norm,
     Ranking,
     Rows,
+    WeightFormat,
 )
-from hf_paged.kernels.plain import expert_linear, int8_linear
+from hf_paged.kernels.plain import expert_linear, head_linear, quantized_linear
 from hf_paged.kernels.segments import Fusions
 from hf_paged.patches.model.attention import with_media
 from hf_paged.patches.program.algebra import FUNCTIONS, Algebra
@@ -33,7 +35,7 @@ from hf_paged.patches.program.inlining import CONVOLUTION, DELTA_RULE
 from hf_paged.patches.program.recording import ATTENTION, Node
 from hf_paged.patches.program.rewrites import NORM, Rewriter, name_of
 
-OWN_PRODUCTS = (expert_linear, int8_linear)  # some of their inputs are integers
+OWN_PRODUCTS = (expert_linear, quantized_linear)  # some of their inputs are integers
 REARRANGING = {
     "t",
     "transpose",
@@ -59,7 +61,7 @@ class Lowering:
         """Without `ranks`, torch finds a row's largest numbers."""
         self.rankings = ("_softmax", "topk") if ranks else ("_softmax",)
         self.rewriter, self.attention = rewriter, attention
-        self.runs_whole_step = fusions.runs_whole_step
+        self.runs_whole_step, self.multiplies_heads = fusions.runs_whole_step, fusions.multiplies_heads
         self.emitter = Emitter(rewriter, fusions.dtypes)
         self.algebra = Algebra(self.emitter, fusions.runs_whole_step)
         self._uses: Counter[Value] = Counter()
@@ -98,8 +100,10 @@ class Lowering:
             return None
         if node.target is expert_linear or name in ("mm", "addmm"):
             result = self._linear(node)
-        elif node.target is int8_linear:
-            result = self._int8_linear(node)
+        elif node.target is quantized_linear:
+            result = self._quantized_linear(node)
+        elif node.target is head_linear:
+            result = self._head_linear(node)
         elif name not in FUNCTIONS and not any(value in self.emitter.fused for value in inputs):
             return None
         elif name in REARRANGING:
@@ -228,13 +232,20 @@ class Lowering:
         )
         return self.emitter.result(linear, output)
 
-    def _int8_linear(self, node: Node) -> Expression | None:
-        (x, weight, scales), (output,) = node.args, node.outputs
+    def _quantized_linear(self, node: Node) -> Expression | None:
+        (x, kind, sizes, data, *parts), (output,) = node.args, node.outputs
         if x.row_axis != 0:
             return None
-        return self.emitter.result(
-            Linear(new_rows(output), self.emitter.rows(x), weight.origin, scales=scales.origin), output
-        )
+        stored = WeightFormat(kind, sizes, tuple(part.origin for part in parts))
+        return self.emitter.result(Linear(new_rows(output), self.emitter.rows(x), data.origin, format=stored), output)
+
+    def _head_linear(self, node: Node) -> Expression | None:
+        (x, matrix, start, stop, is_transposed), (output,) = node.args, node.outputs
+        if not self.multiplies_heads or x.row_axis != 0 or (found := self.emitter.weight_behind(matrix)) is None:
+            return None
+        heads = Heads(x.shape[1], start, stop)
+        linear = Linear(new_rows(output), self.emitter.rows(x), found[0], is_transposed=is_transposed, heads=heads)
+        return self.emitter.result(linear, output)
 
 
 def _is_same_rows(first: Value, second: Value) -> bool:

@@ -21,6 +21,7 @@ from hf_paged.patches import compat
 from hf_paged.patches.model.adapters import GatedForward
 from hf_paged.patches.model.attention import run_with, with_media
 from hf_paged.patches.model.embeddings import MediaForward
+from hf_paged.patches.model.foreign import is_foreign_hook
 from hf_paged.patches.model.mixers import Arguments, MixerForward, as_packed, mixer_of
 from hf_paged.patches.model.packed import AttentionCall
 from hf_paged.patches.model.view import is_training, leaving_no_trace, walk
@@ -28,9 +29,9 @@ from hf_paged.patches.program import assembler
 from hf_paged.patches.program.emitter import Fused, Instruction
 from hf_paged.patches.program.graph import Graph
 from hf_paged.patches.program.inlining import can_inline, run_inlined
-from hf_paged.patches.program.int8 import RecordedInt8, int8_weights, is_int8_linear
 from hf_paged.patches.program.linears import is_plain_linear
 from hf_paged.patches.program.lowering import Lowering
+from hf_paged.patches.program.quantized import RecordedQuantized, is_readable, quantized_weights
 from hf_paged.patches.program.recording import Recorder, recording
 from hf_paged.patches.program.replay import Program
 from hf_paged.patches.program.rewrites import Rewriter
@@ -56,14 +57,17 @@ class ProgramMaker:
         plain = [module for module in modules if is_plain_linear(module, fusions.dtypes)]
         # One that has not run yet would run the same foreign code, such as a patch of its class.
         self.linears = set(plain) if foreign.isdisjoint(plain) else set()
-        int8 = set(filter(is_int8_linear, modules))
-        self.int8 = int8 if fusions.reads_int8 and foreign.isdisjoint(int8) else set()
+        quantized = set(filter(is_readable, modules))
+        self.quantized = quantized if fusions.reads_quantized and foreign.isdisjoint(quantized) else set()
 
     def unrecordable(self) -> set[nn.Module]:
-        return self.foreign | {module for module in self.modules if not _has_plain_tensors(module)} - self.int8
+        return self.foreign | {module for module in self.modules if not _has_plain_tensors(module)} - self.quantized
 
     def weights(self) -> list[dict[str, Weight]]:
-        return [_weights(module) | (int8_weights(module) if module in self.int8 else {}) for module in self.modules]
+        return [
+            _weights(module) | (quantized_weights(module) if module in self.quantized else {})
+            for module in self.modules
+        ]
 
     def record(
         self,
@@ -82,10 +86,11 @@ class ProgramMaker:
         ):
             for module, clone, own in zip(self.modules, walk(root), weights, strict=True):
                 _declare_tensors(recorder, clone, own)
+                _take_out_hooks(clone)
                 is_experts = module not in recorder.eager and compat.is_standard_experts(clone)
                 forward = functools.partial(_experts, recorder, clone) if is_experts else clone.forward
-                if module in self.int8:
-                    forward = RecordedInt8(recorder, clone, own)
+                if module in self.quantized:
+                    forward = RecordedQuantized(recorder, clone, own)
                 elif isinstance(forward, MediaForward):
                     forward = replace(forward, combine=functools.partial(_with_media, recorder))
                 elif isinstance(forward, GatedForward):
@@ -167,6 +172,15 @@ def _declare_tensors(recorder: Recorder, clone: nn.Module, weights: dict[str, We
     for value in vars(clone).values():
         if type(value) in PLAIN_TENSORS:
             recorder.declare(value, value)
+
+
+def _take_out_hooks(clone: nn.Module) -> None:
+    """The user's hooks must not see a recording."""
+    compat.detach_capturing(clone)
+    for name in ("_forward_hooks", "_forward_pre_hooks"):
+        table = vars(clone)[name] = vars(clone)[name].copy()
+        for key in [key for key, hook in table.items() if is_foreign_hook(hook)]:
+            del table[key]
 
 
 def _has_plain_tensors(module: nn.Module) -> bool:

@@ -165,6 +165,10 @@ class Recorder(TorchDispatchMode):
             self._open = outer
 
     @property
+    def is_recording(self) -> bool:
+        return bool(self._open)
+
+    @property
     def innermost(self) -> nn.Module:
         return self._open[-1].module
 

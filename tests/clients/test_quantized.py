@@ -101,6 +101,7 @@ def test_arithmetic_per_token_keeps_the_kernels_and_the_prefix_cache(name, folde
         check(stock, paged, **batch(40, 9), max_new_tokens=steps)
     assert hf_paged.stats(paged).cached_tokens >= 32
     assert count_fallbacks(paged) == 0
+    assert (hf_paged.stats(paged).fused > 0.95) == name.endswith(("torchao int8", "nf4", "W4A16"))
     assert fingerprint(paged) == before
 
 

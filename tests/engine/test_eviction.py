@@ -6,7 +6,9 @@ from transformers import DynamicCache
 
 import hf_paged
 from hf_paged import PagedCache, UnsupportedError
+from hf_paged.engine.memory.eviction import token_scores
 from hf_paged.patches.compat import CACHE
+from hf_paged.patches.runtime import require_runtime
 from tests.support.models import assert_route, batch, check, padded, pair, prompts, tiny
 
 BLOCK, BUDGET = 4, 16
@@ -17,25 +19,35 @@ ENDLESS = {"eos_token_id": None, "max_new_tokens": 30}
 def oracle(stock, prompt, count, budget=BUDGET):
     cache, tokens = DynamicCache(), list(prompt)
 
-    def scores():
-        ratios = [layer.values.norm(dim=-1) / layer.keys.norm(dim=-1) for layer in cache.layers]
-        return torch.stack(ratios).nan_to_num().mean((0, 1, 2))
-
-    def keep(places):
+    def cut(choose):
         for layer in cache.layers:
+            places = choose((layer.values.norm(dim=-1) / layer.keys.norm(dim=-1)).nan_to_num().mean((0, 1)))
             layer.keys, layer.values = layer.keys[:, :, places], layer.values[:, :, places]
 
-    logits = stock(torch.tensor([prompt]), **{CACHE: cache}).logits
-    if len(prompt) > budget:
-        best = scores()[BLOCK:-BLOCK].topk(budget - 2 * BLOCK).indices + BLOCK
-        keep([*range(BLOCK), *sorted(best.tolist()), *range(len(prompt) - BLOCK, len(prompt))])
+    def best_tokens(scores):
+        best = scores[BLOCK:-BLOCK].topk(budget - 2 * BLOCK).indices + BLOCK
+        return [*range(BLOCK), *sorted(best.tolist()), *range(len(scores) - BLOCK, len(scores))]
+
+    def best_blocks(scores):
+        worst = 1 + int(scores.view(-1, BLOCK).mean(1)[1:-1].argmin())
+        return [place for place in range(len(scores)) if place // BLOCK != worst]
+
+    def forward(start, end):
+        return stock(
+            torch.tensor([tokens[start:end]]), position_ids=torch.arange(start, end)[None], **{CACHE: cache}
+        ).logits
+
+    start = 0
+    while start < len(prompt):
+        end = min(len(prompt), start + budget * 3 // 2 - cache.get_seq_length())
+        logits, start = forward(start, end), end
+        if cache.get_seq_length() > budget:
+            cut(best_tokens)
     for position in range(len(prompt), len(prompt) + count):
         tokens.append(int(logits[0, -1].argmax()))
-        logits = stock(torch.tensor([tokens[-1:]]), position_ids=torch.tensor([[position]]), **{CACHE: cache}).logits
-        length = cache.get_seq_length()
-        if length > budget and length % BLOCK == 0:
-            worst = 1 + int(scores().view(-1, BLOCK).mean(1)[1:-1].argmin())
-            keep([place for place in range(length) if place // BLOCK != worst])
+        logits = forward(position, position + 1)
+        if cache.get_seq_length() > budget and cache.get_seq_length() % BLOCK == 0:
+            cut(best_blocks)
     return tokens
 
 
@@ -74,6 +86,32 @@ def test_a_long_run_holds_at_most_the_budget_and_two_blocks():
     assert paged.generate(**batch(6), max_new_tokens=200, eos_token_id=None).shape == (1, 206)
     stats = hf_paged.stats(paged)
     assert (stats.preemptions, stats.blocks_in_use) == (0, 0)
+
+
+@pytest.mark.parametrize("kv_dtype", [None, "int8"])
+def test_a_prompt_of_eight_times_the_pool_runs(kv_dtype):
+    stock, paged = budgeted(num_blocks=6, kv_dtype=kv_dtype)
+    rows = prompts(8 * 6 * BLOCK, 100)
+    output = paged.generate(**padded(rows), **ENDLESS)
+    assert_route(paged, "continuous")
+    assert torch.equal(output, budgeted(kv_dtype=kv_dtype, max_batch_tokens=5)[1].generate(**padded(rows), **ENDLESS))
+    assert kv_dtype or output[:, -30:].tolist() == [oracle(stock, row, 30)[-30:] for row in rows]
+    with pytest.raises(hf_paged.CapacityError, match="holds 24 tokens of its prompt at once"):
+        budgeted(num_blocks=5)[1].generate(**padded(rows), **ENDLESS)
+
+
+@torch.no_grad()
+def test_an_int8_pool_keeps_the_same_tokens():
+    """In the first layer, where its rounding has had no other effect."""
+    kept = []
+    for kv_dtype in (None, "int8"):
+        _, paged = budgeted(kv_dtype=kv_dtype)
+        cache = PagedCache(paged)
+        for tokens in prompts(24, 1):
+            paged(torch.tensor([tokens]), **{CACHE: cache})
+        memory = require_runtime(paged)._engine.runner.kv_cache.groups[0]
+        kept.append(token_scores(memory, cache._rows.sequences[0].tables[0][: BUDGET // BLOCK])[0])
+    torch.testing.assert_close(*kept, rtol=0.01, atol=0)
 
 
 @torch.no_grad()

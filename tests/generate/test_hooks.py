@@ -2,7 +2,9 @@
 
 import contextvars
 import copy
+import gc
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -344,3 +346,87 @@ def test_a_pipeline_shows_a_hook_the_batches_of_stock():
         results.append((pipe(TEXTS, batch_size=3, max_new_tokens=4, do_sample=False), shapes))
     assert results[0] == results[1]
     assert_route(models[1], "lockstep")
+
+
+def test_hidden_states_that_the_config_asks_for_come_once():
+    stock, paged = pair(tiny(output_hidden_states=True))
+    check(stock, paged, "lockstep", **batch(5, 9), return_dict_in_generate=True, output_hidden_states=True)
+    assert len(paged(**batch(5)).hidden_states) == 3
+
+
+def test_a_hook_may_be_the_first_to_ask_for_hidden_states():
+    models, lengths = pair(), []
+    for model in models:
+
+        def ask(module, args, output, model=model):
+            if output.shape[1] == 9:
+                lengths.append(len(model(**batch(2), output_hidden_states=True).hidden_states))
+
+        model.model.embed_tokens.register_forward_hook(ask)
+    check(*models, "lockstep", **batch(5, 9), return_dict_in_generate=True, output_hidden_states=True)
+    assert lengths == [3, 3]
+
+
+def test_a_first_call_under_autocast_shows_a_hook_nothing_else():
+    _, paged = pair()
+    shapes = shapes_seen(paged)
+    with torch.autocast("cpu", torch.bfloat16):
+        paged.generate(**batch(5, 9), max_new_tokens=2, eos_token_id=None)
+    assert_route(paged, "lockstep")
+    assert shapes == [(2, 9), (2, 1)]
+
+
+def test_a_removed_hook_is_let_go_with_what_it_has_captured():
+    _, paged = pair()
+    captured = []
+    with paged.model.layers[0].mlp.register_forward_hook(lambda *shown, kept=captured: kept.append(shown[2])):
+        paged.generate(**batch(5), max_new_tokens=2)
+    assert_route(paged, "lockstep")
+    last = weakref.ref(captured[-1])
+    del captured
+    gc.collect()
+    assert last() is None
+
+
+def test_a_hook_that_is_given_the_mask_of_tokens_steps_down():
+    model = tiny("opt", word_embed_proj_dim=32, ffn_dim=48, init_std=0.3)
+    check(*with_hook(lambda *_: None, "model.decoder.embed_positions", model), "cache", **batch(5, 9))
+
+
+class Moody(Steered):
+    trick = None
+
+    def forward(self, *args, **kwargs):
+        if self.trick:
+            kwargs["attention_mask"] = None if self.trick == "drop" else kwargs["attention_mask"].clone()
+        output = super().forward(*args, **kwargs)
+        if "patch" in vars(self):
+            output = output + self.patch
+            del self.patch
+        return output
+
+
+def changing_wrappers():
+    model = tiny()
+    model.model.layers[0] = Moody(model.model.layers[0], 1.0)
+    models = pair(model)
+    for step in range(3):
+        for each in models:
+            each.model.layers[0].note = step
+        check(*models, "lockstep" if step else "continuous", **batch(9, 4))
+    return models
+
+
+def test_a_changing_wrapper_may_delete_an_attribute():
+    models = changing_wrappers()
+    for each in models:
+        each.model.layers[0].patch = 3 * VECTOR
+    check(*models, "lockstep", **batch(9, 4), **SCORED)
+
+
+@pytest.mark.parametrize("trick", ["drop", "clone"])
+def test_a_changing_wrapper_that_starts_to_meddle_with_the_mask_is_refused(trick):
+    _, paged = changing_wrappers()
+    paged.model.layers[0].trick = trick
+    with pytest.raises(hf_paged.PagedError, match="route='cache'"):
+        paged.generate(**batch(9, 4), max_new_tokens=3)

@@ -1,12 +1,13 @@
 """What the tests of the CPU kernels share."""
 
 import itertools
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
 import torch
 
-from hf_paged.kernels.conformance import make_problem
+from hf_paged.kernels.conformance import check_backend, make_problem
 from hf_paged.kernels.cpu.backend import CpuBackend
 from hf_paged.kernels.cpu.fusions import CpuFusions
 from hf_paged.kernels.fused import Linear, Lookup, Rows, Weight
@@ -44,7 +45,7 @@ def check_linear(fusions, transposed=False, is_int8=False):
     ]
 
     def build(make):
-        linear = make.int8_linear if is_int8 else partial(make.linear, transposed=transposed)
+        linear = partial(make.quantized_linear, "int8") if is_int8 else partial(make.linear, transposed=transposed)
         return [linear(make.rows(inputs), outputs, outputs % 3 != 0) for inputs, outputs in sizes]
 
     for count in [*range(1, 15), 31, 64, 300]:
@@ -59,7 +60,24 @@ def check_same_products(fusions, rows=300, sizes=((320, 448), (2112, 70), (37, 7
         x = make.rows(inputs)
         outputs += [make.linear(x, width, True), make.linear(x, width, transposed=True)]
         outputs += [make.experts(x, make.choices(3, 2), 3, inputs, width, transposed=each) for each in (False, True)]
-    segment = fusions.compile(make.operations, outputs, torch.device("cpu"))
+        outputs += [make.heads(make.rows(3 * 37), 3, 50, 9, 46, transposed=each) for each in (False, True)]
+    _check_same_rows(fusions, make, outputs)
+
+
+def check_codes(fusions, kind):
+    """Against the plain form, and with the same bits for any number of rows."""
+
+    def build(make):
+        sizes = [(64, 32), (576, 96), (2112, 160), (8192, 32)] + [(128, 4), (192, 1100)] * (kind != "tiled_codes")
+        return [make.quantized_linear(kind, make.rows(inputs), outputs, outputs % 3 != 0) for inputs, outputs in sizes]
+
+    for count in [*range(1, 9), 13, 31, 300]:
+        check(fusions, count, build)
+    _check_same_rows(fusions, make := Maker(fusions.dtype, 300), build(make))
+
+
+def _check_same_rows(fusions, make, outputs):
+    segment, rows = fusions.compile(make.operations, outputs, torch.device("cpu")), make.count
 
     def run(rows, threads):
         tensors = [make.inputs[each][rows] for each in segment.inputs]
@@ -71,9 +89,10 @@ def check_same_products(fusions, rows=300, sizes=((320, 448), (2112, 70), (37, 7
         assert torch.equal(run(slice(7, 7 + count), threads), whole[7 : 7 + count]), (count, threads)
 
 
-def check_same_attention(backend, dtype, length=700, dim=64):
+def check_same_attention(backend, dtype, length=700, dim=64, **layout):
     """As a whole prompt, in pieces, alone on many threads, and beside rows that share its blocks, of any size."""
     for spec, window in [(spec_for(6, 2, dim, dtype), None), (spec_for(5, 1, 7, dtype), length // 2 - 9)]:
+        spec = replace(spec, **layout)
         scoring, whole = Scoring(0.3, window, 20.0, torch.linspace(-1, 4, spec.num_heads)), None
         first = make_problem(backend, spec, 16, [(length, length)])
         for block_size, threads in [(16, 1), (1, 2), (4, 5), (256, 3)]:
@@ -95,6 +114,14 @@ def check_same_attention(backend, dtype, length=700, dim=64):
                     output = backend.attend(first.query[places], problem.kv, batch, scoring)
                 whole = output if whole is None else whole
                 assert torch.equal(output, whole[places]), (block_size, threads, pieces)
+
+
+def check_compact_layouts(backend, dtype, **layout):
+    for sizes, block_size in [((16, 1, 16, 96), 16), ((4, 2, 6, 22), 2), ((3, 3, 64, 64), 64), ((40, 1, 8, 32), 4)]:
+        spec = LayerSpec(*sizes, dtype, torch.device("cpu"), **layout)
+        for scoring in (Scoring(0.1), Scoring(0.2, 300, 6.0)):
+            check_backend(backend, spec, block_size, MIXED, scoring)
+    check_same_attention(backend, dtype, **layout)
 
 
 def check_lookups(fusions):

@@ -7,7 +7,21 @@ import numpy as np
 import torch
 
 from hf_paged.kernels.conformance import make_problem
-from hf_paged.kernels.fused import ABSENT, Attention, Combine, Factor, Linear, Norm, Ranking, Rows, Step, Term, Weight
+from hf_paged.kernels.fused import (
+    ABSENT,
+    Attention,
+    Combine,
+    Factor,
+    Heads,
+    Linear,
+    Norm,
+    Ranking,
+    Rows,
+    Step,
+    Term,
+    Weight,
+    WeightFormat,
+)
 from hf_paged.kernels.interface import LayerKV, Scoring
 from hf_paged.kernels.reference import ReferenceBackend
 from hf_paged.kernels.segments import Fusions
@@ -65,11 +79,33 @@ class Maker:
         weight = self.weight(*((x.width, outputs) if transposed else (outputs, x.width)), scale=x.width**-0.5)
         return self.add(Linear, outputs, x, weight, self.weight(outputs) if bias else None, transposed)
 
-    def int8_linear(self, x, outputs, bias=False):
-        data = torch.randint(-128, 128, (outputs, x.width), generator=self.generator, dtype=torch.int8)
-        parts = {"data": data, "scales": torch.randn(outputs, 1, generator=self.generator) / (74 * x.width**0.5)}
-        weight, scales = (Weight.at(parts, name) for name in parts)
-        return self.add(Linear, outputs, x, weight, self.weight(outputs) if bias else None, False, None, scales)
+    def quantized_linear(self, kind, x, outputs, bias=False):
+        """`kind` is a format's, or "nested" for codes with nested scales."""
+
+        def places(count, low=0, dtype=torch.uint8):
+            return torch.randint(low, low + 256, (count,), generator=self.generator, dtype=dtype)
+
+        def numbers(count, scale=1.0):
+            return torch.randn(count, generator=self.generator) * scale
+
+        size, scale = outputs * x.width, x.width**-0.5
+        if kind == "int8":
+            parts = [places(size, -128, torch.int8).view(outputs, -1), numbers(outputs, scale / 74)]
+        elif kind == "nested":
+            scales = places(size // 64), numbers(256), numbers(1, scale / 4)
+            parts = [places(size // 2), numbers(-(-size // 64 // 256), scale), numbers(16), *scales]
+        else:
+            parts = [places(size // 2), numbers(size // 64, scale), numbers(16)]
+            parts[1] = parts[1].view(-1, outputs).bfloat16() if kind == "tiled_codes" else parts[1]
+        weight, *others = (Weight.at({"part": part}, "part") for part in parts)
+        stored = WeightFormat(kind.replace("nested", "codes"), (outputs, x.width), tuple(others))
+        return self.add(Linear, outputs, x, weight, self.weight(outputs) if bias else None, False, None, stored)
+
+    def heads(self, x, count, rows, start, stop, transposed=False):
+        """The weight has so many `rows` for each head, and as many columns as a head's input, or else 48."""
+        columns = 48 if transposed else x.width // count
+        weight, width = self.weight(count * rows, columns, scale=0.15), columns if transposed else stop - start
+        return self.add(Linear, count * width, x, weight, None, transposed, None, None, Heads(count, start, stop))
 
     def choices(self, num_experts, each):
         """Some are of no expert, and the first expert is never chosen."""

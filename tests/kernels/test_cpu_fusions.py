@@ -34,7 +34,8 @@ def test_linear(dtype, transposed, threads):
 def test_int8_weights(dtype, threads):
     def side_by_side(make):  # which may share their packed rows only if the same build reads them
         x = make.rows(128)
-        return [make.int8_linear(x, 64), make.linear(x, 128), make.int8_linear(x, 192), make.int8_linear(x, 64, True)]
+        int8 = partial(make.quantized_linear, "int8")
+        return [int8(x, 64), make.linear(x, 128), int8(x, 192), int8(x, 64, True)]
 
     check_linear(native(dtype), is_int8=True)
     check(native(dtype), 40, side_by_side)

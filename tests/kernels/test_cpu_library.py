@@ -21,7 +21,16 @@ from hf_paged.kernels.cpu.toolchain.library import Target
 from hf_paged.kernels.interface import Scoring
 from hf_paged.patches.probe import assembly
 from tests import invariance
-from tests.kernels.cpu_support import MIXED, check_linear, check_same_attention, check_same_products, native, spec_for
+from tests.kernels.cpu_support import (
+    MIXED,
+    check_codes,
+    check_compact_layouts,
+    check_linear,
+    check_same_attention,
+    check_same_products,
+    native,
+    spec_for,
+)
 from tests.kernels.operations import both_projections_of_experts, check, check_blocks, every_combination
 from tests.support.sweeps import share
 
@@ -33,7 +42,7 @@ RUNNABLE = {
 }
 if "+avx2" in HOST.features.split(","):
     RUNNABLE["avx2"] = Target(HOST.triple, "haswell", "", 8, 16), torch.bfloat16
-INT8 = dataclasses.replace(RUNNABLE["16 lanes"][0], int8=True), torch.bfloat16
+INT8 = dataclasses.replace(RUNNABLE["16 lanes"][0], format="int8"), torch.bfloat16
 FOREIGN = {
     "avx-512": (Target("x86_64-unknown-linux-gnu", "znver4", "+avx512bf16", 16, 32, pairs=True), torch.bfloat16),
     "arm": (Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", 4, 32), torch.float16),
@@ -67,6 +76,7 @@ def test_other_vector_units(name: str) -> None:
     check(native(dtype, backend), 3, every_combination)
     check_same_products(native(dtype, backend))
     check_same_attention(backend, dtype)
+    check_compact_layouts(backend, dtype, is_latent=True)
 
 
 @pytest.mark.usefixtures("objects")
@@ -85,8 +95,18 @@ def test_other_vector_units_give_a_row_the_same_bits_in_any_batch(name: str, mon
 
 
 @pytest.mark.usefixtures("objects")
-def test_int8_weights_with_wide_vectors() -> None:
-    check_linear(native(torch.bfloat16, CpuBackend(RUNNABLE["16 lanes"][0])), is_int8=True)
+def test_int8_with_wide_vectors() -> None:
+    backend = CpuBackend(RUNNABLE["16 lanes"][0])
+    check_linear(native(torch.bfloat16, backend), is_int8=True)
+    check_compact_layouts(backend, torch.bfloat16, is_latent=True, is_int8=True)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", RUNNABLE)
+@pytest.mark.parametrize("kind", ["nested", "tiled_codes"])
+def test_codes_on_other_vector_units(name: str, kind: str) -> None:
+    target, dtype = RUNNABLE[name]
+    check_codes(native(dtype, CpuBackend(target)), kind)
 
 
 @pytest.mark.parametrize("name", FOREIGN)

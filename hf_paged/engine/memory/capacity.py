@@ -21,7 +21,12 @@ class Capacity:
     def refusal(self, row: int, num_tokens: int) -> RowCapacityError | None:
         """Return the error for a prompt that can never fit."""
         if self._is_over_cap(num_tokens) or self._bytes(num_tokens) > (budget.configured_budget() or float("inf")):
-            return RowCapacityError(row, f"has a prompt of {num_tokens} tokens, {self._shortfall(num_tokens)}")
+            what = (
+                f"holds {num_tokens} tokens of its prompt at once"
+                if self.spec.kv_budget
+                else f"has a prompt of {num_tokens} tokens"
+            )
+            return RowCapacityError(row, f"{what}, {self._shortfall(num_tokens)}")
         return None
 
     def would_fit_alone(self, group: SequenceGroup) -> bool:

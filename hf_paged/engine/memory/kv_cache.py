@@ -9,10 +9,10 @@ from hf_paged.core.blocks import FULL, BlockPool, BlockTables, CacheSpec
 from hf_paged.core.eviction import EvictingTables
 from hf_paged.core.scheduler import Scheduler
 from hf_paged.core.states import StateTables
-from hf_paged.core.types import Chunk, Move, MoveKind, Prune
+from hf_paged.core.types import Chunk, Edit, Evict, Move, MoveKind, Prune
 from hf_paged.engine.cuda.transfer import upload
 from hf_paged.engine.memory.budget import Account, configured_budget
-from hf_paged.engine.memory.eviction import evict_if_due, prune
+from hf_paged.engine.memory.eviction import evict, prune
 from hf_paged.engine.memory.layer_group import GroupMemory, Layer
 from hf_paged.engine.ranks import World
 from hf_paged.kernels.interface import LayerKV
@@ -75,12 +75,14 @@ class KVCache:
         group, index_in_group = self.places[layer]
         return self.groups[group].kv[index_in_group]
 
-    def apply(self, moves: Iterable[Move | Prune]) -> None:
+    def apply(self, moves: Iterable[Edit]) -> None:
         for kind, run in groupby(moves, key=lambda move: move.kind if isinstance(move, Move) else None):
             same_kind = list(run)
             for move in same_kind:
                 if isinstance(move, Prune):
                     prune(self.groups[move.layer_group], move, self.tables.spec.block_size)
+                elif isinstance(move, Evict):
+                    evict(self.groups[move.layer_group], move)
             for group, (memory, swap) in enumerate(zip(self.groups, self.swaps, strict=True)):
                 pairs = [(m.source, m.target) for m in same_kind if isinstance(m, Move) and m.layer_group == group]
                 if pairs:
@@ -101,12 +103,6 @@ class KVCache:
         finally:
             for rows, states in saved:
                 rows.index_copy_(0, indices, states)
-
-    def evict(self, chunks: Iterable[Chunk]) -> None:
-        """Under a KV budget, drop a block of each sequence that these chunks have brought past it."""
-        if isinstance(self.tables, EvictingTables):
-            for chunk in chunks:
-                evict_if_due(self.groups[self.tables.full_group], self.tables, chunk.sequence)
 
     def shrink(self, scheduler: Scheduler, keep_prefixes: bool) -> None:
         """Give back free blocks and the cached ones past the idle cap. Without `keep_prefixes`, all that is idle."""

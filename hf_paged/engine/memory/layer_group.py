@@ -15,7 +15,7 @@ from hf_paged.engine.memory.budget import Account, Allocation
 from hf_paged.engine.memory.pages import can_map
 from hf_paged.engine.ranks import World
 from hf_paged.errors import is_out_of_memory
-from hf_paged.kernels.interface import Backend, LayerKV, LayerSpec, StateSpec
+from hf_paged.kernels.interface import Backend, BlockType, LayerKV, LayerSpec, StateSpec
 
 HOST = torch.device("cpu")
 ALIGNMENT = 64
@@ -28,13 +28,17 @@ class Layer(NamedTuple):
     backend: Backend
     kind: LayerKind = FULL
 
-    def block_shapes(self, block_size: int) -> tuple[tuple[int, ...], ...]:
+    def layout(self, block_size: int) -> list[BlockType]:
         spec = self.spec
-        return (spec.shape,) if isinstance(spec, StateSpec) else self.backend.block_shapes(spec, block_size)
+        return (
+            [BlockType(spec.shape, spec.dtype)]
+            if isinstance(spec, StateSpec)
+            else self.backend.layout(spec, block_size)
+        )
 
 
 class Part(NamedTuple):
-    """Where in an arena's rows the keys, the values or the states of one layer lie."""
+    """Where in an arena's rows one of the tensors of one layer lies."""
 
     arena: int
     offset: int
@@ -63,6 +67,7 @@ class GroupMemory:
         self.size = 0
         self._holds_states = isinstance(layers[0].spec, StateSpec)
         self._parts: list[Part] = []
+        self._num_tensors = len(layers[0].layout(block_size))  # of each layer
         widths, devices = self._lay_out(block_size)
         unit: Counter[torch.device] = Counter()
         self.arenas: list[Arena] = []
@@ -75,7 +80,7 @@ class GroupMemory:
         copied = any(isinstance(arena, TensorArena) for arena in self.arenas)
         self._copies_to_grow = copied or any(b.contiguous_pool for _, b, _ in layers)
         self._addresses = {
-            spec.device: torch.zeros(len(layers), 2, dtype=torch.int64, device=spec.device)
+            spec.device: torch.zeros(len(layers), max(2, self._num_tensors), dtype=torch.int64, device=spec.device)
             for spec, backend, _ in layers
             if backend.capturable and not on_host
         }
@@ -163,7 +168,7 @@ class GroupMemory:
             table.copy_(upload([[pool.data_ptr() for pool in kv] for kv in views], device, torch.int64))
         tables = [self._addresses.get(layer.spec.device) for layer in self.layers]
         return [
-            LayerKV(kv.keys, kv.values, None if table is None else table[index])
+            LayerKV(kv.keys, kv.values, kv.scales, None if table is None else table[index])
             for index, (kv, table) in enumerate(zip(views, tables, strict=True))
         ]
 
@@ -176,12 +181,12 @@ class GroupMemory:
             # A mapped row holds a block of all layers, so that one copy moves it. An arena that is copied to grow
             # holds one tensor, so that growing needs little spare memory.
             together = can_map(spec.device) and not layer.backend.contiguous_pool
-            for shape in layer.block_shapes(block_size):
+            for shape, dtype in layer.layout(block_size):
                 if not (together and devices[-1:] == [spec.device]):
                     widths.append(0)
                     devices.append(spec.device)
-                self._parts.append(Part(len(widths) - 1, widths[-1], shape, spec.dtype))
-                size = math.prod(shape) * spec.dtype.itemsize
+                self._parts.append(Part(len(widths) - 1, widths[-1], shape, dtype))
+                size = math.prod(shape) * dtype.itemsize
                 widths[-1] += ceil_div(size, ALIGNMENT) * ALIGNMENT if together else size
         return widths, devices
 
@@ -198,7 +203,7 @@ class GroupMemory:
         ]
         if self._holds_states:
             return [LayerKV(states, states) for states in views]
-        return [LayerKV(*pair) for pair in zip(views[::2], views[1::2], strict=True)]
+        return [LayerKV(*views[start : start + self._num_tensors]) for start in range(0, len(views), self._num_tensors)]
 
 
 def _runs(blocks: Sequence[int]) -> Iterator[tuple[slice, slice]]:

@@ -9,7 +9,7 @@ import torch
 from hf_paged.core.blocks import BlockPool, CacheSpec, ceil_div
 from hf_paged.core.ranges import RangePool, RangeTables
 from hf_paged.core.scheduler import Scheduler
-from hf_paged.core.types import Move, MoveKind, Prune
+from hf_paged.core.types import Edit, Move, MoveKind
 from hf_paged.engine.memory.arena import Arena
 from hf_paged.engine.memory.kv_cache import KVCache
 from hf_paged.engine.memory.layer_group import ALIGNMENT, GroupMemory, Part
@@ -76,7 +76,7 @@ class VirtualGroupMemory(GroupMemory):
         token_bytes = [0] * len(devices)
         for layer in self.layers:
             spec, arena = layer.spec, devices.index(layer.spec.device)
-            for shape in layer.block_shapes(block_size):
+            for shape, _ in layer.layout(block_size):
                 self._parts.append(Part(arena, token_bytes[arena], shape, spec.dtype))
                 token_bytes[arena] += ceil_div(math.prod(shape[1:]) * spec.dtype.itemsize, ALIGNMENT) * ALIGNMENT
         self.range_blocks = max(1, RANGE_TOKENS // block_size)
@@ -115,7 +115,7 @@ class VirtualKVCache(KVCache):
             self._pools.append((pool, memory))
         return RangeTables(spec, [pool for pool, _ in self._pools], [BlockPool(swap.grow) for swap in self.swaps])
 
-    def apply(self, moves: Iterable[Move | Prune]) -> None:
+    def apply(self, moves: Iterable[Edit]) -> None:
         for (kind, group), run in groupby(moves, key=_mapping_change):
             if kind is None:
                 super().apply(run)
@@ -132,7 +132,7 @@ class VirtualKVCache(KVCache):
         super().shrink(scheduler, keep_prefixes)  # the swap space
 
 
-def _mapping_change(move: Move | Prune) -> tuple[MoveKind | None, int]:
+def _mapping_change(move: Edit) -> tuple[MoveKind | None, int]:
     if isinstance(move, Move) and move.kind in (MoveKind.MAP, MoveKind.UNMAP):
         return move.kind, move.layer_group
     return None, 0

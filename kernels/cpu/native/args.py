@@ -7,6 +7,10 @@ PIECE = 16  # tokens that are read together, if a block has that many
 CHUNK = 128  # keys that are summed together. Chunks begin at multiples of this
 BAND = 24  # query rows whose scores exist at one time
 STAGED_KEY_STRIDE = CHUNK + MAX_LANES  # not a power of two, which would crowd a few cache sets
+# A thread's scratch for attention starts with a band's scores, their latent parts, and a chunk's two rows of scales.
+LATENT_SCORES = BAND * CHUNK
+CHUNK_SCALES = LATENT_SCORES + BAND * STAGED_KEY_STRIDE
+STAGED_KEYS = CHUNK_SCALES + 2 * CHUNK
 STATE_EXTRA = 2 * MAX_LANES  # two vectors follow a query row's weighted values: its total weight and maximum score
 
 # A task is a row of integers: its run of members, of spans and of KV heads, and its first part or -1.
@@ -21,7 +25,9 @@ EXPERT_ROWS = 128  # the same for an expert, whose rows each thread gathers for 
 FEW_ROWS = 12  # up to here, each thread packs the rows for itself, and a weight is not packed
 MAX_STRIP_WIDTH = 64  # outputs of an `[outputs, inputs]` weight that are computed together
 MAX_DEPTH = 1024  # words of each of those that are read at a time
-PANEL_FLOATS = MAX_STRIP_WIDTH * (MAX_DEPTH + MAX_LANES)  # one thread's packed piece of a weight
+CODE_GROUP, SCALE_GROUP, CODE_TILE = 64, 256, 32  # as `fused` has them: the build does not import torch
+PANEL_WORDS = MAX_STRIP_WIDTH * (MAX_DEPTH + MAX_LANES)  # one thread's packed piece of a weight
+PANEL_FLOATS = PANEL_WORDS + MAX_STRIP_WIDTH * 2 * MAX_DEPTH // CODE_GROUP  # and its scales, if they were nested
 STRIP_FLOATS = 32 * 1024  # one thread's products, before bias, activation and rounding
 PRODUCT_SCRATCH = PANEL_FLOATS + STRIP_FLOATS  # the rows that a thread packs for itself follow these
 COUNTER_STRIDE = 32  # between counters that different threads write: two cache lines, as those are fetched in pairs
@@ -67,14 +73,16 @@ class Heads(Struct):
 class KVPool(Struct):
     """One layer's KV pool. A block of keys is `[head, dim, token]`, and one of values is `[head, token, dim]`."""
 
-    keys: ModelDtypePtr
-    values: ModelDtypePtr
+    keys: WeightPtr
+    values: WeightPtr
     key_stride: int
     value_stride: int
     block_shift: int  # log2 of the block size
     heads: int
     key_dim: int
     value_dim: int
+    scales: FloatPtr  # of an int8 pool, in blocks of `[head, 2, token]`
+    scale_stride: int
 
 
 @struct
@@ -120,16 +128,21 @@ class AttendArgs(Struct):
     wide_output: FloatPtr  # written in place of `output` if it is set
     dropout: float
     seed: int
+    is_latent: int  # a query goes on with features for the value
 
 
 @struct
 class LinearWeights(Struct):
     weight: WeightPtr
     bias: ModelDtypePtr
-    scales: FloatPtr  # of each output of an int8 weight, or null
+    scales: FloatPtr  # of a quantized weight. Those of tiled codes are really bfloat16
     outputs: int
     inputs: int
-    transposed: int  # the weight is `[inputs, outputs]` in memory
+    transposed: int  # the weight is `[inputs, outputs]` in memory, or is tiled
+    code: FloatPtr  # the 16 numbers that 4-bit codes stand for
+    scale_places: WeightPtr  # these three are null unless the scales are nested
+    scale_code: FloatPtr
+    scale_offset: FloatPtr
 
 
 @struct
@@ -157,11 +170,13 @@ class ExpertsArgs(Struct):
     layer: LinearWeights  # the first expert's. The others follow it
     num_experts: int
     rows: int
-    choices: FloatPtr  # [rows, num_choices]
+    choices: FloatPtr  # [rows, num_choices], or null if each row takes all the experts in order
     num_choices: int
     choices_per_input: int  # how many consecutive choices have the same input
     x: FloatPtr
     output: FloatPtr
+    expert_start: int  # within the weight
+    expert_stride: int
 
 
 @struct

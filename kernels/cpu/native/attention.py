@@ -7,6 +7,7 @@ folded together from the first to the last. So it makes no difference which task
 from hf_paged.kernels.cpu.native.args import (
     BAND,
     CHUNK,
+    CHUNK_SCALES,
     END,
     END_HEAD,
     END_READER,
@@ -18,6 +19,7 @@ from hf_paged.kernels.cpu.native.args import (
     MAX_LANES,
     MEMBERS,
     PART,
+    PIECE,
     SPAN_FIELDS,
     START,
     STATE_EXTRA,
@@ -25,11 +27,16 @@ from hf_paged.kernels.cpu.native.args import (
     AttendArgs,
 )
 from hf_paged.kernels.cpu.native.chunks import (
+    complete_scores,
+    latent_panel,
+    latent_size,
     needs_staging,
     prefetch_first_keys,
+    query_size,
+    read_scales,
     score,
+    score_latents,
     stage,
-    staged_values,
     sum_values,
 )
 from hf_paged.kernels.cpu.native.kv_pool import read_head
@@ -38,7 +45,7 @@ from hf_paged.kernels.cpu.native.softmax import clear_state, drop_out, find_maxi
 from hf_paged.kernels.cpu.native.team import end_task, first_task, own_scratch, take, take_next, wait
 from hf_paged.kernels.cpu.toolchain.language import kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr
-from hf_paged.kernels.cpu.toolchain.settings import PAIRS, PER_WORD
+from hf_paged.kernels.cpu.toolchain.settings import INT8, LANES, PAIRS, PER_WORD
 from hf_paged.kernels.cpu.toolchain.vectors import (
     exp,
     lane_max,
@@ -88,6 +95,9 @@ def weigh_band(
         if args.dropout:
             query = (members[(row + i) // group] * args.pool.heads + head) * group + (row + i) % group
             drop_out(weights, start - base, end - base, args.dropout, args.seed + (query << 32) + base)
+        if INT8:
+            for column in range(left, right, LANES):
+                store(weights + column, load(weights + column) * load(scores + (CHUNK_SCALES + CHUNK + column)))
         if PAIRS:
             pack_row(weights + left // PER_WORD, weights + left, right - left)
 
@@ -111,6 +121,8 @@ def run_span(
     first_row, end_row = span[FIRST_READER] * group, span[END_READER] * group
     is_staged = needs_staging(args, end_row - first_row)
     for base in range(span[START] & -CHUNK, span[END], CHUNK):
+        if INT8:
+            read_scales(args, task, span, head, max(base, span[START]), min(base + CHUNK, span[END]))
         if is_staged:
             stage(args, task, span, head, max(base, span[START]), min(base + CHUNK, span[END]))
         for row in range(first_row, end_row, BAND):
@@ -120,7 +132,12 @@ def run_span(
             if start >= end:
                 continue
             band = new if part < 0 else part_at(args, head, part) + row * stride
-            score(args, span, head, queries + row * padded(args.pool.key_dim), rows, start, end, is_staged)
+            own = queries + row * query_size(args)
+            score(args, span, head, own, rows, start, end, is_staged)
+            if args.is_latent:
+                score_latents(args, span, head, own + padded(args.pool.key_dim), rows, start, end)
+            if INT8 or args.is_latent:
+                complete_scores(args, rows, start, end)
             weigh_band(args, members, head, row, rows, start, end, band)
             sum_values(args, task, span, head, band, rows, start, end, is_staged)
             for i in range(rows if part < 0 else 0):
@@ -129,23 +146,30 @@ def run_span(
 
 
 @kernel
+def read_query(args: AttendArgs, words: FloatPtr, token: int, head: int, first: int, size: int) -> None:
+    read_head(words, args.query, token, head, first, size)
+    if PAIRS:
+        pack_row(words, words, size)
+
+
+@kernel
 def run_task(args: AttendArgs, task: IntPtr, head: int) -> None:
-    """Run a task for one KV head. In scratch, the staged chunk is followed by states, and then queries."""
+    """Run a task for one KV head. In scratch, the staged chunk is followed by a panel, states and queries."""
     pool = args.pool
     group = args.group
     members = args.plan.members + task[FIRST_MEMBER]
     rows = task[MEMBERS] * group
-    size = padded(pool.key_dim)
+    size = query_size(args)
     width = padded(pool.value_dim)
     stride = width + STATE_EXTRA
-    new = staged_values(args) + CHUNK * width
+    new = latent_panel(args) + PIECE * latent_size(args)
     states = new + BAND * stride
     queries = states + rows * stride
     for row in range(rows):
-        query = queries + row * size
-        read_head(query, args.query, members[row // group], head * group + row % group, pool.key_dim)
-        if PAIRS:
-            pack_row(query, query, pool.key_dim)
+        query, token, own_head = queries + row * size, members[row // group], head * group + row % group
+        read_query(args, query, token, own_head, 0, pool.key_dim)
+        if args.is_latent:
+            read_query(args, query + padded(pool.key_dim), token, own_head, pool.key_dim, pool.value_dim)
         clear_state(states + row * stride, width)
     for span in range(task[FIRST_SPAN], task[END_SPAN]):
         run_span(args, task, args.plan.spans + span * SPAN_FIELDS, head, queries, states, new)

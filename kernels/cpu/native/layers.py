@@ -14,13 +14,20 @@ from hf_paged.kernels.cpu.native.args import (
     LinearWeights,
 )
 from hf_paged.kernels.cpu.native.elementwise import activate
-from hf_paged.kernels.cpu.native.products import packed_stride, product, strip_stride
+from hf_paged.kernels.cpu.native.products import packed_stride, strip_stride
 from hf_paged.kernels.cpu.native.rows import pack_row
 from hf_paged.kernels.cpu.native.team import end_task, first_task, own_scratch, take, thread_index, wait
 from hf_paged.kernels.cpu.toolchain.language import kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, WeightPtr
-from hf_paged.kernels.cpu.toolchain.settings import LANES, WEIGHT_BYTES
+from hf_paged.kernels.cpu.toolchain.settings import FORMAT, INT8, LANES, PER_BYTE, WEIGHT_BYTES
 from hf_paged.kernels.cpu.toolchain.vectors import load, load_some, prefetch_to_write, store, store_some
+
+if FORMAT == "codes":
+    from hf_paged.kernels.cpu.native.codes import product
+elif FORMAT == "tiled_codes":
+    from hf_paged.kernels.cpu.native.tiled_codes import product
+else:
+    from hf_paged.kernels.cpu.native.products import product
 
 # Of a weight, in use or being prefetched. Twice this stays in the L2 cache, which is smaller beside narrow vectors.
 STRIP_BYTES = LANES * 16 * 1024
@@ -83,7 +90,7 @@ def activate_rows(args: LinearArgs, strip: FloatPtr, height: int, first: int, co
         sums = strip + row * strip_stride(count)
         for i in range(0, count, LANES):
             value = load(sums + i)
-            if scales:
+            if INT8:
                 value *= load_some(scales + (first + i), count - i)
             if bias:
                 value += load_some(bias + (first + i), count - i)
@@ -124,7 +131,7 @@ def coming_weights(args: LinearArgs, task: int, blocks: int) -> WeightPtr:
     if not tasks * index // size < task < tasks * (index + 1) // size:
         layer = args.following
         task = blocks * tasks_across(layer) * index // size
-    return layer.weight + task % tasks_across(layer) * task_width(layer) * layer.inputs
+    return layer.weight + task % tasks_across(layer) * task_width(layer) * layer.inputs // PER_BYTE
 
 
 @kernel
@@ -149,9 +156,14 @@ def linear(args: LinearArgs) -> None:
             prefetch_output(args, top, height, first, count)
             x = packed + top * packed_stride(layer.inputs)
             product(team, strip, x, height, layer, layer.weight, first, count, coming_weights(args, task, blocks))
-            if layer.scales or layer.bias or args.function:
+            if INT8 or layer.bias or args.function:
                 activate_rows(args, strip, height, first, count)
             store_rows(args, strip, top, height, first, count)
+
+
+@kernel
+def chosen(args: ExpertsArgs, choice: int) -> int:
+    return int(args.choices[choice]) if args.choices else choice % args.num_choices
 
 
 @kernel
@@ -159,8 +171,8 @@ def next_expert(args: ExpertsArgs, expert: int) -> int:
     """Return the first chosen expert after this one, or else the number of experts."""
     following = args.num_experts
     for choice in range(args.rows * args.num_choices):
-        if expert < args.choices[choice] < following:
-            following = int(args.choices[choice])
+        if expert < chosen(args, choice) < following:
+            following = chosen(args, choice)
     return following
 
 
@@ -172,8 +184,8 @@ def run_expert(
     team = args.team
     layer = args.layer
     strip = own_scratch(team) + PANEL_FLOATS
-    matrix = layer.weight + expert * layer.outputs * layer.inputs
-    following = matrix + (next_expert(args, expert) - expert) * layer.outputs * layer.inputs + first * layer.inputs
+    matrix = layer.weight + (args.expert_start + expert * args.expert_stride)
+    following = matrix + (next_expert(args, expert) - expert) * args.expert_stride + first * layer.inputs
     while first < end:
         count = min(strip_width(layer, height), end - first)
         stride = strip_stride(count)
@@ -181,7 +193,7 @@ def run_expert(
         product(team, strip, x, height, layer, matrix, first, count, coming)
         choice = first_choice
         for row in range(height):
-            while args.choices[choice] != expert:
+            while chosen(args, choice) != expert:
                 choice += 1
             for i in range(0, count, LANES):
                 value = load(strip + (row * stride + i))
@@ -203,7 +215,7 @@ def run_experts(args: ExpertsArgs, first: int, end: int) -> None:
         height = 0
         first_choice = 0
         for choice in range(total):
-            if args.choices[choice] == expert:
+            if chosen(args, choice) == expert:
                 source = args.x + choice // args.choices_per_input * layer.inputs
                 pack_row(gathered + height * packed_stride(layer.inputs), source, layer.inputs)
                 height += 1
@@ -213,7 +225,7 @@ def run_experts(args: ExpertsArgs, first: int, end: int) -> None:
                 first_choice = choice + 1
         expert = next_expert(args, expert)
     for choice in range(total):
-        if not 0 <= args.choices[choice] < args.num_experts:
+        if not 0 <= chosen(args, choice) < args.num_experts:
             for column in range(first, end):
                 args.output[choice * layer.outputs + column] = 0.0
 

@@ -8,13 +8,19 @@ bit of a result.
 from hf_paged.kernels.cpu.native.args import FEW_ROWS, MAX_DEPTH, MAX_LANES, LinearWeights, Team
 from hf_paged.kernels.cpu.native.rows import WORD_VECTOR, pack_across, pack_row, padded, words_in
 from hf_paged.kernels.cpu.native.team import own_scratch
-from hf_paged.kernels.cpu.native.tiles import CACHE_LINE, DOT_COLUMNS, TILE_WIDTH, multiply, multiply_transposed
+from hf_paged.kernels.cpu.native.tiles import (
+    CACHE_LINE,
+    DOT_COLUMNS,
+    IS_WORDS,
+    TILE_WIDTH,
+    multiply,
+    multiply_transposed,
+)
 from hf_paged.kernels.cpu.toolchain.language import kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, WeightPtr
 from hf_paged.kernels.cpu.toolchain.settings import LANES, PAIRS, PER_WORD, WEIGHT_BYTES
 from hf_paged.kernels.cpu.toolchain.vectors import address_of
 
-IS_WORDS = WEIGHT_BYTES * PER_WORD == 4
 # The vectors of a row that are summed lane by lane before the lanes are added up. A tile's rows stay in the L1 cache,
 # which is larger on the CPUs that use pairs.
 MAX_STEPS = (MAX_DEPTH if PAIRS else MAX_DEPTH * 3 // 4) // LANES

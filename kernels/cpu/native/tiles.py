@@ -19,7 +19,7 @@ from hf_paged.kernels.cpu.toolchain import emit
 from hf_paged.kernels.cpu.toolchain.emit import I64
 from hf_paged.kernels.cpu.toolchain.language import instruction, kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, WeightPtr
-from hf_paged.kernels.cpu.toolchain.settings import LANES, PAIRS, PER_WORD, REGISTERS, WEIGHT_BYTES
+from hf_paged.kernels.cpu.toolchain.settings import LANES, PAIRS, PER_BYTE, PER_WORD, REGISTERS, WEIGHT_BYTES
 
 SUMS = REGISTERS * 3 // 4  # the other registers hold operands
 TILE_ROWS = 6
@@ -28,14 +28,18 @@ TILE_WIDTH = TILE_VECTORS * LANES
 DOT_COLUMNS = 4
 DOT_ROWS = SUMS // DOT_COLUMNS
 CACHE_LINE = 64
-DOT_STEP_BYTES = DOT_COLUMNS * LANES * PER_WORD * WEIGHT_BYTES  # of a weight, that one step of a dot tile uses
+DOT_STEP_BYTES = DOT_COLUMNS * LANES * PER_WORD * WEIGHT_BYTES // PER_BYTE  # of a weight, in one step of a dot tile
+IS_WORDS = WEIGHT_BYTES * PER_WORD == 4  # whether a weight is, as it lies
 
 Sums = dict[tuple[int, int], ir.Value]  # by row and column
 
-_multiply_add = emit.multiply_add_pairs if PAIRS else emit.multiply_add
+
+def accumulate(builder: ir.IRBuilder, total: ir.Value, left: ir.Value, right: ir.Value) -> None:
+    multiply_add = emit.multiply_add_pairs if PAIRS else emit.multiply_add
+    builder.store(multiply_add(builder, left, right, builder.load(total)), total)
 
 
-def _cases(builder: ir.IRBuilder, selector: ir.Value, values: Iterable[int]) -> Iterator[int]:
+def cases(builder: ir.IRBuilder, selector: ir.Value, values: Iterable[int]) -> Iterator[int]:
     """Emit a switch: the body of the caller's loop emits each case."""
     end = builder.append_basic_block()
     switch = builder.switch(selector, end)
@@ -48,7 +52,7 @@ def _cases(builder: ir.IRBuilder, selector: ir.Value, values: Iterable[int]) -> 
     builder.position_at_end(end)
 
 
-class _Matrix:
+class Matrix:
     def __init__(self, builder: ir.IRBuilder, address: ir.Value, stride: ir.Value, dtype: str = "float32") -> None:
         self.builder = builder
         self.stride = stride
@@ -81,14 +85,14 @@ class _Matrix:
         return emit.narrow_pairs(builder, self.vector(row, column), self.vector(row, builder.add(column, I64(LANES))))
 
 
-def _prefetch(builder: ir.IRBuilder, ahead: ir.Value, step: ir.Value, step_bytes: ir.Value, size: int) -> None:
+def prefetch_step(builder: ir.IRBuilder, ahead: ir.Value, step: ir.Value, step_bytes: ir.Value, size: int) -> None:
     start = builder.add(ahead, builder.mul(step, step_bytes))
     for offset in range(0, size, CACHE_LINE):
         emit.prefetch(builder, builder.add(start, I64(offset)))
 
 
 @contextmanager
-def _sums(builder: ir.IRBuilder, c: _Matrix, rows: int, vectors: int, add: ir.Value) -> Iterator[Sums]:
+def outer_sums(builder: ir.IRBuilder, c: Matrix, rows: int, vectors: int, add: ir.Value) -> Iterator[Sums]:
     """Hold a tile of `c` in registers. It starts from zero unless `add` is set, and is stored at the end."""
     places = [(row, column) for row in range(rows) for column in range(0, vectors * LANES, LANES)]
     # Each operand is loaded at its first use, so this order keeps the fewest of them alive.
@@ -102,7 +106,7 @@ def _sums(builder: ir.IRBuilder, c: _Matrix, rows: int, vectors: int, add: ir.Va
         emit.store(builder, c.at(I64(row), I64(column)), builder.load(total), "float32")
 
 
-def _add_outer_product(builder: ir.IRBuilder, sums: Sums, a: _Matrix, b: _Matrix, step: ir.Value) -> None:
+def _add_outer_product(builder: ir.IRBuilder, sums: Sums, a: Matrix, b: Matrix, step: ir.Value) -> None:
     left = {}
     right = {}
     for (row, column), total in sums.items():
@@ -110,22 +114,22 @@ def _add_outer_product(builder: ir.IRBuilder, sums: Sums, a: _Matrix, b: _Matrix
             right[column] = b.words_down(step, I64(column))
         if row not in left:
             left[row] = emit.splat(builder, builder.load(a.at(I64(row), step)))
-        builder.store(_multiply_add(builder, left[row], right[column], builder.load(total)), total)
+        accumulate(builder, total, left[row], right[column])
 
 
 def _outer_tile(builder: ir.IRBuilder, *args: ir.Value, dtype: str) -> None:
-    c = _Matrix(builder, *args[0:2])
-    a = _Matrix(builder, *args[2:4])
-    b = _Matrix(builder, args[4], args[5], dtype)
+    c = Matrix(builder, *args[0:2])
+    a = Matrix(builder, *args[2:4])
+    b = Matrix(builder, args[4], args[5], dtype)
     num_rows, num_vectors, depth, add, ahead, ahead_stride = args[6:]
     row_bytes, per_step = builder.mul(ahead_stride, I64(WEIGHT_BYTES)), 2 if b.makes_pairs else 1
-    for rows in _cases(builder, num_rows, range(1, TILE_ROWS + 1)):
-        for vectors in _cases(builder, num_vectors, [n for n in (1, 2, 4) if n * rows <= SUMS]):
-            with _sums(builder, c, rows, vectors, add) as sums, cgutils.for_range(builder, depth) as loop:
+    for rows in cases(builder, num_rows, range(1, TILE_ROWS + 1)):
+        for vectors in cases(builder, num_vectors, [n for n in (1, 2, 4) if n * rows <= SUMS]):
+            with outer_sums(builder, c, rows, vectors, add) as sums, cgutils.for_range(builder, depth) as loop:
                 with builder.if_then(builder.icmp_unsigned("!=", ahead_stride, I64(0))):
                     for offset in range(per_step):
                         row = builder.add(builder.mul(loop.index, I64(per_step)), I64(offset))
-                        _prefetch(builder, ahead, row, row_bytes, vectors * LANES * WEIGHT_BYTES)
+                        prefetch_step(builder, ahead, row, row_bytes, vectors * LANES * WEIGHT_BYTES)
                 _add_outer_product(builder, sums, a, b, loop.index)
 
 
@@ -204,30 +208,34 @@ def _lane_sums(builder: ir.IRBuilder, totals: list[ir.Value]) -> ir.Value:
     return four
 
 
+@contextmanager
+def dot_sums(builder: ir.IRBuilder, c: Matrix, rows: int, add: ir.Value) -> Iterator[Sums]:
+    """Hold a vector in registers for each number of a tile of `c`. Its lanes are added up at the end."""
+    places = [(row, column) for row in range(rows) for column in range(DOT_COLUMNS)]
+    sums = {place: cgutils.alloca_once_value(builder, emit.VECTOR(None)) for place in places}
+    yield sums
+    for row in range(rows):
+        four = _lane_sums(builder, [builder.load(sums[row, column]) for column in range(DOT_COLUMNS)])
+        target = builder.bitcast(c.at(I64(row), I64(0)), four.type.as_pointer())
+        builder.store(builder.select(add, builder.fadd(builder.load(target, align=4), four), four), target, align=4)
+
+
 def _dot_tile(builder: ir.IRBuilder, *args: ir.Value, dtype: str) -> None:
-    c = _Matrix(builder, *args[0:2])
-    a = _Matrix(builder, *args[2:4])
-    b = _Matrix(builder, args[4], args[5], dtype)
+    c = Matrix(builder, *args[0:2])
+    a = Matrix(builder, *args[2:4])
+    b = Matrix(builder, args[4], args[5], dtype)
     num_rows, steps, add, ahead, pace = args[6:]
-    for rows in _cases(builder, num_rows, range(1, DOT_ROWS + 1)):
-        sums = [
-            [cgutils.alloca_once_value(builder, emit.VECTOR(None)) for _ in range(DOT_COLUMNS)] for _ in range(rows)
-        ]
-        with cgutils.for_range(builder, steps) as loop:
-            _prefetch(builder, ahead, loop.index, pace, 1)
+    for rows in cases(builder, num_rows, range(1, DOT_ROWS + 1)):
+        with dot_sums(builder, c, rows, add) as sums, cgutils.for_range(builder, steps) as loop:
+            prefetch_step(builder, ahead, loop.index, pace, 1)
             for offset in range(CACHE_LINE, DOT_STEP_BYTES, CACHE_LINE):
                 with builder.if_then(builder.icmp_signed(">", pace, I64(offset))):
-                    _prefetch(builder, builder.add(ahead, I64(offset)), loop.index, pace, 1)
+                    prefetch_step(builder, builder.add(ahead, I64(offset)), loop.index, pace, 1)
             left = [a.words_along(I64(row), loop.index) for row in range(rows)]
             for column in range(DOT_COLUMNS):
                 right = b.words_along(I64(column), loop.index)
                 for row in range(rows):
-                    total = sums[row][column]
-                    builder.store(_multiply_add(builder, left[row], right, builder.load(total)), total)
-        for row in range(rows):
-            four = _lane_sums(builder, [builder.load(total) for total in sums[row]])
-            target = builder.bitcast(c.at(I64(row), I64(0)), four.type.as_pointer())
-            builder.store(builder.select(add, builder.fadd(builder.load(target, align=4), four), four), target, align=4)
+                    accumulate(builder, sums[row, column], left[row], right)
 
 
 @instruction(_dot_tile)

@@ -13,8 +13,8 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 
 from hf_paged.kernels.cpu.toolchain import emit
-from hf_paged.kernels.cpu.toolchain.loader import INT8_KERNELS, KERNELS, RESULT
-from hf_paged.kernels.cpu.toolchain.settings import INT8, LANES
+from hf_paged.kernels.cpu.toolchain.loader import KERNELS, RESULT, kernels_of
+from hf_paged.kernels.cpu.toolchain.settings import FORMAT, LANES
 
 # Numba's functions take places for a result and an exception, and return a status. These kernels use none of them.
 C_FUNCTION = """
@@ -61,6 +61,23 @@ def pairs_functions(has_instructions: bool) -> str:
     return str(module)
 
 
+def permute_function(features: list[str]) -> str:
+    """Return the IR that gives each lane the one that the low bits of its index name."""
+    module = ir.Module()
+    builder, (table, bits) = _define(module, emit.PERMUTE_FUNCTION, 2)
+    indices = builder.bitcast(bits, emit.shaped(emit.I32, bits))
+    feature, name = {16: ("+avx512f", "avx512.permvar.sf.512"), 8: ("+avx2", "avx2.permps")}.get(LANES, ("", ""))
+    if name and feature in features:
+        result = emit.call(builder, f"llvm.x86.{name}", emit.VECTOR, table, indices)
+    else:
+        result = table
+        for lane in map(emit.I32, range(LANES)):
+            index = builder.and_(builder.extract_element(indices, lane), emit.I32(LANES - 1))
+            result = builder.insert_element(result, builder.extract_element(table, index), lane)
+    builder.ret(result)
+    return str(module)
+
+
 def pause_function(triple: str) -> str:
     name, kind, hint = ("x86.sse2.pause", "", "") if triple.startswith("x86") else ("aarch64.hint", "i32", "i32 1")
     body = f"call void @llvm.{name}({hint}) ret void"
@@ -70,12 +87,13 @@ def pause_function(triple: str) -> str:
 def link(triple: str, features: list[str]) -> llvm.ModuleRef:
     """Link a module that exports only the entry points, as C functions named `hf_paged_<name>`."""
     program = llvm.parse_assembly("")
-    for name in INT8_KERNELS if INT8 else KERNELS:
+    for name in kernels_of(FORMAT):
         module = importlib.import_module(f"hf_paged.kernels.cpu.native.{KERNELS[name]}")  # which compiles it
         (compiled,) = getattr(module, name).overloads.values()
         program.link_in(llvm.parse_assembly(C_FUNCTION.format(symbol=compiled.fndesc.mangled_name, name=name)))
         program.link_in(llvm.parse_assembly(compiled.library.get_llvm_str()))
     program.link_in(llvm.parse_assembly(pairs_functions("+avx512bf16" in features and LANES == 16)))
+    program.link_in(llvm.parse_assembly(permute_function(features)))
     program.link_in(llvm.parse_assembly(pause_function(triple)))
     for symbol in (*program.functions, *program.global_variables):
         if not symbol.is_declaration and not symbol.name.startswith("hf_paged_"):

@@ -12,16 +12,18 @@ from numba.core import cgutils
 
 from hf_paged.kernels.cpu.toolchain.settings import LANES
 
+I8 = ir.IntType(8)
 I16 = ir.IntType(16)
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
 F32 = ir.FloatType()
 VECTOR = ir.VectorType(F32, LANES)
-STORED = {"float32": F32, "float16": I16, "bfloat16": I16, "int32": I32, "int8": ir.IntType(8)}
-BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4, "int8": 1}
+STORED = {"float32": F32, "float16": I16, "bfloat16": I16, "int32": I32, "int8": I8, "uint8": I8}
+BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4, "int8": 1, "uint8": 1}
 FUSE = ("contract",)  # lets a product and a sum become one instruction
 PAIRS_FUNCTION = "multiply_add_pairs"
 NARROW_FUNCTION = "narrow_pairs"
+PERMUTE_FUNCTION = "permute_lanes"
 PAUSE_FUNCTION = "pause_in_spin"
 
 
@@ -54,8 +56,8 @@ def widen(builder: ir.IRBuilder, stored: ir.Value, dtype: str) -> ir.Value:
         return builder.bitcast(builder.shl(bits, constant(bits, 16)), shaped(F32, stored))
     if dtype == "float16":
         return builder.fpext(builder.bitcast(stored, shaped(ir.HalfType(), stored)), shaped(F32, stored))
-    if dtype == "int8":
-        return builder.sitofp(stored, shaped(F32, stored))
+    if dtype in ("int8", "uint8"):
+        return (builder.sitofp if dtype == "int8" else builder.uitofp)(stored, shaped(F32, stored))
     return builder.sext(stored, I64) if dtype == "int32" else stored
 
 
@@ -70,6 +72,9 @@ def narrow(builder: ir.IRBuilder, value: ir.Value, dtype: str) -> ir.Value:
         return builder.trunc(rounded, shaped(I16, value))
     if dtype == "float16":
         return builder.bitcast(builder.fptrunc(value, shaped(ir.HalfType(), value)), shaped(I16, value))
+    if dtype in ("int8", "uint8"):  # the sum has the whole number in its low bits
+        bits = builder.bitcast(builder.fadd(value, constant(value, 1.5 * 2**23)), shaped(I32, value))
+        return builder.trunc(bits, shaped(I8, value))
     return value
 
 
@@ -120,6 +125,24 @@ def narrow_pairs(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir
     """Round two vectors to bfloat16, and lay them end to end in one. `build` defines this too."""
     llvm.add_symbol(NARROW_FUNCTION, 1)
     return call(builder, NARROW_FUNCTION, first.type, first, second)
+
+
+def load_table(builder: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
+    first = pointer(builder, address, "float32")
+    return [load(builder, builder.gep(first, [I64(i)]), "float32") for i in range(0, 16, LANES)]
+
+
+def look_up(builder: ir.IRBuilder, table: list[ir.Value], indices: ir.Value) -> ir.Value:
+    """Read a table of 16 floats by the low four bits of each index. `build` defines the step within one vector."""
+    llvm.add_symbol(PERMUTE_FUNCTION, 1)
+    found, bit = (
+        [call(builder, PERMUTE_FUNCTION, VECTOR, part, builder.bitcast(indices, VECTOR)) for part in table],
+        LANES,
+    )
+    while len(found) > 1:
+        is_set = builder.icmp_unsigned("!=", builder.and_(indices, constant(indices, bit)), constant(indices, 0))
+        found, bit = [builder.select(is_set, *found[i : i + 2][::-1]) for i in range(0, len(found), 2)], 2 * bit
+    return found[0]
 
 
 def fused_multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:

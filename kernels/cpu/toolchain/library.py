@@ -40,7 +40,7 @@ class Target:
     lanes: int  # floats in a vector: 4, 8 or 16
     registers: int  # 16 or 32
     pairs: bool = False  # build products that take bfloat16 two at a time
-    int8: bool = False  # build only linear layers, whose weights are int8
+    format: str = ""  # build only the kernels for weights, or KV, that are quantized in this way
 
     def supports(self, dtype: torch.dtype) -> bool:
         arm = self.triple.startswith(("aarch64", "arm64"))
@@ -99,11 +99,14 @@ def build(target: Target, dtype: torch.dtype, foreign: bool = False) -> bytes:
     if code := cache.read(name):
         return code
     if not foreign:
-        notice = f"hf_paged: compiling the CPU kernels for {dtype_name}. It takes up to a minute, once on each machine"
+        subject = (
+            f"{dtype_name} with {'int8' if target.format == 'int8' else '4 bits'}" if target.format else dtype_name
+        )
+        notice = f"hf_paged: compiling the CPU kernels for {subject}. It takes up to a minute, once on each machine"
         print(notice, file=sys.stderr, flush=True)
     code = _compile(target, dtype_name)
     if not foreign:
-        _run_trial(code, target.int8)
+        _run_trial(code, target.format)
     cache.write(name, code)
     return code
 
@@ -115,14 +118,14 @@ def _compile(target: Target, dtype_name: str) -> bytes:
         "HF_PAGED_BUILD_LANES": str(target.lanes),
         "HF_PAGED_BUILD_REGISTERS": str(target.registers),
         "HF_PAGED_BUILD_PAIRS": str(int(target.pairs)),
-        "HF_PAGED_BUILD_INT8": str(int(target.int8)),
+        "HF_PAGED_BUILD_FORMAT": target.format,
     }
     arguments = ["build", target.triple, target.cpu, target.features]
     return bytes.fromhex(_run_child("Compiling the CPU kernels", arguments, COMPILE_SECONDS, settings))
 
 
-def _run_trial(code: bytes, is_int8: bool = False) -> None:
-    settings = {"HF_PAGED_BUILD_INT8": str(int(is_int8))}
+def _run_trial(code: bytes, kind: str = "") -> None:
+    settings = {"HF_PAGED_BUILD_FORMAT": kind}
     _run_child("The trial run of the CPU kernels", ["trial"], TRIAL_SECONDS, settings, code)
 
 
@@ -170,7 +173,7 @@ def load(target: Target, dtype: torch.dtype) -> Library:
         raise ValueError(f"The CPU kernels do not support {dtype} on {target.triple} ({target.cpu}).")
     if (target, dtype) not in _failures:
         try:
-            return Library(build(target, dtype), target.int8)
+            return Library(build(target, dtype), target.format)
         except BuildError as error:
             _failures[target, dtype] = str(error)
     raise BuildError(_failures[target, dtype])

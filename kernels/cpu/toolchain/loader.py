@@ -21,7 +21,11 @@ KERNELS = {  # the entry points, each with its module in `native`
     "delta_rule": "recurrent",
     "run_table": "team",
 }
-INT8_KERNELS = ("linear", "run_table")
+
+
+def kernels_of(kind: str) -> list[str]:
+    """The entry points of the build for a format of weights or KV. The ordinary build has no format."""
+    return ["linear", "run_table", *(["write", "attend"] if kind == "int8" else [])] if kind else list(KERNELS)
 
 
 class Kernel:
@@ -38,14 +42,14 @@ class Kernel:
 class Library:
     """The kernels of one object file."""
 
-    def __init__(self, code: bytes, is_int8: bool = False) -> None:
+    def __init__(self, code: bytes, kind: str = "") -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        vars(self).update({name: Kernel(engine, name) for name in (INT8_KERNELS if is_int8 else KERNELS)})
+        vars(self).update({name: Kernel(engine, name) for name in kernels_of(kind)})
 
     if TYPE_CHECKING:
 

@@ -29,7 +29,7 @@ class FloatPtr(RealPtr):
 
 
 class WeightPtr(RealPtr):
-    """Points to a matrix: of the model's dtype, or of int8 in the build for that. Reading widens to float32."""
+    """Points to a matrix or a pool: of the model's dtype, or of bytes in the build for a format. Reading widens."""
 
 
 class ModelDtypePtr(WeightPtr):

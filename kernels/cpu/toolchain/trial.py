@@ -18,7 +18,7 @@ from llvmlite import binding as llvm
 from hf_paged.kernels.cpu.native import args
 from hf_paged.kernels.cpu.toolchain.loader import RESULT, Kernel, Library
 from hf_paged.kernels.cpu.toolchain.pointers import Address
-from hf_paged.kernels.cpu.toolchain.settings import INT8
+from hf_paged.kernels.cpu.toolchain.settings import FORMAT, INT8, PER_BYTE
 
 THREADS = 2
 BUFFER_FLOATS = 2**18  # more than any tensor below, and than one thread's scratch
@@ -79,7 +79,9 @@ class Trial:
 
     def layer(self, inputs: int, outputs: int, bias: bool, transposed: bool = False) -> args.LinearWeights:
         optional = self.zeros if bias else None
-        return args.LinearWeights(self.zeros, optional, optional, outputs, inputs, transposed)
+        return args.LinearWeights(
+            self.zeros, optional, self.zeros, outputs, inputs, transposed, *[self.zeros] * 2, optional, optional
+        )
 
     def plan(self, rows: int, split: bool) -> args.AttentionPlan:
         """Plan one sequence with `rows` new tokens, or with only the last, whose two chunks are merged."""
@@ -111,7 +113,7 @@ class Trial:
         optional = zeros if extras else None
         for transposed in (False, True):
             layer = self.layer(inputs, outputs, extras, transposed)
-            self.run(library.experts, args.ExpertsArgs(team, layer, 2, rows, zeros, 1, 1, zeros, self.output))
+            self.run(library.experts, args.ExpertsArgs(team, layer, 2, rows, optional, 1, 1, zeros, self.output))
         weights = optional, optional, inputs, 1.0
         self.run(library.norm, args.NormArgs(team, rows, inputs, inputs, 1e-6, extras, *weights, zeros, self.output))
         factor = args.Factor(zeros, inputs, optional, rows % 4 != 0, rows % (args.COS + 1), 0.0)
@@ -141,7 +143,20 @@ class Trial:
     def run_attention(self, rows: int, dim: int, block_shift: int, extras: bool) -> None:
         """Write, and attend."""
         stride = KV_HEADS * dim << block_shift
-        pool = self.keep(args.KVPool(self.keys, self.values, stride, stride, block_shift, KV_HEADS, dim, dim))
+        pool = self.keep(
+            args.KVPool(
+                self.keys,
+                self.values,
+                stride,
+                stride,
+                block_shift,
+                KV_HEADS,
+                dim,
+                dim,
+                self.floats(),
+                KV_HEADS * 2 << block_shift,
+            )
+        )
         heads = args.Heads(self.zeros, KV_HEADS * dim, dim, self.zeros if extras else None)
         slots = self.ints(*range(PAST_TOKENS, PAST_TOKENS + rows))
         self.run(self.library.write, args.WriteArgs(self.team, pool, heads, heads, slots, rows))
@@ -151,7 +166,7 @@ class Trial:
         attention.output = self.output
         if extras:
             attention.softcap, attention.sinks, attention.dropout = 5.0, self.zeros, 0.5
-            attention.wide_output = self.output
+            attention.wide_output, attention.is_latent = self.output, True
         self.run(self.library.attend, attention)
 
 
@@ -170,8 +185,6 @@ def check_symbols(code: bytes) -> None:
 def run_others(trial: Trial) -> None:
     for rows, (inputs, outputs) in product(ROWS, WIDTHS):
         trial.run_other_layers(rows, inputs, outputs, extras=rows % 2 == 0)
-    for rows, (dim, block_shift), extras in product((1, 6, 29), ((64, 4), (22, 1)), (False, True)):
-        trial.run_attention(rows, dim, block_shift, extras)
     for size in (64, 20):
         trial.run_recurrences(size)
     for extras in (False, True):
@@ -184,11 +197,14 @@ def main() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash is an expected result, and should leave no file
-    trial = Trial(Library(code, INT8))
+    trial = Trial(Library(code, FORMAT))
     check_symbols(code)
-    for rows, (inputs, outputs) in product(ROWS, WIDTHS):
+    for rows, (inputs, outputs) in product(ROWS, WIDTHS[:1] if PER_BYTE > 1 else WIDTHS):
         trial.run_linear(rows, inputs, outputs, extras=rows % 2 == 0)
-    if not INT8:
+    if INT8 or not FORMAT:
+        for rows, (dim, block_shift), extras in product((1, 6, 29), ((64, 4), (22, 1)), (False, True)):
+            trial.run_attention(rows, dim, block_shift, extras)
+    if not FORMAT:
         run_others(trial)
     print(f"\n{RESULT}passed")
 

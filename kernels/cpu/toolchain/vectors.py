@@ -14,6 +14,8 @@ from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr, ModelDtype
 from hf_paged.kernels.cpu.toolchain.settings import LANES
 
 LANE_NUMBERS = ir.VectorType(emit.I32, LANES)(list(range(LANES)))
+# Which of consecutive 4-bit codes each lane gets. A broadcast of 64 bits gives their two halves to lanes in turn.
+CODE_ORDER = [lane % 2 * 8 + lane // 2 if LANES == 16 else lane for lane in range(LANES)]
 
 
 def _load(builder: ir.IRBuilder, address: ir.Value, dtype: str) -> ir.Value:
@@ -96,7 +98,7 @@ def load_some(source: FloatPtr | ModelDtypePtr | WeightPtr, count: int) -> Vecto
 
 
 @instruction(_store_some)
-def store_some(target: FloatPtr | ModelDtypePtr, value: Vector, count: int) -> None:
+def store_some(target: FloatPtr | ModelDtypePtr | WeightPtr, value: Vector, count: int) -> None:
     """Write at most `count` elements."""
 
 
@@ -117,6 +119,10 @@ def pair(first: Vector, second: Vector) -> Vector:
 
 @instruction(emit.narrow_pairs)
 def narrow_pairs(first: Vector, second: Vector) -> Vector: ...
+
+
+@instruction(lambda builder, x: emit.shuffle(builder, x, x, CODE_ORDER))
+def in_code_order(x: Vector) -> Vector: ...
 
 
 @instruction(emit.fused_multiply_add)
@@ -166,13 +172,17 @@ def sqrt(x: float) -> float: ...
 def address_of(memory: WeightPtr) -> int: ...
 
 
+@instruction(lambda builder, address: builder.zext(builder.load(emit.pointer(builder, address, "uint8")), emit.I64))
+def byte_at(memory: WeightPtr) -> int: ...
+
+
 @instruction(lambda builder: emit.I64(0))
 def nowhere() -> FloatPtr:
     """Return a null pointer."""
 
 
-@instruction(emit.prefetch)
-def prefetch(source: ModelDtypePtr) -> None: ...
+@instruction(lambda builder, address, dtype: emit.prefetch(builder, address))
+def prefetch(source: FloatPtr | WeightPtr) -> None: ...
 
 
 @instruction(partial(emit.prefetch, to_write=True))
