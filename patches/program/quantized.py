@@ -10,7 +10,7 @@ from hf_paged.kernels.fused import CODE_GROUP, CODE_TILE, FLOATS, SCALE_GROUP, F
 from hf_paged.kernels.plain import quantized_linear
 from hf_paged.patches.program.recording import Recorder
 
-ROW_UNIT = 4  # rows of codes that are multiplied together
+ROW_UNIT, MAX_INPUTS = 4, 2**17  # rows of codes that are multiplied together, and the longest whose scales have room
 Part = tuple[Any, torch.dtype, int]  # a tensor, with the dtype and the size that it must have
 
 
@@ -57,7 +57,8 @@ def _int8_parts(weight: Any) -> dict[str, Part]:
 
 def _code_parts(data: Tensor, state: Any, is_tiled: bool) -> dict[str, Part]:
     outputs, inputs = state.shape
-    if state.blocksize != CODE_GROUP or inputs % CODE_GROUP or outputs % (CODE_TILE if is_tiled else ROW_UNIT):
+    is_ragged = inputs % CODE_GROUP or outputs % (CODE_TILE if is_tiled else ROW_UNIT)
+    if state.blocksize != CODE_GROUP or is_ragged or inputs > MAX_INPUTS:
         return {}
     groups = outputs * inputs // CODE_GROUP
     parts: dict[str, Part] = {

@@ -14,6 +14,7 @@ from hf_paged.kernels.interface import LayerSpec, Scoring
 from hf_paged.kernels.selection import load_backend
 from tests import differential, hooked
 from tests.gpu.support import ENDLESS, SCORED, check, graphs_of, on_gpu, pair, samples
+from tests.models.test_latent import deepseek
 from tests.pretend import machine as pretend
 from tests.support import models
 from tests.support.models import FAMILIES, assert_route, byte_tokenizer, text_model, tiny
@@ -39,6 +40,24 @@ def test_families(family):
     stock, paged = pair(tiny(family, **FAMILIES[family]), max_batch_tokens=9)
     check(stock, paged, **on_gpu(2, 13, 6))
     check(stock, paged, "lockstep", **on_gpu(2, 13, 6), **SCORED)
+
+
+def test_latents():
+    stock, paged = pair(deepseek(), max_batch_tokens=9)
+    check(stock, paged, **on_gpu(9, 3, 14), **ENDLESS)
+    check(stock, paged, **on_gpu(9, 3), num_beams=2)
+    assert graphs_of(paged)
+
+
+@pytest.mark.parametrize("preemption", ["swap", "recompute"])
+def test_int8_kv_gives_the_tokens_that_it_does_on_a_cpu(preemption):
+    expected = models.pair(kv_dtype="int8", backend="reference")[1].generate(
+        **models.batch(9, 3, 14), num_beams=2, **ENDLESS
+    )
+    _, paged = pair(kv_dtype="int8", num_blocks=24, preemption=preemption)
+    assert torch.equal(paged.generate(**on_gpu(9, 3, 14), num_beams=2, **ENDLESS).cpu(), expected)
+    assert_route(paged, "continuous", "triton")
+    assert graphs_of(paged) and hf_paged.stats(paged).preemptions
 
 
 def test_every_route():

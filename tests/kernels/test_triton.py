@@ -309,7 +309,7 @@ def test_copying_blocks_takes_one_launch_for_each_shape(launches: list[Any]) -> 
     launches.clear()
     BACKEND.copy_blocks(kvs, sources, targets)
     BACKEND.copy_blocks(kvs, sources[:0], targets[:0])
-    assert len(launches) == 3
+    assert len(launches) == len({(pool.shape[1:], pool.stride(0)) for kv in kvs for pool in kv})
     for actual, wanted in zip(kvs, expected, strict=True):
         torch.testing.assert_close(list(actual), list(wanted), atol=0, rtol=0, equal_nan=True)
 

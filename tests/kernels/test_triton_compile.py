@@ -163,6 +163,22 @@ def run_with_dropout(case: Case) -> None:
         backend.TritonBackend().attend(query, kv, batch, Scoring(0.1, dropout=0.1))
 
 
+def run_compact_layouts(case: Case, layouts: Any = ((True, False), (False, True), (True, True))) -> None:
+    """A latent layer has DeepSeek's sizes."""
+    for (is_latent, is_int8), query_len in product(layouts, (1, 300)):
+        own = Case(16, 1, 64, 512, case.dtype) if is_latent else case
+        spec, kernels = LayerSpec(*own[:5], torch.device("meta"), is_latent, is_int8), backend.TritonBackend()
+        kv = LayerKV(*(empty(64, *shape, dtype=dtype) for shape, dtype in kernels.layout(spec, own.block_size)))
+        shapes = (own.heads, spec.query_dim), (own.kv_heads, own.key_dim), (own.kv_heads, own.value_dim)
+        query, key, value = (empty(query_len, *shape, dtype=own.dtype) for shape in shapes)
+        kernels.write(kv, key, value, batch := make_step(own, [query_len], 512)[1])
+        kernels.attend(query, kv, batch, Scoring(0.1))
+
+
+def run_one_compact_layout(case: Case) -> None:
+    run_compact_layouts(case, [(True, True)])
+
+
 def run_checksum(case: Case) -> None:
     sum_in_triton([empty(3 << 20, dtype=torch.int32), empty(5, dtype=torch.int32)])
 
@@ -222,7 +238,9 @@ def compile_for(arch: int, case: Case, *works: Callable[[Case], None]) -> list[d
             kernels[compiled] = {"work": work.__name__, "mode": arguments.get("MODE"), **describe(compiled)}
         if "MODE" in arguments:
             tile = tiling.Tile(*(arguments[name] for name in ("TILE_ROWS", "TILE_KEYS", "num_warps", "num_stages")), 1)
-            spec = LayerSpec(*case[:4], arguments["query"].dtype, arguments["query"].device)
+            sizes = (arguments[name] for name in ("HEADS", "KV_HEADS", "KEY_DIM", "VALUE_DIM"))
+            layout = arguments["IS_LATENT"], arguments["scale_block_stride"] is not None
+            spec = LayerSpec(*sizes, arguments["query"].dtype, arguments["query"].device, *layout)
             bound = tiling.shared_bytes(tile, spec, backend.TritonBackend().gpu(spec))
             kernels[compiled] |= {"tile": tile[:4], "bound": bound}
         return compiled
@@ -289,9 +307,17 @@ def test_the_machine_code(compiler: Compiler, arch: int, case: Case) -> None:
         assert all(kernel["work"] != "run_other_lengths" for kernel in kernels), "new lengths caused a compilation"
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("arch", WITH_TENSOR_CORES)
+def test_latents_and_int8_fit(compiler: Compiler, arch: int) -> None:
+    kernels = compiler(arch, LLAMA, run_compact_layouts)
+    assert_all_fit(kernels, arch)
+    assert all(kernel["spilled"] <= FEW_BYTES for kernel in kernels), kernels
+
+
 def test_on_each_triton_every_kernel_compiles_and_launches(compiler: Compiler) -> None:
     works = run_every_kind_of_step, run_decoder_blocks, run_other_operations, run_states, run_sdpa, run_with_dropout
-    kernels = compiler(90, LLAMA, *works, run_checksum)
+    kernels = compiler(90, LLAMA, *works, run_one_compact_layout, run_checksum)
     assert_all_fit(kernels, 90)
     sources = "".join(path.read_text() for path in Path(backend.__file__).parent.glob("*.py"))
     assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE))

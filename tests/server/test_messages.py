@@ -22,7 +22,8 @@ CALL = '<call>{"name": "weather", "arguments": {"unit": "C"}}</call>'
 def tool_tokenizer():
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = (
-        "{% for tool in tools or [] %}{{ tool.function.name }}{{ tool.function.parameters.properties | list }};{% endfor %}"
+        "{% for tool in tools or [] %}"
+        "{{ tool.function.name }}{{ tool.function.parameters.properties | list }};{% endfor %}"
         "{{ 'Think.' if enable_thinking }}"
         "{% for m in messages %}<s>{{ m.role }}={{ m.content }}"
         "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}</s>{% endfor %}<s>assistant: "

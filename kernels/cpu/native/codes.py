@@ -10,7 +10,15 @@ from collections.abc import Iterator
 from llvmlite import ir
 from numba.core import cgutils
 
-from hf_paged.kernels.cpu.native.args import CODE_GROUP, FEW_ROWS, PANEL_WORDS, SCALE_GROUP, LinearWeights, Team
+from hf_paged.kernels.cpu.native.args import (
+    CODE_GROUP,
+    FEW_ROWS,
+    PANEL_WORDS,
+    SCALE_FLOATS,
+    SCALE_GROUP,
+    LinearWeights,
+    Team,
+)
 from hf_paged.kernels.cpu.native.products import MAX_STEPS, STREAMED_OUTPUTS, packed_stride, strip_stride
 from hf_paged.kernels.cpu.native.rows import WORD_VECTOR
 from hf_paged.kernels.cpu.native.team import own_scratch
@@ -29,12 +37,19 @@ from hf_paged.kernels.cpu.toolchain.emit import I32, I64
 from hf_paged.kernels.cpu.toolchain.language import instruction, kernel
 from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, WeightPtr
 from hf_paged.kernels.cpu.toolchain.settings import LANES, PAIRS
-from hf_paged.kernels.cpu.toolchain.vectors import CODE_ORDER, address_of, byte_at
+from hf_paged.kernels.cpu.toolchain.vectors import (
+    CODE_ORDER,
+    address_of,
+    byte_at,
+    load_some,
+    multiply_add,
+    splat,
+    store_some,
+)
 
 GROUP_BYTES = CODE_GROUP // 2
 GROUP_STEPS = CODE_GROUP // WORD_VECTOR
 MAX_GROUPS = MAX_STEPS // GROUP_STEPS
-SCALE_SHIFT = SCALE_GROUP.bit_length() - 1
 DIRECT_ROWS = DOT_ROWS * 2 // 3  # the other registers hold the table
 INDICES = ir.VectorType(I32, LANES)
 SHIFTS = INDICES([4 * (place % 8 ^ 1) for place in CODE_ORDER])  # the first code of a byte is in its high bits
@@ -120,10 +135,18 @@ def decode(target: FloatPtr, scales: FloatPtr, codes: WeightPtr, code: FloatPtr,
 
 @kernel
 def unnest(target: FloatPtr, layer: LinearWeights, first: int, count: int) -> None:
-    """Write the scales of the groups from `first` on."""
-    places, code, scales, offset = layer.scale_places, layer.scale_code, layer.scales, layer.scale_offset[0]
-    for i in range(count):
-        target[i] = code[byte_at(places + (first + i))] * scales[(first + i) >> SCALE_SHIFT] + offset
+    """Write the scales of the groups from `first` on. `count` is a multiple of four."""
+    places, code, offset = layer.scale_places + first, layer.scale_code, splat(layer.scale_offset[0])
+    for i in range(0, count, 4):
+        target[i], target[i + 1] = code[byte_at(places + i)], code[byte_at(places + (i + 1))]
+        target[i + 2], target[i + 3] = code[byte_at(places + (i + 2))], code[byte_at(places + (i + 3))]
+    start = 0
+    while start < count:
+        end = min(count, start + SCALE_GROUP - (first + start) % SCALE_GROUP)
+        scale = splat(layer.scales[(first + start) // SCALE_GROUP])
+        for i in range(start, end, LANES):
+            store_some(target + i, multiply_add(load_some(target + i, end - i), scale, offset), end - i)
+        start = end
 
 
 @kernel
@@ -142,26 +165,25 @@ def dot_product(
     x_stride, row_bytes = packed_stride(layer.inputs), layer.inputs // 2
     all_groups = layer.inputs // CODE_GROUP
     parts = (all_groups + MAX_GROUPS - 1) // MAX_GROUPS
-    group = 0
+    all_scales, group = layer.scales + first * all_groups, 0
+    if layer.scale_code:
+        all_scales = panel + PANEL_WORDS
+        unnest(all_scales, layer, first * all_groups, count * all_groups)
     for part in range(parts):
         groups = (all_groups + part) // parts
         a = x + group * GROUP_STEPS * LANES
         b = layer.weight + (first * row_bytes + group * GROUP_BYTES)
-        scales, scale_stride = layer.scales + (first * all_groups + group), all_groups
-        if layer.scale_code:
-            scales, scale_stride = panel + PANEL_WORDS, groups
-            for i in range(count):
-                unnest(scales + i * groups, layer, (first + i) * all_groups + group, groups)
+        scales = all_scales + group
         if rows <= DIRECT_ROWS:
             for i in range(0, count, DOT_COLUMNS):
-                own, coming = scales + i * scale_stride, ahead + i * groups * GROUP_BYTES
+                own, coming = scales + i * all_groups, ahead + i * groups * GROUP_BYTES
                 code_tile(
                     out + i,
                     stride,
                     a,
                     x_stride,
                     own,
-                    scale_stride,
+                    all_groups,
                     b + i * row_bytes,
                     row_bytes,
                     layer.code,
@@ -173,7 +195,7 @@ def dot_product(
         else:
             width = packed_stride(groups * CODE_GROUP)
             for i in range(count):
-                decode(panel + i * width, scales + i * scale_stride, b + i * row_bytes, layer.code, groups)
+                decode(panel + i * width, scales + i * all_groups, b + i * row_bytes, layer.code, groups)
             multiply_transposed(
                 out, stride, a, x_stride, panel, width, rows, count, groups * GROUP_STEPS, part > 0, ahead
             )
@@ -195,6 +217,7 @@ def product(
 ) -> None:
     """As `products.product`. The outputs are a multiple of `DOT_COLUMNS`, and the inputs are whole groups."""
     limit = STREAMED_OUTPUTS if rows <= FEW_ROWS else count
+    limit = min(limit, SCALE_FLOATS * CODE_GROUP // layer.inputs & -DOT_COLUMNS)
     for column in range(0, count, limit):
         following = matrix + (first + column + limit) * (layer.inputs // 2)
         ahead = address_of(following if column + limit < count else coming)
