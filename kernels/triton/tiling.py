@@ -112,6 +112,7 @@ def shared_bytes(tile: Tile, spec: LayerSpec, gpu: Gpu) -> int:
     buffers = max(1, (tile.stages - 1) // 2)  # every other stage loads block numbers
     if gpu.capability[0] in ASYNCHRONOUS_PRODUCTS and tile.rows >= 64:
         buffers += 1  # one is still being multiplied
+    buffers += spec.is_latent and spec.is_int8  # the widened values are laid out for each of their two products
     queries, weights = tile.rows * (key_width + spec.is_latent * value_width), tile.rows * tile.keys
     keys_and_values = buffers * tile.keys * (key_width + value_width)
     in_the_loop = (queries + keys_and_values + weights) * (spec.dtype.itemsize if gpu.has_tensor_cores else 4)
@@ -143,6 +144,8 @@ def _preferred_tiles(spec: LayerSpec, gpu: Gpu) -> Tiles:
         small = small._replace(keys=32, warps=8, resident=2)
     if width <= 64:
         return Tiles(small, Tile(rows=64, keys=64, warps=4, stages=3, resident=2))
+    if width > 256 and spec.is_int8:
+        return Tiles(small._replace(keys=16), Tile(rows=16, keys=16, warps=8, stages=3, resident=1))
     if width > 256:
         return Tiles(small, Tile(rows=32, keys=32, warps=8, stages=3, resident=1))
     rows, keys = (128, 64) if width <= 128 else (64, 32)

@@ -54,7 +54,7 @@ def test_int8_kv_gives_the_tokens_that_it_does_on_a_cpu(preemption):
     expected = models.pair(kv_dtype="int8", backend="reference")[1].generate(
         **models.batch(9, 3, 14), num_beams=2, **ENDLESS
     )
-    _, paged = pair(kv_dtype="int8", num_blocks=24, preemption=preemption)
+    _, paged = pair(kv_dtype="int8", num_blocks=15, preemption=preemption)
     assert torch.equal(paged.generate(**on_gpu(9, 3, 14), num_beams=2, **ENDLESS).cpu(), expected)
     assert_route(paged, "continuous", "triton")
     assert graphs_of(paged) and hf_paged.stats(paged).preemptions
