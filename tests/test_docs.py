@@ -14,7 +14,8 @@ OPTIONAL = ("lm_eval", "trl", "xgrammar")
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("quickstart", "batch", "hooks", "training", "server"))]
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("quickstart", "batch", "hooks", "memory", "training", "server"))],
 )
 def test_examples(page, tmp_path):
     text_model().save_pretrained(tmp_path)
