@@ -109,7 +109,9 @@ def announce(runtime: Runtime, route: Route) -> None:
     """Make a route that of this thread's last call, and log its reason once. Raise if the options rule it out."""
     options, (name, reason, prepared, prompts, hooked, _) = runtime.options, route
     if name in ("cache", "stock") and options.lossy:
-        raise UnsupportedError(f"{options.lossy} cannot be honoured on route {name!r}, as {reason}. Or drop it")
+        raise UnsupportedError(
+            f"{options.lossy} cannot be honoured on route {name!r}, as {reason}. Or drop {options.lossy}"
+        )
     if name == "stock" and options.strict:
         raise UnsupportedError(f"this call needs route 'stock', as {reason}. Or pass strict=False")
     taken = RouteTaken(name, reason, prepared.packed.backend) if prepared else RouteTaken(name, reason)

@@ -1,12 +1,10 @@
 """Loads the model that a command's arguments name."""
 
 import argparse
-import importlib.util
 from pathlib import Path
 from typing import Any
 
-from transformers import BitsAndBytesConfig, PreTrainedConfig, TorchAoConfig
-
+from hf_paged.cli import quantizing
 from hf_paged.session import Session, loading
 
 
@@ -29,8 +27,10 @@ def load_session(arguments: argparse.Namespace, progress: bool, prefix_cache: bo
     options: dict[str, Any] = {"dtype": dtype_of(arguments), "device_map": arguments.device}
     options["trust_remote_code"] = arguments.trust_remote_code
     if arguments.quantize:
-        options["quantization_config"] = _quantization(arguments)
+        options["quantization_config"] = quantizing.config_for(arguments.quantize, arguments.model, options["dtype"])
     model = loading.load_model(arguments.model, options, None)
+    if arguments.quantize:
+        quantizing.check(arguments.quantize, model)
     for name, path in adapters_of(arguments).items():
         model.load_adapter(path, adapter_name=name)
     tokenizer = loading.load_beside("tokenizer", None, arguments.model, options)
@@ -40,21 +40,9 @@ def load_session(arguments: argparse.Namespace, progress: bool, prefix_cache: bo
     paged_options["kv_dtype"] = arguments.kv_dtype
     session = Session(model.eval(), tokenizer, processor, paged_options=paged_options, is_private=True)
     session.load()
+    if arguments.kv_dtype:  # which the model may rule out
+        session.warm_up()
     return session
-
-
-def _quantization(arguments: argparse.Namespace) -> Any:
-    library = "torchao" if arguments.quantize == "int8" else "bitsandbytes"
-    if importlib.util.find_spec(library) is None:
-        raise ValueError(f"--quantize {arguments.quantize} needs {library}: pip install {library}")
-    config = PreTrainedConfig.get_config_dict(arguments.model)[0]
-    if config.get("quantization_config"):  # which Transformers would prefer, with only a warning
-        raise ValueError(f"{arguments.model} is quantized already: leave out --quantize")
-    if library == "torchao":
-        return TorchAoConfig(importlib.import_module("torchao.quantization").Int8WeightOnlyConfig(version=2))
-    dtype = dtype_of(arguments)
-    dtype = config.get("dtype") or config.get("torch_dtype") if dtype == "auto" else dtype
-    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 
 def in_commands_words(error: Exception) -> str:

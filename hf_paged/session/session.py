@@ -10,7 +10,7 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from hf_paged.api import enable
-from hf_paged.errors import Refusal
+from hf_paged.errors import Refusal, UnsupportedError
 from hf_paged.fork import call_after_fork, go_serial_if_forked
 from hf_paged.patches import compat
 from hf_paged.patches.generate import tasks
@@ -110,7 +110,9 @@ class Session:
 
     def warm_up(self) -> None:
         """Probe the model and compile its kernels now, and not in the first request."""
-        prepare_model(require_runtime(self.load()[0]))
+        prepared = prepare_model(runtime := require_runtime(self.load()[0]))
+        if isinstance(prepared, Refusal) and (option := runtime.options.lossy):
+            raise UnsupportedError(f"{option} cannot be honoured, as {prepared.reason}. Or drop {option}")
 
     @property
     def context_length(self) -> int | None:

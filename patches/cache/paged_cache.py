@@ -169,7 +169,9 @@ class PagedCache(DynamicCache):
         if rows is None:
             return
         if option := self._runtime.options.lossy:
-            raise UnsupportedError(f"under {option}, a cache has no padded keys and values to give. Drop {option}")
+            raise UnsupportedError(
+                f"under {option}, a cache has no padded keys and values to read or pickle. Drop it, or {option}"
+            )
         prepared = self._runtime.prepare(despite_hooks=True)
         if isinstance(prepared, Refusal) or prepared.read_state() != self._state:
             raise PagedError(STALE)

@@ -94,7 +94,7 @@ def assemble(
             return assemble(model, options, audit, tolerance, has_dropout, mixes_adapters, found)
         raise NotPageable(
             f"its keys and values would take {ratio:.1f} times the memory of what its own cache holds",
-            "If a linear layer expands those from latents, keep adapters, wrappers and quantization off that one",
+            "If a layer such as kv_b_proj expands those, keep adapters, quantization and offloading off it",
         )
     with suppress(AttributeError, TypeError, ValueError):  # it insists on positions
         unnumbered = logits_at(0, None)
@@ -159,7 +159,9 @@ def _find_mixers(model: PreTrainedModel, options: Options, audit: Audit, toleran
         return []
     if options.kv_budget or options.backend == "virtual":
         option = "kv_budget" if options.kv_budget else "backend='virtual'"
-        raise NotPageable(f"it has recurrent layers, which {option} does not cover", "Leave that option out")
+        raise NotPageable(
+            f"it has recurrent layers, which {option} does not cover", "Leave that out to use the kernels"
+        )
     view = make_view(model, ATTENTION_NAME, copies=may_get_program)
     input_ids = ordinary_tokens(model, mixer_probe.LENGTH)[None].to(input_device(model))
     return audit.run(lambda: mixer_probe.find_mixers(view, input_ids, tolerance))

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hf_paged.kernels.fused import FLOATS, PLAIN_TENSORS
+from hf_paged.kernels.fused import PLAIN_TENSORS
 from hf_paged.patches.model import foreign
 from hf_paged.patches.model.attention import AttentionHandler, EmptyCache
 from hf_paged.patches.model.latent import Expansion
@@ -34,7 +34,7 @@ def find_expansions(
 def _is_plain_linear(layer: nn.Module) -> bool:
     if type(layer) is not nn.Linear or layer.bias is not None or foreign.is_foreign(layer.forward):
         return False
-    return type(layer.weight) in PLAIN_TENSORS and layer.weight.dtype in FLOATS and not layer.weight.is_meta
+    return type(layer.weight) in PLAIN_TENSORS and layer.weight.is_floating_point() and not layer.weight.is_meta
 
 
 class _Follower(TorchDispatchMode):

@@ -8,7 +8,8 @@ import hf_paged
 from hf_paged.cli import loading, main
 from hf_paged.cli.arguments import make_parser
 from tests import invariance
-from tests.support.models import assert_route, batch, byte_tokenizer, text_model
+from tests.models.test_latent import deepseek
+from tests.support.models import assert_route, batch, byte_tokenizer, text_model, tiny
 
 pytest.importorskip("bitsandbytes")
 pytest.importorskip("torchao")
@@ -58,3 +59,24 @@ def test_a_model_that_is_quantized_already_is_refused(folder, capsys):
     )
     assert generate(folder, "--quantize", "int8") == 2
     assert "quantized already" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["int8", "nf4"])
+def test_latent_attention_stays_on_the_kernels(folder, kind):
+    deepseek(vocab_size=259, hidden_size=64, intermediate_size=128, kv_lora_rank=32).save_pretrained(folder / "model")
+    assert generate(folder, "--quantize", kind, "--kv-dtype", "int8") == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "status", "message"),
+    [
+        ("gpt2", ("--quantize", "int8"), 2, "quantizes none"),
+        ("mixtral", ("--quantize", "int8"), 0, "has quantized only"),
+        ("diffllama", ("--kv-dtype", "int8"), 2, "kv_dtype cannot be honoured"),
+    ],
+)
+def test_a_flag_that_falls_short_says_so_before_any_row(folder, capsys, name, flags, status, message):
+    tiny(name, vocab_size=259).save_pretrained(folder / "model")
+    assert generate(folder, *flags) == status
+    assert message in capsys.readouterr().err
+    assert status == 0 or not (folder / "out.jsonl").exists() or not (folder / "out.jsonl").read_text()

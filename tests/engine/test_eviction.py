@@ -98,6 +98,8 @@ def test_a_prompt_of_eight_times_the_pool_runs(kv_dtype):
     assert kv_dtype or output[:, -30:].tolist() == [oracle(stock, row, 30)[-30:] for row in rows]
     with pytest.raises(hf_paged.CapacityError, match="holds 24 tokens of its prompt at once"):
         budgeted(num_blocks=5)[1].generate(**padded(rows), **ENDLESS)
+    with pytest.raises(hf_paged.CapacityError, match=r"up to 18 blocks.*lower kv_budget"):
+        paged.generate(**padded(rows[:1]), **ENDLESS, num_beams=3)
 
 
 @torch.no_grad()

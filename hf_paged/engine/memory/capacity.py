@@ -1,12 +1,13 @@
 """Says whether a sequence can ever fit, and which option to raise if not."""
 
+import sys
 from collections import Counter
 from dataclasses import dataclass
 
 import torch
 
 from hf_paged.core.blocks import CacheSpec
-from hf_paged.core.types import SequenceGroup
+from hf_paged.core.types import Sequence, SequenceGroup
 from hf_paged.engine.memory import budget
 from hf_paged.errors import RowCapacityError
 from hf_paged.options import Options, format_bytes
@@ -31,14 +32,25 @@ class Capacity:
 
     def would_fit_alone(self, group: SequenceGroup) -> bool:
         """Whether other models are surely what stops a group, so that it is worth waiting for them."""
-        num_tokens = sum(len(sequence.tokens) for sequence in group.sequences)
+        num_tokens = sum(map(self._held, group.sequences))
         sizes = self._bytes_by_device(num_tokens).items()
         return not self._is_over_cap(num_tokens) and all(size <= budget.room_alone(device) for device, size in sizes)
 
     def outgrown(self, row: int, group: SequenceGroup) -> RowCapacityError:
         length, count = max(len(sequence.tokens) for sequence in group.sequences), len(group.sequences)
         what = f"{count} beams of {length} tokens" if count > 1 else f"{length} tokens"
-        return RowCapacityError(row, f"has reached {what}, {self._shortfall(length, count)}, or lower max_new_tokens")
+        shortfall = self._shortfall(max(map(self._held, group.sequences)), count)
+        return RowCapacityError(
+            row, f"has reached {what}, {shortfall}, or lower {'kv_budget' if self.spec.kv_budget else 'max_new_tokens'}"
+        )
+
+    def _held(self, sequence: Sequence) -> int:
+        """The most tokens that it holds at once on its way to its present length."""
+        most = max(
+            self.spec.held_of_prompt(sequence.num_prompt_tokens),
+            (self.spec.kv_budget or sys.maxsize) + self.spec.block_size,
+        )
+        return min(len(sequence.tokens), most)
 
     def _bytes(self, num_tokens: int) -> int:
         """On the fullest device."""
