@@ -16,7 +16,7 @@ from transformers import DynamicCache, pipeline
 import hf_paged
 from hf_paged import TextGenerator
 from hf_paged.kernels.cpu.launcher import TableLauncher
-from hf_paged.patches.compat import CACHE
+from hf_paged.patches.compat import CACHE, cache_argument
 from hf_paged.patches.guard import structure
 from tests import hooked, sweep
 from tests.generate.test_cache import Both
@@ -218,6 +218,8 @@ def test_threads_see_their_own_batches():
 @pytest.mark.parametrize("family", ["llama", "mistral", "lfm2", "mamba2"])
 def test_a_hand_written_loop(family):
     model = tiny(family, **FAMILIES[family]) if family in FAMILIES else sweep.shrink(family)[0]
+    if cache_argument(model) != CACHE:
+        pytest.skip("in this Transformers the model has a name of its own for its cache")
     both = Both(*with_hook(lambda *a: a[2] * 1.5, f"{model.base_model_prefix}.layers.0", model))
     for length in (9, 1, 1, 3, 1):
         both.feed(2, length)

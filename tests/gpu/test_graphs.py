@@ -175,7 +175,7 @@ def experts(implementation):
 
 SYNCING = {
     "dynamic RoPE": lambda: tiny(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}),
-    "a loop over experts": lambda: tiny("jetmoe", kv_channels=8, num_local_experts=2, num_experts_per_tok=2),
+    "a loop over experts": lambda: tiny("jetmoe", kv_channels=8, num_local_experts=2, num_experts_per_tok=1),
     "a sync within an operator": lambda: waiting(torch.nonzero),
     "synchronize": lambda: waiting(lambda x: torch.cuda.synchronize()),
     "an upload": lambda: waiting(lambda x: torch.ones(2).to(x.device, non_blocking=True)),
