@@ -31,6 +31,7 @@ def load_session(arguments: argparse.Namespace, progress: bool, prefix_cache: bo
     model = loading.load_model(arguments.model, options, None)
     if arguments.quantize:
         quantizing.check(arguments.quantize, model)
+        quantizing.keep_untiled(model)
     for name, path in adapters_of(arguments).items():
         model.load_adapter(path, adapter_name=name)
     tokenizer = loading.load_beside("tokenizer", None, arguments.model, options)

@@ -29,6 +29,13 @@ def config_for(kind: str, model: str, dtype: str) -> Any:
     return BitsAndBytesConfig(load_in_4bit=True, **settings)
 
 
+def keep_untiled(model: PreTrainedModel) -> None:
+    """On a CPU with BF16, bitsandbytes tiles each weight at its first forward, and fails if the tiles do not fit."""
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu") and (layer.out_features % 32 or layer.in_features % 64):
+            layer.support_avx512bf16_for_cpu = False
+
+
 def check(kind: str, model: PreTrainedModel) -> None:
     """A library passes over the layers that it does not know, such as experts, in silence."""
     head = model.get_output_embeddings()

@@ -67,6 +67,14 @@ def test_latent_attention_stays_on_the_kernels(folder, kind):
     assert generate(folder, "--quantize", kind, "--kv-dtype", "int8") == 0
 
 
+@pytest.mark.parametrize("sizes", [{"head_dim": 4}, {"intermediate_size": 96}], ids=["outputs", "inputs"])
+def test_nf4_takes_layers_that_the_library_cannot_tile(folder, sizes):
+    text_model(**{"hidden_size": 64, "intermediate_size": 128, "head_dim": 16} | sizes).save_pretrained(
+        folder / "model"
+    )
+    assert generate(folder, "--quantize", "nf4") == 0
+
+
 @pytest.mark.parametrize(
     ("name", "flags", "status", "message"),
     [

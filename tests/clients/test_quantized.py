@@ -94,6 +94,8 @@ def test_arithmetic_per_token_keeps_the_kernels_and_the_prefix_cache(name, folde
     stock, paged = PER_TOKEN[name](folder), hf_paged.enable(PER_TOKEN[name](folder))
     for model in (stock, paged):  # bitsandbytes repacks its weights at a first forward
         model.generate(**batch(2), max_new_tokens=1)
+    if name.endswith("nf4"):  # on a CPU with BF16, the library's own product rounds its inputs to that
+        stock = pytest.importorskip("tests.clients.test_codes").dequantized(stock)
     before = fingerprint(paged)
     # Rounded activations may part from stock's in time, as half precision does.
     steps = 12 if name.endswith(("int8", "float8", "int4", "nf4", "A16")) else 1
