@@ -12,6 +12,7 @@ from hf_paged.kernels.cpu.backend import CpuBackend
 from hf_paged.kernels.cpu.fusions import CpuFusions
 from hf_paged.kernels.fused import Linear, Lookup, Rows, Weight
 from hf_paged.kernels.interface import Batch, LayerSpec, Scoring
+from hf_paged.kernels.plain import dequantize
 from tests.kernels.operations import Maker, check, step_on, term, whole
 
 MIXED = [(1, 1), (1, 700), (150, 150), (3, 40), (70, 300), (1, 16), (2, 129)]
@@ -71,8 +72,11 @@ def check_codes(fusions, kind):
         sizes = [(64, 32), (576, 96), (2112, 160), (8192, 32)] + [(128, 4), (192, 1100)] * (kind != "tiled_codes")
         return [make.quantized_linear(kind, make.rows(inputs), outputs, outputs % 3 != 0) for inputs, outputs in sizes]
 
-    for count in [*range(1, 9), 13, 31, 300]:
-        check(fusions, count, build)
+    # Products in pairs round each decoded number to bfloat16, as stock does. The others keep it in float32.
+    decoded = fusions.dtype if fusions.backend.target.pairs else torch.float32
+    with mock.patch("hf_paged.kernels.plain.dequantize", lambda *args: dequantize(*args).to(decoded)):
+        for count in [*range(1, 9), 13, 31, 300]:
+            check(fusions, count, build)
     _check_same_rows(fusions, make := Maker(fusions.dtype, 300), build(make))
 
 

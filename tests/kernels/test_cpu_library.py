@@ -103,7 +103,7 @@ def test_int8_with_wide_vectors() -> None:
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", RUNNABLE)
-@pytest.mark.parametrize("kind", ["nested", "tiled_codes"])
+@pytest.mark.parametrize("kind", ["codes", "nested", "tiled_codes"])
 def test_codes_on_other_vector_units(name: str, kind: str) -> None:
     target, dtype = RUNNABLE[name]
     check_codes(native(dtype, CpuBackend(target)), kind)
