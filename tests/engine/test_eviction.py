@@ -11,7 +11,7 @@ from hf_paged.patches.compat import CACHE
 from hf_paged.patches.runtime import require_runtime
 from tests.support.models import assert_route, batch, check, padded, pair, prompts, tiny
 
-BLOCK, BUDGET = 4, 16
+BLOCK, BUDGET, WIDE = 4, 16, 200
 ENDLESS = {"eos_token_id": None, "max_new_tokens": 30}
 
 
@@ -51,6 +51,12 @@ def oracle(stock, prompt, count, budget=BUDGET):
     return tokens
 
 
+def without_repeats(*lengths):
+    """Under RoPE, equal tokens have equal scores in the first layer, and rounding would say which of them stays."""
+    generator = torch.Generator().manual_seed(0)
+    return [(3 + torch.randperm(WIDE - 3, generator=generator)[:length]).tolist() for length in lengths]
+
+
 def budgeted(model=None, **options):
     return pair(model, **{"kv_budget": BUDGET} | options)
 
@@ -68,8 +74,8 @@ def budgeted(model=None, **options):
     ids=str,
 )
 def test_it_drops_the_lowest_scores_and_keeps_positions_true(name, budget, options):
-    stock, paged = budgeted(tiny(name), kv_budget=budget, **options)
-    rows = prompts(5, 16, 17, 20, 41)
+    stock, paged = budgeted(tiny(name, vocab_size=WIDE), kv_budget=budget, **options)
+    rows = without_repeats(5, 16, 17, 20, 41)
     output = paged.generate(**padded(rows), **ENDLESS)
     assert_route(paged, options.get("route", "continuous"), options.get("backend", "cpu"))
     assert output[:, -30:].tolist() == [oracle(stock, row, 30, budget)[-30:] for row in rows]
@@ -90,14 +96,15 @@ def test_a_long_run_holds_at_most_the_budget_and_two_blocks():
 
 @pytest.mark.parametrize("kv_dtype", [None, "int8"])
 def test_a_prompt_of_eight_times_the_pool_runs(kv_dtype):
-    stock, paged = budgeted(num_blocks=6, kv_dtype=kv_dtype)
-    rows = prompts(8 * 6 * BLOCK, 100)
+    stock, paged = budgeted(tiny(vocab_size=WIDE), num_blocks=6, kv_dtype=kv_dtype)
+    rows = without_repeats(8 * 6 * BLOCK, 100)
     output = paged.generate(**padded(rows), **ENDLESS)
     assert_route(paged, "continuous")
-    assert torch.equal(output, budgeted(kv_dtype=kv_dtype, max_batch_tokens=5)[1].generate(**padded(rows), **ENDLESS))
+    _, roomy = budgeted(stock, kv_dtype=kv_dtype, max_batch_tokens=5)
+    assert torch.equal(output, roomy.generate(**padded(rows), **ENDLESS))
     assert kv_dtype or output[:, -30:].tolist() == [oracle(stock, row, 30)[-30:] for row in rows]
     with pytest.raises(hf_paged.CapacityError, match="holds 24 tokens of its prompt at once"):
-        budgeted(num_blocks=5)[1].generate(**padded(rows), **ENDLESS)
+        budgeted(stock, num_blocks=5)[1].generate(**padded(rows), **ENDLESS)
     with pytest.raises(hf_paged.CapacityError, match=r"up to 18 blocks.*lower kv_budget"):
         paged.generate(**padded(rows[:1]), **ENDLESS, num_beams=3)
 

@@ -31,6 +31,7 @@ from transformers.integrations import moe, sdpa_attention
 from transformers.models.llama import modeling_llama
 
 import hf_paged
+from hf_paged.patches.guard import structure
 from hf_paged.patches.model.tokens import ordinary_tokens
 from tests.support.models import another_thread, assert_route, batch, check, padded, pair, prompts, tiny
 
@@ -202,7 +203,8 @@ def steering(where):
 @pytest.mark.parametrize(
     "where", ["a namespace", "a dict", "a tensor", "a closure", "a global", "out of sight", "rare tokens"]
 )
-def test_steering_whose_strength_changes_between_calls(where):
+def test_steering_whose_strength_changes_between_calls(where, monkeypatch):
+    monkeypatch.setattr(structure, "SETTLED_CALLS", 0)  # so that each strength gets the prefix cache
     edit, set_strength = steering(where)
     stock, paged, outputs = wrapped(edit), hf_paged.enable(wrapped(edit), block_size=4), []
     for strength in (0.0, 3.0, 0.0):
@@ -211,6 +213,17 @@ def test_steering_whose_strength_changes_between_calls(where):
         outputs.append(check_on_kernels(stock, paged).tolist())
         assert hf_paged.stats(paged).cached_tokens > cached  # by the second call of the same strength
     assert outputs[0] == outputs[2] != outputs[1]
+
+
+@pytest.mark.parametrize("where", ["a tensor", "out of sight"])
+def test_steering_that_keeps_changing_where_only_a_trial_forward_shows_it(where):
+    edit, set_strength = steering(where)
+    stock, paged, outputs = wrapped(edit), hf_paged.enable(wrapped(edit), block_size=4), set()
+    for strength, route in [(0.0, "continuous"), (3.0, "continuous"), (-2.0, "lockstep"), (1.0, "lockstep")]:
+        set_strength(strength)
+        outputs.add(str(check(stock, paged, route, **LONG).tolist()))
+    assert len(outputs) == 4
+    assert hf_paged.stats(paged).probes == 2
 
 
 class PerToken(nn.Module):
