@@ -148,13 +148,14 @@ def unfinished(server, body, missing=1):
 
 def test_unfinished_bodies_take_no_place_in_the_queue_and_have_a_total(monkeypatch):
     monkeypatch.setattr(admission, "MAX_LARGE_BODIES", 1 << 20)
-    large = {"prompt": "one", "user": "a" * 700_000}
+    large, held, hold = {"prompt": "one", "user": "a" * 700_000}, [], admission.Admission.hold_body
+    monkeypatch.setattr(admission.Admission, "hold_body", lambda *args: hold(*args) or held.append(args[-1]))
     with mock.patch("hf_paged.server.MAX_QUEUE", 4), serving() as server:
         with contextlib.ExitStack() as stack:
             for size in (*[10] * 8, 900_000):
                 stack.enter_context(unfinished(server, b" " * size))
-            server.http.get("/health")
-            wait_for(lambda: post(server, **large).status_code == 429)
+            wait_for(lambda: 900_000 in held)  # or else the next request could overtake it, and have it refused
+            assert post(server, **large).status_code == 429
             assert server.complete().choices
         wait_for(lambda: post(server, **large).is_success)
 
