@@ -56,7 +56,7 @@ class Output:
         self.path, self.job_path = path, _beside(path, ".job.json")
         self.names = {"text": f"{prefix}completion"} | {name: prefix + name for name in DETAILS}
         self._target = Path(os.path.realpath(path))  # a link to it stays one
-        self._stamp: tuple[int, int] | None = None  # of the file, as this job last left it
+        self._stamps: set[tuple[int, int] | None] = set()  # of the file, as this job may have left it
 
     def check_name(self, source: Path) -> None:
         if self.path.exists() and (not self.path.is_file() or (source.exists() and self.path.samefile(source))):
@@ -71,7 +71,7 @@ class Output:
         path = _beside(self._target, ".lock")
         try:
             with filelock.FileLock(path, blocking=False):
-                self._stamp = _stamp(self._target)
+                self._stamps = {_stamp(self._target)}
                 try:
                     yield
                 finally:
@@ -150,7 +150,7 @@ class Output:
         self._target.replace(kept)
         with suppress(FileNotFoundError):
             shutil.move(self.job_path, _beside(kept, ".job.json"))
-        self._stamp = None
+        self._stamps = {None}
         return kept
 
     def begin(self, job: dict[str, Any], contents: Contents) -> None:
@@ -159,7 +159,7 @@ class Output:
         with self._target.open("ab") as file:
             file.truncate(contents.size)
             file.write(b"\n" if contents.size else b"")
-        self._stamp = _stamp(self._target)
+        self._stamps = {_stamp(self._target)}
         with _replacing(self.job_path) as job_file:
             job_file.write(json.dumps(job, indent=1).encode())
 
@@ -168,7 +168,7 @@ class Output:
         with self._target.open("ab") as file:
             file.write(line)
             file.flush()
-            self._stamp = _stamp(file.fileno())
+            self._stamps = {_stamp(file.fileno())}
 
     def replace_rows(self, lines: dict[int, bytes]) -> None:
         """Write a copy with these rows, and then put it in place, so that a kill leaves one or the other."""
@@ -178,14 +178,15 @@ class Output:
             file.flush()
             stamp = _stamp(file.fileno())
             self._check_untouched()
-        self._stamp = stamp
+            self._stamps.add(stamp)  # an interrupt may come before the move or after it
+        self._stamps = {stamp}
 
     def sync(self) -> None:
         with self._target.open("ab") as file:
             os.fsync(file.fileno())
 
     def _check_untouched(self) -> None:
-        if _stamp(self._target) != self._stamp:
+        if _stamp(self._target) not in self._stamps:
             raise JobError(f"another program has changed or replaced {self.path} while the job ran. {GO_ON}")
 
 

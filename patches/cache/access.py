@@ -179,8 +179,12 @@ def _extend(cache: PagedCache, prepared: PreparedModel, input_ids: Tensor, mask:
     # Within `generate`, foreign code was tried before the prompt. After it, the user's callbacks may have run.
     is_tried = prepared.may_share_prefixes or (cache._in_generate is not None and cache._rows is None)
     kept = mask[:, -num_kept:]
-    extended = rows.extend(prepared.batch_key, tokens, kept.sum(1).tolist(), is_shared and is_tried, check_state)
-    cache._rows = rows
+    try:
+        extended = rows.extend(prepared.batch_key, tokens, kept.sum(1).tolist(), is_shared and is_tried, check_state)
+        cache._rows = rows
+    finally:
+        if cache._rows is not rows:  # or else a traceback would hold their blocks
+            rows.close()
     cache._set_mask(mask)
     logits = torch.cat([logits for logits in extended if logits is not None])
     if kept.all():

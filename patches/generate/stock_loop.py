@@ -61,14 +61,14 @@ def _loop_over_paged_cache(runtime: Runtime, call: GenerateCall, route: Route, c
     try:
         loop = functools.partial(_loop, runtime, call, cache, criteria)
         output = run_in_generate(cache, route.prepared, route.hooked is not None, route.reason, loop)
-    except BaseException:
+        if call.owns_cache and isinstance(output, Tensor):
+            cache.reset()
+        elif route.prepared is not None:
+            route.prepared.engine.trim_if_idle()
+    except BaseException:  # whose traceback may keep the cache alive
         if call.owns_cache:
             cache.reset()
         raise
-    if call.owns_cache and isinstance(output, Tensor):
-        cache.reset()
-    elif route.prepared is not None:
-        route.prepared.engine.trim_if_idle()
     return output
 
 

@@ -100,11 +100,11 @@ def test_an_interrupt_at_each_function_entry(kind, part, monkeypatch):
             raised = interrupted_at(entry, partial(paged.generate, **call))
             assert torch.is_grad_enabled()
             thread.submit(go_on, other).result(timeout=60)
+            assert hf_paged.stats(paged).blocks_in_use == 0, entry
             if not raised:
                 break
     assert entry > 500
     assert torch.equal(paged(**batch(4)).logits, stock(**batch(4)).logits)
-    assert hf_paged.stats(paged).blocks_in_use == 0
 
 
 ROUTES = {
