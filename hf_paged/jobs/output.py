@@ -83,7 +83,7 @@ class Output:
     # Reading
 
     def is_empty(self) -> bool:
-        return not self.path.exists() or not self.path.stat().st_size
+        return not any(self._lines())
 
     def has_answers(self) -> bool:
         """Whether it holds anything but this job's kind of errors."""
@@ -159,7 +159,8 @@ class Output:
         with self._target.open("ab") as file:
             file.truncate(contents.size)
             file.write(b"\n" if contents.size else b"")
-        self._stamps = {_stamp(self._target)}
+            file.flush()
+            self._stamps = {_stamp(file.fileno())}
         with _replacing(self.job_path) as job_file:
             job_file.write(json.dumps(job, indent=1).encode())
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import json
 import os
 import random
@@ -62,8 +63,9 @@ class World:
                 file.write(b"\n")
 
     @contextlib.contextmanager
-    def suffering(self, fault):
-        countdown, previous = self.rng.randrange(self.rng.choice([20, 100, 250])), sys.gettrace()
+    def suffering(self, fault, line=None):
+        countdown = self.rng.randrange(self.rng.choice([20, 100, 250])) if line is None else line
+        previous = sys.gettrace()
         writers = ("begin", "append", "replace_rows", "_replacing", "sync", "set_aside")
 
         def on_line(frame, event, _):
@@ -71,6 +73,8 @@ class World:
             countdown -= event == "line"
             if event == "line" and countdown == -1:
                 if frame.f_code.co_name == "append" and fault in ("kill", "full disk") and self.finished():
+                    if (own := frame.f_locals.get("file")) and not own.closed:
+                        own.flush()  # nothing follows a write that was cut short
                     with self.target.open("ab") as file:
                         file.write(b'{"id": ')  # as a write that was cut short leaves it
                 self.strike(fault)
@@ -137,3 +141,39 @@ def test_drawn_faults(seed, run, model, tmp_path, capsys, monkeypatch):
     assert main([*command, "--retry-errors"]) == 0
     rows = [json.loads(line) for line in world.target.read_bytes().splitlines() if line]
     assert rows == expected[: world.count][index::shards]
+
+
+@pytest.mark.parametrize("fault", ["replaced output", "full disk"])
+def test_a_fault_at_each_line_of_a_retry_and_a_resume(fault, model, tmp_path, capsys, monkeypatch):
+    """Some of these moments last for one line, which the drawn faults seldom hit."""
+    session, make = Session(str(model)), RowBatch.make
+    monkeypatch.setattr(generate, "load_session", lambda *_, **__: session)
+    (tmp_path / "job").mkdir()
+    world = World(tmp_path / "job", random.Random(0))
+    command = ["generate", str(model), str(world.source), str(world.target), "--max-new-tokens", "1", "--retry-errors"]
+
+    def first_fails(batch, given):
+        return make(batch, given) if given.number else batch.failed(0, "does not fit")
+
+    with mock.patch.object(RowBatch, "make", first_fails):
+        main(command)
+    half_done = b"".join(world.target.read_bytes().splitlines(keepends=True)[:-1])
+    assert main(command) == 0
+    expected = world.target.read_bytes()
+    for line in itertools.count():
+        world.target.write_bytes(half_done)
+        with mock.patch.object(world, "strike", wraps=world.strike) as strike, world.suffering(fault, line):
+            status = main(command)
+        said = capsys.readouterr().err
+        assert status == 0 or any(cause in said for cause in CAUSES[fault]), (line, said)
+        assert main(command) == 0 and world.target.read_bytes() == expected, line
+        if not strike.called:
+            break
+    assert line > 20
+
+
+def test_an_output_of_blank_lines_is_empty(model, tmp_path):
+    world = World(tmp_path, random.Random(0))
+    world.target.write_text("\n \n")
+    assert main(["generate", str(model), str(world.source), str(world.target), "--max-new-tokens", "1"]) == 0
+    assert [json.loads(line)["id"] for line in world.target.read_bytes().splitlines()] == list(range(world.count))
