@@ -1,8 +1,9 @@
-"""The shape of the code: which way imports point, and who touches a cache's state."""
+"""The shape of the code: which way imports point, what the wheel holds, and who touches a cache's state."""
 
 import ast
 import graphlib
 import re
+import tomllib
 from pathlib import Path
 
 import hf_paged
@@ -27,6 +28,12 @@ def test_no_import_cycle_even_for_type_checking():
     imports["hf_paged"] = set()  # which finds its names when they are asked for
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(modules)
     assert "hf_paged.engine.engine" in imports["hf_paged.patches.runtime"]
+
+
+def test_the_wheel_holds_every_package():
+    """The other tests run on the checkout, which would hide a package that the wheel leaves out."""
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert set(listed) == {module_name(path.with_name("__init__.py")) for path in SOURCES}
 
 
 def test_only_its_own_package_touches_the_state_of_a_cache():

@@ -172,8 +172,6 @@ def test_a_fault_at_each_line_of_a_retry_and_a_resume(fault, model, tmp_path, ca
     assert line > 20
 
 
-def test_an_output_of_blank_lines_is_empty(model, tmp_path):
-    world = World(tmp_path, random.Random(0))
-    world.target.write_text("\n \n")
-    assert main(["generate", str(model), str(world.source), str(world.target), "--max-new-tokens", "1"]) == 0
-    assert [json.loads(line)["id"] for line in world.target.read_bytes().splitlines()] == list(range(world.count))
+def test_an_output_of_blank_lines_is_empty(run, tmp_path):
+    (tmp_path / "out.jsonl").write_text("\n \n")
+    assert [row["id"] for row in run(lines(*({"id": n, "prompt": "one"} for n in range(10))))] == list(range(10))
