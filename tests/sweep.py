@@ -147,7 +147,7 @@ def varied(values):
     return (kinds * 4)[:4]
 
 
-def shrink(model_type, images=False, text_only=False):
+def shrink(model_type, images=False, text_only=False, device="cpu"):
     """A tiny model on which stock `generate` works, with its output."""
     failure, auto = None, AutoModelForImageTextToText if images else AutoModelForCausalLM
     for rederive in (False, True):
@@ -165,8 +165,8 @@ def shrink(model_type, images=False, text_only=False):
             for weight in model.parameters():
                 if weight.ndim > 1 and not weight.any():  # such as a router, whose every choice would be a tie
                     weight.data.normal_(0, 0.2)
-            output = model.generate(
-                **call(images and not text_only and model), return_dict_in_generate=True, output_logits=True
+            output = model.to(device).generate(
+                **call(images and not text_only and model, device), return_dict_in_generate=True, output_logits=True
             )
             if not all(logits.isfinite().all() and logits.std() > 0 for logits in output.logits):
                 raise ValueError("its random weights give no usable logits")
@@ -176,21 +176,24 @@ def shrink(model_type, images=False, text_only=False):
     raise LookupError(f"{type(failure).__name__}: {failure}")
 
 
-def call(with_images_for=None):
+def call(with_images_for=None, device="cpu"):
     """Uneven rows that cross several blocks and any window."""
     rows = (5, [0], 4), (0, [], 3), (5, [1, 0], 2), (5, [0], 7)
     inputs = image_batch(with_images_for, *rows) if with_images_for else batch(15, 3, 9)
+    inputs = {name: value.to(device) for name, value in inputs.items()}
     return inputs | {"max_new_tokens": 6, "do_sample": False, "pad_token_id": 0, "eos_token_id": VOCAB + 1}
 
 
-def examine(model_type, images=False, text_only=False):
+def examine(model_type, images=False, text_only=False, device="cpu"):
     """With `images`, it is the image-text-to-text class. If no layout of an image fits that, it gets text."""
     try:
-        model, expected = shrink(model_type, images, text_only)
+        model, expected = shrink(model_type, images, text_only, device)
     except LookupError as error:
-        return examine(model_type, True, True) if images and not text_only else Result("skipped", reason=str(error))
+        if images and not text_only:
+            return examine(model_type, True, True, device)
+        return Result("skipped", reason=str(error))
     images &= not text_only
-    arguments = call(images and model)
+    arguments = call(images and model, device)
     hf_paged.enable(model, block_size=4, max_batch_tokens=11)
     tokens, continuous = with_logits(model, **arguments)
     stats = hf_paged.stats(model)
