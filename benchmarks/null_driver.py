@@ -18,9 +18,10 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hf_paged.kernels.triton import backend, routing, runtime
+from hf_paged.kernels.triton import backend, checks, linears, routing, runtime
 
 SHARED_MEMORY = {75: 64 * 1024, 80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}  # of one program
+CHECKS = "check_products", "check_experts", "check_recurrence"
 SILENT = """
 cuCtxGetDevice cuCtxGetLimit cuCtxSetCurrent cuCtxSetLimit cuDeviceGet cuDevicePrimaryCtxRetain cuDriverGetVersion
 cuFuncSetAttribute cuFuncSetCacheConfig cuGetErrorString cuModuleGetFunction cuModuleLoadData cuModuleUnload
@@ -74,6 +75,8 @@ def null_gpu(arch: int = 90) -> Iterator[NullGpu]:
     with (
         mock.patch.object(backend, "describe_gpu", lambda device: gpu),
         mock.patch.object(routing, "describe_gpu", lambda device: gpu),
-        mock.patch.object(routing, "check_experts"),  # no result could pass it
+        mock.patch.object(linears, "describe_gpu", lambda device: gpu),
+        # No result could pass them.
+        mock.patch.multiple(checks, **dict.fromkeys(CHECKS, mock.DEFAULT)),
     ):
         yield NullGpu(library)

@@ -38,7 +38,6 @@ from hf_paged.kernels.interface import (
     Warpers,
     as_stored,
 )
-from hf_paged.kernels.plain import plain_linear
 from hf_paged.kernels.reference import ReferenceBackend, dense_attention
 from hf_paged.kernels.segments import Fusions
 
@@ -73,8 +72,8 @@ def make_problem(
     """
     generator = torch.Generator().manual_seed(0)
 
-    def normal(*shape: int) -> Tensor:
-        return _normal(generator, *shape).to(spec.dtype).to(spec.device)
+    def drawn(*shape: int) -> Tensor:
+        return normal(generator, *shape).to(spec.dtype).to(spec.device)
 
     def integers(values: object) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int32, device=spec.device)
@@ -86,7 +85,7 @@ def make_problem(
     contexts: list[tuple[Tensor, Tensor]] = []
     slots = []
     for row, (new, context) in enumerate(lengths):
-        dense = normal(context, spec.num_kv_heads, spec.key_dim), normal(context, spec.num_kv_heads, spec.value_dim)
+        dense = drawn(context, spec.num_kv_heads, spec.key_dim), drawn(context, spec.num_kv_heads, spec.value_dim)
         if spec.is_int8:
             dense = _exact_in_int8(dense[0], generator), _exact_in_int8(dense[1], generator)
         if shared and row:
@@ -106,7 +105,7 @@ def make_problem(
     sizes_on_host = block_size, max(query_lens), max(totals), shared
     batch = Batch(starts, integers(totals), integers(tables), integers(torch.cat(slots)), *sizes_on_host)
     key, value = (torch.cat([dense[i][-new:] for new, dense in zip(query_lens, contexts, strict=True)]) for i in (0, 1))
-    return Problem(kv, batch, normal(sum(query_lens), spec.num_heads, spec.query_dim), key, value, contexts)
+    return Problem(kv, batch, drawn(sum(query_lens), spec.num_heads, spec.query_dim), key, value, contexts)
 
 
 def _unused_pool(layout: list[BlockType], count: int, device: torch.device) -> LayerKV:
@@ -145,10 +144,10 @@ def check_backend(
     actual = backend.attend(problem.query, problem.kv, problem.batch, scoring)
     if actual.device != problem.query.device:
         raise AssertionError(f"the result is on {actual.device}, and the queries are on {problem.query.device}")
-    queries = _exact(problem.query).split([new for new, _ in lengths])
-    scoring = replace(scoring, sinks=None if scoring.sinks is None else _exact(scoring.sinks))
+    queries = exact(problem.query).split([new for new, _ in lengths])
+    scoring = replace(scoring, sinks=None if scoring.sinks is None else exact(scoring.sinks))
     expected = [
-        dense_attention(query, _exact(key), _exact(value), scoring)
+        dense_attention(query, exact(key), exact(value), scoring)
         for query, (key, value) in zip(queries, problem.contexts, strict=True)
     ]
     tolerance = TOLERANCE.get(spec.dtype, FULL_PRECISION_TOLERANCE)
@@ -159,7 +158,7 @@ def check_copy(backend: Backend, spec: LayerSpec, block_size: int) -> None:
     """Raise `AssertionError` unless `copy_blocks` copies the named blocks of two layers, and changes no others."""
     generator = torch.Generator().manual_seed(0)
     layout = backend.layout(spec, block_size)
-    layers = [[(_normal(generator, 4, *shape) * 20).to(dtype) for shape, dtype in layout] for _ in range(2)]
+    layers = [[(normal(generator, 4, *shape) * 20).to(dtype) for shape, dtype in layout] for _ in range(2)]
     kvs = [with_addresses(*(pool.to(spec.device, copy=True) for pool in pools)) for pools in layers]
     backend.copy_blocks(kvs, torch.tensor([3, 0], device=spec.device), torch.tensor([1, 2], device=spec.device))
     for kv, pools in zip(kvs, layers, strict=True):
@@ -171,7 +170,7 @@ def check_copy(backend: Backend, spec: LayerSpec, block_size: int) -> None:
 def check_sampling_kernel(backend: Backend, spec: LayerSpec) -> None:
     """Raise `AssertionError` unless its sampling kernel, if any, finds a row's best token and inverts its softmax."""
     if choose := backend.sampling_kernel(spec.dtype):
-        scores = _normal(torch.Generator().manual_seed(0), 3, 601).to(spec.dtype)
+        scores = normal(torch.Generator().manual_seed(0), 3, 601).to(spec.dtype)
         tokens, probabilities = [0, 300, 600], (scores.double() / 2).softmax(1)
         middles = (probabilities.cumsum(1) - probabilities / 2)[:, tokens].diagonal().tolist()
         scores, draws = scores.to(spec.device), Draws([int(x * 2**53) for x in middles], [Warpers(2.0)] * 3)
@@ -182,16 +181,16 @@ def check_sampling_kernel(backend: Backend, spec: LayerSpec) -> None:
 
 def check_fusions(fusions: Fusions, spec: LayerSpec, block_size: int) -> None:
     """Raise `AssertionError` unless a small block agrees with the plain forms, for a few rows and for many."""
-    tolerance, spec = _product_tolerance(spec.dtype, spec.device), replace(spec, is_int8=False)
+    tolerance, spec = product_tolerance(spec.dtype, spec.device), replace(spec, is_int8=False)
     plain = Fusions(ReferenceBackend(), torch.float64)
     for rows in (1, 21):
         lengths = [(rows, rows + 2)]
         problem = make_problem(fusions.backend, spec, block_size, lengths)
-        actual = _exact(_run_block(fusions, spec, lambda tensor: tensor.to(spec.device), problem.kv, problem.batch))
+        actual = exact(_run_block(fusions, spec, lambda tensor: tensor.to(spec.device), problem.kv, problem.batch))
 
         problem = make_problem(plain.backend, replace(spec, device=CPU), block_size, lengths)
-        kv = LayerKV(_exact(problem.kv.keys), _exact(problem.kv.values))
-        expected = _run_block(plain, replace(spec, device=CPU), _exact, kv, problem.batch)
+        kv = LayerKV(exact(problem.kv.keys), exact(problem.kv.values))
+        expected = _run_block(plain, replace(spec, device=CPU), exact, kv, problem.batch)
         if not (error := (actual - expected).norm() / expected.norm()) <= tolerance:
             raise AssertionError(f"a block of {rows} rows is off by {error:.2g}")
 
@@ -208,30 +207,12 @@ def check_dropout(backend: Backend, spec: LayerSpec, block_size: int, new: int, 
         problem.kv.scales.fill_(1.0)
     scoring = replace(scoring, dropout=0.5, window=scoring.window and 256)
     results = [backend.attend(problem.query * 0, problem.kv, problem.batch, scoring) for _ in range(8)]
-    shares = _exact(torch.stack(results))[..., 0] / 2
+    shares = exact(torch.stack(results))[..., 0] / 2
     if not ((shares - 0.5).abs().max() < 0.35 and shares.std(0).mean() > 0.005):
         raise AssertionError("dropout does not clear a random half of the weights")
 
 
-def check_experts(linear: Linear, project: Callable[[Tensor, Tensor, Step], list[Tensor]]) -> None:
-    """Raise `AssertionError` unless all that `project` makes of an input and choices agrees with the plain form.
-
-    The last expert gets several tiles of rows, and the first a part of one.
-    """
-    assert linear.choices is not None
-    device, dtype, width = linear.weight.device, linear.output.dtype, linear.choices.width
-    count, step = math.ceil(170 / width), Step(NotImplemented, {})
-    x = _normal(torch.Generator().manual_seed(0), count, linear.x.width).to(dtype).to(device)
-    choices = (torch.arange(count * width, device=device).view(count, width) % 15 > 0) * (linear.weight.shape[0] - 1)
-    with torch.autocast(device.type, enabled=False):
-        expected = _exact(plain_linear(linear, [x, choices], count, step))
-        for actual in project(x, choices, step):
-            errors = (_exact(actual) - expected).norm(dim=1)
-            if not (errors <= _product_tolerance(dtype, device) * expected.norm(dim=1)).all():
-                raise AssertionError("the kernel for experts has failed its self-check")
-
-
-def _product_tolerance(dtype: torch.dtype, device: torch.device) -> float:
+def product_tolerance(dtype: torch.dtype, device: torch.device) -> float:
     """The user may have let PyTorch compute products in TF32."""
     return TOLERANCE.get(dtype) or max(FULL_PRECISION_TOLERANCE, 8 * product_error(device))
 
@@ -239,10 +220,10 @@ def _product_tolerance(dtype: torch.dtype, device: torch.device) -> float:
 def product_error(device: torch.device) -> float:
     """The relative error of a float32 matrix product on `device` under the present settings, such as TF32."""
     generator = torch.Generator().manual_seed(0)
-    left, right = _normal(generator, 128, 128), _normal(generator, 128, 128)
+    left, right = normal(generator, 128, 128), normal(generator, 128, 128)
     with torch.autocast(device.type, enabled=False):
-        actual = _exact(left.to(device) @ right.to(device))
-    expected = _exact(left) @ _exact(right)
+        actual = exact(left.to(device) @ right.to(device))
+    expected = exact(left) @ exact(right)
     return float((actual - expected).norm() / expected.norm())
 
 
@@ -254,11 +235,11 @@ def _run_block(
     generator = torch.Generator().manual_seed(0)
     operations: list[Operation] = []
 
-    def normal(*shape: int, scale: float = 1.0) -> Tensor:
-        return place((_normal(generator, *shape) * scale).to(spec.dtype))
+    def drawn(*shape: int, scale: float = 1.0) -> Tensor:
+        return place((normal(generator, *shape) * scale).to(spec.dtype))
 
     def weight(*shape: int) -> Weight:
-        return Weight.at({"weight": normal(*shape, scale=shape[-1] ** -0.5 if shape[1:] else 1.0)}, "weight")
+        return Weight.at({"weight": drawn(*shape, scale=shape[-1] ** -0.5 if shape[1:] else 1.0)}, "weight")
 
     def add(kind: Callable[..., Operation], width: int, *fields: object) -> Rows:
         operations.append(kind(Rows(width, dtype), *fields))
@@ -282,15 +263,15 @@ def _run_block(
     up = add(Linear, 2 * inner, normed, weight(3, inner, size), None, False, choices)
     output = add(Combine, 2 * inner, (Term(1.0, (whole(gate, "silu"), whole(up))),))
 
-    inputs = {x: normal(count, size), choices: torch.arange(2 * count, device=spec.device).view(count, 2) % 3}
+    inputs = {x: drawn(count, size), choices: torch.arange(2 * count, device=spec.device).view(count, 2) % 3}
     segment = fusions.compile(operations, [output], spec.device)
     return segment([inputs[rows] for rows in segment.inputs], count, Step(lambda _: (kv, batch), {}))[0]
 
 
-def _normal(generator: torch.Generator, *shape: int) -> Tensor:
+def normal(generator: torch.Generator, *shape: int) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32, device=CPU)
 
 
-def _exact(tensor: Tensor) -> Tensor:
+def exact(tensor: Tensor) -> Tensor:
     """In float64 on the CPU. It is moved first, because some devices have no float64."""
     return tensor.cpu().double()

@@ -51,7 +51,7 @@ def plain_form(operation: Operation, backend: Backend, device: torch.device) -> 
         case Attention():
             return functools.partial(_attention, operation, operation.backend or backend)
         case Convolution() | DeltaRule():
-            return functools.partial(_recurrence, operation)
+            return functools.partial(plain_recurrence, operation)
         case Lookup():
             return functools.partial(_lookup, operation)
         case Media():
@@ -187,7 +187,7 @@ def attend_rows(
     return backend.attend(query, kv, batch, scoring).flatten(1)
 
 
-def _recurrence(operation: Convolution | DeltaRule, tensors: list[Tensor], count: int, step: Step) -> Tensor:
+def plain_recurrence(operation: Convolution | DeltaRule, tensors: list[Tensor], count: int, step: Step) -> Tensor:
     kv, batch = step.layer(operation.layer)
     starts, outputs = batch.query_starts.tolist(), []
     for start, end, length, slot in zip(

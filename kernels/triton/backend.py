@@ -134,9 +134,8 @@ class TritonBackend(Backend):
             return
         alike: defaultdict[tuple[int, int, bool], list[Tensor]] = defaultdict(list)
         for kv in kvs:
-            for pool, address in zip(kv, addresses_of(kv).split(1), strict=True):
-                sizes = math.prod(pool.shape[1:]) * pool.itemsize, pool.stride(0) * pool.itemsize
-                alike[*sizes, is_aligned(kv)].append(address)
+            for kind, address in kv.plans.get(_blocks_of) or kv.plans.setdefault(_blocks_of, _blocks_of(kv)):
+                alike[kind].append(address)
         for (size, stride, aligned), addresses in alike.items():
             constants = {"block_stride": stride, "ALIGNED": aligned, "SIZE": size, "TILE": BYTES_PER_COPY}
             _launcher(copy_kernel, sources.device, **constants)(
@@ -184,6 +183,12 @@ class TritonBackend(Backend):
                 raise
             self._tiles[spec] = smaller
             return self.attend(query, kv, batch, scoring)
+
+
+def _blocks_of(kv: LayerKV) -> list[tuple[tuple[int, int, bool], Tensor]]:
+    """For each of a pool's tensors: the bytes in a block and between two, whether it is aligned, and its address."""
+    kinds = [(math.prod(p.shape[1:]) * p.itemsize, p.stride(0) * p.itemsize, is_aligned(kv)) for p in kv]
+    return list(zip(kinds, addresses_of(kv).split(1), strict=True))
 
 
 @functools.cache

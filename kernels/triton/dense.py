@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from hf_paged.kernels.fused import Attention, Combine, Factor, Linear, Norm, Rows, Step, Term
+from hf_paged.kernels.fused import Attention, Combine, Factor, Norm, Rows, Step, Term
 from hf_paged.kernels.interface import Backend
 from hf_paged.kernels.plain import attend_rows
 from hf_paged.kernels.triton.elementwise import combine_kernel, norm_kernel, store_kernel
@@ -24,24 +23,6 @@ def addends(combine: Combine) -> list[Rows] | None:
     factors = [term.factors[0] for term in combine.terms if len(term.factors) == term.scale == 1]
     plain = [f.source for f in factors if f.is_in_order and not (f.function or f.offset or f.source.is_shared)]
     return plain if len(plain) == len(combine.terms) == 2 else None
-
-
-class Product:
-    """PyTorch's, for a weight that is ready for it as it is."""
-
-    def __init__(self, linear: Linear) -> None:
-        self.inputs: Sequence[Rows] = [linear.x]
-        self.outputs: Sequence[Rows] = [linear.output]
-        self._weight, self._bias, self._dtype = linear.weight, linear.bias, linear.output.dtype
-
-    @staticmethod
-    def takes(linear: Linear) -> bool:
-        dtypes = {weight.dtype for weight in (linear.weight, linear.bias) if weight}
-        return dtypes == {linear.output.dtype} and not linear.is_transposed
-
-    def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
-        x = tensors[0] if tensors[0].dtype is self._dtype else tensors[0].to(self._dtype)
-        return [functional.linear(x, self._weight.read_in(step), self._bias.read_in(step) if self._bias else None)]
 
 
 class Normalization:

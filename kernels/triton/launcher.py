@@ -23,7 +23,8 @@ class Launcher:
     """A kernel on one device, with its last arguments and its options fixed. Each launch gives the first, in order."""
 
     def __init__(self, kernel: Any, device: torch.device, **constants: Any) -> None:
-        self._kernel, self._index = kernel, device.index
+        is_any_gpu = device.type == "cuda" and device.index is None
+        self._kernel, self._index = kernel, torch.cuda.current_device() if is_any_gpu else device.index
         self._constants = {"enable_fp_fusion": True, **constants}  # Triton's own default depends on its version
         self._last = [constants[name] for name in kernel.arg_names if name in constants]
         self._compiled: dict[Hashable, Any] = {}

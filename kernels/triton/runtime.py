@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+EXACT = tl.constexpr("ieee")
+NEARLY_EXACT = tl.constexpr("tf32x3")  # float32 products on tensor cores, in three passes
 ELEMENTS_PER_PROGRAM = 2048  # for kernels that only stream through memory
 
 
@@ -42,7 +44,7 @@ def padded(size: int, least: int = 1) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
-def _interpreted_range(start: Any, stop: Any, step: Any) -> Iterator[Any]:
+def _interpreted_range(start: Any, stop: Any, step: Any, num_stages: Any = None) -> Iterator[Any]:
     while start < stop:
         yield start
         start = start + step
@@ -66,11 +68,11 @@ def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """`total + a @ b`, with no TF32. The interpreter would multiply the bits of bfloat16 as integers."""
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr = EXACT) -> tl.tensor:
+    """`total + a @ b`, by default with no TF32. The interpreter would multiply the bits of bfloat16 as integers."""
     if INTERPRETED:
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision="ieee")
+    return tl.dot(a, b, total, input_precision=PRECISION)
 
 
 @triton.jit

@@ -1,16 +1,21 @@
 """Trainers generate on the kernels, whether the model is enabled before or after they are built."""
 
 import pytest
+import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments
 
 import hf_paged
+from tests.gpu.support import graphs_of
 from tests.support.models import assert_route, byte_tokenizer, pair, prompts, text_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-QUIET = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
+ON_GPU = torch.cuda.is_available()
+BACKEND = "triton" if ON_GPU else "cpu"
+QUIET = {"report_to": "none", "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
+QUIET |= {"use_cpu": not ON_GPU}
 TRAINERS = {"GRPO": "trl", "RLOO": "trl", "OnlineDPO": "trl.experimental.online_dpo"}
 
 
@@ -42,8 +47,9 @@ def test_trl(name, enables_first, has_lora, bf16, tmp_path):
         hf_paged.enable(trainer.model)
     at_first = hf_paged.stats(model).probes
     trainer.train()
-    assert_route(model, "continuous")
+    assert_route(model, "continuous", BACKEND)
     assert hf_paged.stats(model).fused == 1 and hf_paged.stats(model).probes <= at_first + 1
+    assert not ON_GPU or graphs_of(model)
 
 
 @pytest.mark.parametrize("enables_first", [True, False])
@@ -57,4 +63,4 @@ def test_predict_with_generate(enables_first, tmp_path):
         hf_paged.enable(trainers[1].model)
     expected, actual = (trainer.predict(rows, max_new_tokens=6).predictions.tolist() for trainer in trainers)
     assert actual == expected
-    assert_route(paged, "continuous")
+    assert_route(paged, "continuous", BACKEND)

@@ -42,6 +42,16 @@ def test_families(family):
     check(stock, paged, "lockstep", **on_gpu(2, 13, 6), **SCORED)
 
 
+@pytest.mark.skipif(pretend.installed, reason="they need CUDA's own libraries")
+@pytest.mark.parametrize("backend", ["flex", "virtual"])
+def test_the_other_backends(backend):
+    if backend == "virtual":
+        pytest.importorskip("cuda.bindings.driver")
+    stock, paged = pair(tiny(head_dim=16), backend=backend, block_size=16)
+    check(stock, paged, "continuous", backend, **on_gpu(9, 3, 40), **ENDLESS)
+    check(stock, paged, "continuous", backend, **on_gpu(9, 20), num_beams=2)
+
+
 def test_latents():
     stock, paged = pair(deepseek(), max_batch_tokens=9)
     check(stock, paged, **on_gpu(9, 3, 14), **ENDLESS)

@@ -8,13 +8,23 @@ import hf_paged
 from hf_paged.patches.model.mixers import MixerForward
 from tests import sweep
 from tests.gpu.support import ENDLESS, SCORED, check, graphs_of, on_gpu, pair
+from tests.models.test_hybrids import hybrid
 from tests.support.vision import image_batch
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2"])
+def test_convolutions_and_delta_rules_are_part_of_the_program(name, monkeypatch):
+    stock, paged = pair(hybrid(name), max_batch_tokens=16)
+    check(stock, paged, **on_gpu(3), max_new_tokens=1)
+    monkeypatch.setattr(MixerForward, "run", None)
+    check(stock, paged, **on_gpu(21, 1, 6), **ENDLESS)
+    assert graphs_of(paged)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2", "mamba2"])
 def test_states_under_graphs(name, monkeypatch):
     monkeypatch.setattr("hf_paged.engine.memory.layer_group.MIN_GROWTH", 1)
-    stock, paged = pair(sweep.shrink(name)[0], max_batch_tokens=16)
+    stock, paged = pair(hybrid(name), max_batch_tokens=16)
     check(stock, paged, **on_gpu(21, 1, 6), **ENDLESS | {"max_new_tokens": 6})
     first = graphs_of(paged)
     assert first
@@ -25,7 +35,8 @@ def test_states_under_graphs(name, monkeypatch):
 
 @pytest.mark.parametrize(("name", "calls"), [("qwen3_5_text", 1), ("lfm2", 1), ("mamba2", 4)])
 def test_all_prompts_go_to_a_mixer_in_one_call_if_padding_leaves_no_trace(name, calls, monkeypatch):
-    stock, paged = pair(sweep.shrink(name)[0], prefix_cache=False)
+    monkeypatch.setattr("hf_paged.kernels.triton.fusions.TritonFusions.updates_state", lambda *_: False)
+    stock, paged = pair(hybrid(name), prefix_cache=False)
     check(stock, paged, **on_gpu(3), max_new_tokens=1)
     seen, run = Counter(), MixerForward.run
     monkeypatch.setattr(MixerForward, "run", lambda forward, *rest: seen.update([forward]) or run(forward, *rest))

@@ -12,7 +12,9 @@ from hf_paged.engine.forward_batch import BatchKey
 from hf_paged.engine.memory import layer_group
 from hf_paged.engine.memory.arena import TensorArena
 from tests.gpu.support import ENDLESS, SCORED, check, on_gpu, pair, samples
-from tests.support.models import tiny
+from tests.pretend import machine as pretend
+from tests.support.models import assert_route, tiny
+from tests.support.ties import is_rounding_tie
 
 
 def test_a_pool_under_demand_leaves_the_headroom(machine, monkeypatch):
@@ -39,6 +41,25 @@ def test_the_headroom_allows_for_large_activations(machine):
     machine.memory = 200 << 20
     free = torch.cuda.mem_get_info()[0]
     assert paged._hf_paged.runtime.account.room(torch.device("cuda", 0)) <= free - 4 * 256 * 20_000 * 4
+
+
+@pytest.mark.skipif(pretend.installed, reason="it needs CUDA's own allocator")
+def test_a_limit_on_the_allocator_costs_no_result(request):
+    """The card has room that the process may not take, so the pool finds its limit only by running out."""
+    stock, paged = pair(tiny(num_hidden_layers=8, num_key_value_heads=4, head_dim=128), block_size=16)
+    arguments = on_gpu(*[200] * 64) | {"eos_token_id": 999, "max_new_tokens": 24}  # 448 MiB of KV
+    expected = stock.generate(**arguments)
+    check(stock, paged, **on_gpu(9), **ENDLESS)
+    gc.collect()
+    torch.cuda.empty_cache()
+    request.addfinalizer(lambda: torch.cuda.set_per_process_memory_fraction(1.0))
+    limit = torch.cuda.memory_reserved() + (256 << 20)
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    actual = paged.generate(**arguments)
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    assert_route(paged, "continuous", "triton")
+    assert hf_paged.stats(paged).peak_blocks < 64 * 14
+    assert torch.equal(actual, expected) or is_rounding_tie(lambda: stock.generate(**arguments), actual, False)
 
 
 def failing_once_in(period, count):

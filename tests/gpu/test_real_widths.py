@@ -40,7 +40,9 @@ def assert_within_stocks_error(stock, exact=None, allowed=1.5, **options):
         with torch.no_grad():
             theirs, right = (torch.stack([m(input_ids=r).logits[0, -STEPS:] for r in rows], 1) for m in (stock, exact))
         our_error, their_error = ((x - right).norm(dim=-1) / right.norm(dim=-1) for x in (torch.stack(ours), theirs))
-        print(len(lengths), "rows:", *(f"{f(e):.4f}" for e in (our_error, their_error) for f in (torch.median, torch.max)))
+        print(
+            len(lengths), "rows:", *(f"{f(e):.4f}" for e in (our_error, their_error) for f in (torch.median, torch.max))
+        )
         # Rounding can send a token to another expert, so one token's error says little. Each row has several.
         assert our_error.median() <= allowed * their_error.median()
         assert our_error.median(0).values.max() <= 2 * allowed * their_error.max()

@@ -237,6 +237,23 @@ def every_function(make, function):
     return make.combine(term(whole(make.given(values.expand(make.count, -1).contiguous()), function)))
 
 
+def products_with_adapters(make, size=72):
+    """As PEFT has them, in float32, and with one weight in float32 as under autocast."""
+
+    def in_float32(x, outputs, dtype=None):
+        weight = Weight.at({"weight": widened(make.normal(outputs, x.width, scale=x.width**-0.5))}, "weight")
+        make.operations.append(Linear(Rows(outputs, dtype or weight.dtype), x, weight))
+        return make.operations[-1].output
+
+    def widened(tensor):
+        return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+    x, outputs = make.rows(size), []
+    for width, bias, transposed in ((size + 30, True, False), (24, False, True), (5, False, False)):
+        outputs += [make.linear(x, width, bias, transposed), in_float32(in_float32(x, 8), width)]
+    return [*outputs, in_float32(x, 40, make.dtype), make.linear(make.rows(9 * size), 33)]
+
+
 def both_projections_of_experts(make, transposed, sizes=(40, 72)):
     choices, (size, hidden) = make.choices(5, 3), sizes
     up = make.experts(make.rows(size), choices, 5, size, hidden, bias=transposed, transposed=transposed)

@@ -31,6 +31,7 @@ from hf_paged.kernels.fused import FUNCTIONS  # noqa: E402
 from hf_paged.kernels.interface import Batch, LayerKV, LayerSpec, Scoring  # noqa: E402
 from hf_paged.kernels.triton import backend, checksum, fusions, launcher, passes, pool, sdpa, tiling  # noqa: E402
 from tests.kernels import operations  # noqa: E402
+from tests.kernels.test_recurrent import convolution, delta_rule  # noqa: E402
 from tests.support.sweeps import SLOW  # noqa: E402
 
 pytestmark = pytest.mark.xdist_group("compiler")  # one worker sets up the module's fixture
@@ -134,6 +135,7 @@ def run_other_operations(case: Case) -> None:
         make = operations.Maker(case.dtype, count, "meta")
         outputs = operations.both_projections_of_experts(make, transposed, (2048, 768))
         outputs += [operations.every_function(make, function) for function in FUNCTIONS]
+        outputs += operations.products_with_adapters(make, 2048)
         make.compile(forms, *outputs, *operations.every_norm(make), *operations.every_combination(make))()
 
 
@@ -154,6 +156,16 @@ def run_states(case: Case) -> None:
         pool, slots = empty(8, 32, 128, 128, dtype=dtype), empty(3, dtype=torch.int32)
         states = backend.TritonBackend().read_states(LayerKV(pool, pool), slots)
         backend.TritonBackend().write_states(LayerKV(pool, pool), slots, states)
+
+
+def run_recurrences(case: Case) -> None:
+    """Of Qwen3.5's sizes."""
+    forms, (_, batch) = fusions.TritonFusions(backend.TritonBackend(), case.dtype), make_step(case, [1] * 3, 100)
+    for operation in (convolution(8192, 4, True, case.dtype, "meta"), delta_rule(16, 32, 128, 128)):
+        states = empty(8, *operation.state_shape, dtype=torch.float32)
+        segment = forms.compile([operation], [operation.output], states.device)
+        inputs = [empty(3, rows.width, dtype=case.dtype) for rows in segment.inputs]
+        segment(inputs, 3, operations.step_on([LayerKV(states, states)], batch))
 
 
 def run_with_dropout(case: Case) -> None:
@@ -317,7 +329,7 @@ def test_latents_and_int8_fit(compiler: Compiler, arch: int) -> None:
 
 def test_on_each_triton_every_kernel_compiles_and_launches(compiler: Compiler) -> None:
     works = run_every_kind_of_step, run_decoder_blocks, run_other_operations, run_states, run_sdpa, run_with_dropout
-    kernels = compiler(90, LLAMA, *works, run_one_compact_layout, run_checksum)
+    kernels = compiler(90, LLAMA, *works, run_recurrences, run_one_compact_layout, run_checksum)
     assert_all_fit(kernels, 90)
     sources = "".join(path.read_text() for path in Path(backend.__file__).parent.glob("*.py"))
     assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE))
@@ -361,10 +373,10 @@ def test_moving_states(compiler: Compiler) -> None:
 
 @pytest.mark.parametrize("arch", [80, 90])
 def test_the_fusions(compiler: Compiler, arch: int) -> None:
-    kernels = compiler(arch, LLAMA, run_decoder_blocks, run_other_operations)
+    kernels = compiler(arch, LLAMA, run_decoder_blocks, run_other_operations, run_recurrences)
     assert_all_fit(kernels, arch)
     assert not any(kernel["spilled"] for kernel in kernels)
-    assert all(kernel["product"] for kernel in kernels if kernel["kernel"] == "experts_kernel")
+    assert all(kernel["product"] for kernel in kernels if kernel["kernel"] in ("experts_kernel", "products_kernel"))
 
 
 @pytest.mark.parametrize("case", [T4_QWEN, CASES[1]], ids=str)

@@ -35,7 +35,13 @@ def test_activations_hold_over_a_wide_range(fusions, function):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("count", "transposed"), [(1, False), (25, True), (120, False)])
+@pytest.mark.parametrize("count", [1, 16, 17, 64, 65])
+def test_products(fusions, count):
+    check(fusions, count, operations.products_with_adapters, DEVICE)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("count", "transposed"), [(1, False), (25, True), (400, False)])
 def test_experts(fusions, count, transposed):
     check(fusions, count, partial(operations.both_projections_of_experts, transposed=transposed), DEVICE)
 

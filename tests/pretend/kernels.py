@@ -1,12 +1,14 @@
 """Triton's kernels on the pretend devices: in its interpreter, or, far faster, as their PyTorch forms."""
 
 import functools
+from dataclasses import replace
 
 import torch
 from triton.runtime.interpreter import GridExecutor
 
-from hf_paged.kernels.fused import Combine, Norm, Weight
+from hf_paged.kernels.fused import Combine, Convolution, DeltaRule, Norm, Step, Weight
 from hf_paged.kernels.interface import Backend, Batch, LayerKV, Scoring
+from hf_paged.kernels.plain import plain_recurrence
 from hf_paged.kernels.reference import ReferenceBackend
 from hf_paged.kernels.segments import Fusions
 from hf_paged.kernels.triton.backend import TritonBackend
@@ -34,6 +36,8 @@ def install():
 
 
 def _form(fusions, operation, device):
+    if isinstance(operation, Convolution | DeltaRule):
+        return functools.partial(_recurrence, operation)
     if isinstance(operation, Norm | Combine) or getattr(operation, "choices", None):
         return functools.partial(_fused, operation, Fusions.form(fusions, operation, torch.device("cpu")))
     return Fusions.form(fusions, operation, device)
@@ -95,13 +99,35 @@ def _move_states(backend, kv, slots, states, writes):
 
 def _fused(operation, plain, tensors, count, step):
     output = tensors[0].new_empty(count, operation.output.width, dtype=operation.output.dtype)
-    weights = {name: field.read() for name, field in operation._asdict().items() if isinstance(field, Weight)}
+    on_cpu, weights = _with_weights_on_host(operation)
     if weights:
-        on_cpu = {name: Weight.at({name: on_host(weight)}, name) for name, weight in weights.items()}
-        plain = functools.partial(plain.func, operation._replace(**on_cpu))
+        plain = functools.partial(plain.func, on_cpu)
     result, sources = on_host(output), list(map(on_host, tensors))
-    _launch(lambda: result.copy_(plain(sources, count, step)), [*tensors, *weights.values()], [output])
+    _launch(lambda: result.copy_(plain(sources, count, step)), [*tensors, *weights], [output])
     return output
+
+
+def _recurrence(operation, tensors, count, step):
+    output = tensors[0].new_empty(count, operation.output.width, dtype=operation.output.dtype)
+    (kv, batch), (on_cpu, weights) = step.layer(operation.layer), _with_weights_on_host(operation)
+    pool, host_batch, result, sources = _find(kv), _on_host(batch), on_host(output), list(map(on_host, tensors))
+
+    def kernel():
+        rows = host_batch()
+        real = replace(rows, slots=rows.slots[rows.slots >= 0])  # padding comes last
+        result.zero_()
+        if len(real.slots):
+            found = plain_recurrence(on_cpu, sources, count, Step(lambda _: (pool(True), real), {}))
+            result[: len(found)] = found
+
+    _launch(kernel, [*tensors, *weights, batch.slots, *_pointers(kv)], [output])
+    return output
+
+
+def _with_weights_on_host(operation):
+    weights = {name: field.read() for name, field in operation._asdict().items() if isinstance(field, Weight)}
+    on_cpu = {name: Weight.at({name: on_host(weight)}, name) for name, weight in weights.items()}
+    return operation._replace(**on_cpu), list(weights.values())
 
 
 def _pointers(kv):

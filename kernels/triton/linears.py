@@ -1,0 +1,85 @@
+"""The launches of plain matrix products. With few rows, several share one; otherwise each is PyTorch's."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hf_paged.kernels.fused import Linear, Rows, Step
+from hf_paged.kernels.triton import checks
+from hf_paged.kernels.triton.launcher import Launcher
+from hf_paged.kernels.triton.products import products_kernel
+from hf_paged.kernels.triton.runtime import ceil_div, describe_gpu, padded
+
+
+class ProductTile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int  # in numbers of two bytes
+    warps: int
+    stages: int
+
+    def depth_for(self, linear: Linear) -> int:
+        widest = max(linear.weight.dtype.itemsize, linear.output.dtype.itemsize)
+        return min(2 * self.depth // widest, padded(linear.sizes[1], 16))
+
+
+def tiles_for(linears: Sequence[Linear]) -> list[ProductTile]:
+    return [ProductTile(16, 32, 256, 4, 4)]
+
+
+class Products:
+    """Products none of which needs another's result."""
+
+    def __init__(self, linears: Sequence[Linear], dtype: torch.dtype, device: torch.device) -> None:
+        """`dtype` is the model's. Exact float32 is left to PyTorch."""
+        self.inputs: Sequence[Rows] = [linear.x for linear in linears]
+        self.outputs: Sequence[Rows] = [linear.output for linear in linears]
+        self._linears = linears
+        is_half = dtype.itemsize == 2 or all(rows.dtype.itemsize == 2 for rows in self.outputs)
+        tiles = tiles_for(linears) if is_half and describe_gpu(device).has_tensor_cores else []
+        self._launchers = {tile: self._launcher(tile, device) for tile in tiles}
+        for tile in tiles:
+            checks.check_products(linears, self, tile.rows)
+
+    def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
+        weights = [linear.weight.read_in(step) for linear in self._linears]
+        biases = [linear.bias and linear.bias.read_in(step) for linear in self._linears]
+        for tile, launcher in self._launchers.items():
+            if count <= tile.rows:
+                results = [tensors[0].new_empty((count, rows.width), dtype=rows.dtype) for rows in self.outputs]
+                launcher(
+                    (sum([ceil_div(rows.width, tile.columns) for rows in self.outputs]), 1, 1),
+                    outputs=tuple(results),
+                    inputs=tuple(tensors),
+                    weights=tuple(weights),
+                    biases=tuple([weights[0] if bias is None else bias for bias in biases]),
+                    num_rows=count,
+                )
+                return results
+        return list(map(_in_torch, self._linears, tensors, weights, biases))
+
+    def _launcher(self, tile: ProductTile, device: torch.device) -> Launcher:
+        linears = self._linears
+        return Launcher(
+            products_kernel,
+            device,
+            HAS_BIAS=tuple(linear.bias is not None for linear in linears),
+            IS_TRANSPOSED=tuple(linear.is_transposed for linear in linears),
+            OUTPUTS=tuple(linear.sizes[0] for linear in linears),
+            INPUTS=tuple(linear.sizes[1] for linear in linears),
+            TILE_COLUMNS=tile.columns,
+            TILE_DEPTHS=tuple(map(tile.depth_for, linears)),
+            TILE_ROWS=tile.rows,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+
+
+def _in_torch(linear: Linear, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    dtype = linear.output.dtype
+    if not (x.dtype is weight.dtype is dtype and (bias is None or bias.dtype is dtype)):
+        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    return functional.linear(x, weight.mT if linear.is_transposed else weight, bias)
