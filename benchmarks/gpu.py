@@ -1,4 +1,4 @@
-"""The GPU tests and benchmarks in one command of under 10 minutes, on random weights, with no network and no install.
+"""The GPU tests and benchmarks in one command, on random weights, with no network and no install.
 
 Each part has a process and a time limit of its own, and leaves the time that it does not use to the later ones. Results
 go into the JSON file as they come, beside those of the parts that earlier commands ran on the same kind of machine.
@@ -150,6 +150,7 @@ def summary(saved: dict[str, Any]) -> str:
         (["Llama-8B, tokens/s", "hf_paged", *PEERS], rates),
         (["SmolLM2-135M, tokens/s", "hf_paged", "stock"], pairs("small", "stock")),
         (["Qwen-1.5B, tokens/s", "hf_paged", "stock, or eager mixed steps"], pairs("setups", "peer")),
+        (["Other families, tokens/s", "hf_paged", "stock"], pairs("families", "peer")),
         (["ratio", "measured", "target", "verdict"], targets),
     ]
     ending = saved["rehearsal"] or str(saved["machine"])

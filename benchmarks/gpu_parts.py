@@ -20,7 +20,7 @@ import torch
 import transformers
 
 import hf_paged
-from benchmarks import kernel, report
+from benchmarks import gpu_shapes, kernel, report
 from benchmarks.engines import Run, Unfinished, batching_manager, generate, generate_each, run_manager, timed
 from benchmarks.workloads import Workload
 from hf_paged.errors import is_out_of_memory
@@ -28,12 +28,16 @@ from hf_paged.session.pickling import portable
 
 Result = dict[str, Any]
 
-SHAPE = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
-LLAMA_8B = dict(zip(SHAPE, (4096, 14336, 32, 32, 8), strict=True), vocab_size=128256)
-SMOLLM2_135M = dict(zip(SHAPE, (576, 1536, 30, 9, 3), strict=True), vocab_size=49152)
-TINY = dict(zip(SHAPE, (64, 96, 1, 4, 2), strict=True), vocab_size=512)
+TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "vocab_size": 512, "head_dim": 16}
+TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 # The usual set-ups come first, as they say the most if time runs out.
-TESTS = "gpu/test_setups.py", "gpu", "kernels/test_triton.py", "kernels/test_triton_fusions.py"
+TESTS = (
+    "gpu/test_setups.py",
+    "gpu/test_real_widths.py",
+    "kernels/test_triton.py",
+    "kernels/test_triton_fusions.py",
+    "gpu",
+)
 MAX_LENGTH = 1024  # of a prompt, and of an output
 STOCK_ROWS = 16, 32, 64, 128, 256
 TRIAL_TOKENS = 6
@@ -87,6 +91,20 @@ class Slot:
             rate = statistics.median(run.rate for run in runs)
             unfinished = any(isinstance(run, Unfinished) for run in runs)
             self.save(about | {"rate": rate, "unfinished": unfinished, "runs": list(map(asdict, runs))})
+
+
+class Pairs:
+    """Saves the results of hf_paged and of a peer side by side, for each case."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.results = task, dict[str, Result]()
+
+    def slot(self, case: str, engine: str, share: float) -> Slot:
+        def save(result: Result) -> None:
+            self.results.setdefault(case, {})[engine] = result
+            self.task.save(case, self.results[case])
+
+        return self.task.portion(share, save)
 
 
 @dataclass(frozen=True)
@@ -159,15 +177,9 @@ def all_traffic(scale: int) -> dict[str, Traffic]:
     return {each.name: each for each in traffic}
 
 
-def random_model(task: Task, shape: dict[str, int]) -> Any:
-    """It has no EOS, so every request runs to its length."""
+def random_model(task: Task, name: str) -> Any:
     transformers.logging.set_verbosity_error()
-    config = transformers.LlamaConfig(
-        **(TINY if task.rehearsal else shape), max_position_embeddings=4096, eos_token_id=None
-    )
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    return gpu_shapes.random_model(name, torch.bfloat16, **TINY if task.rehearsal else {})
 
 
 def fits(action: Callable[[], object]) -> bool:
@@ -279,6 +291,23 @@ def measure_stock(model: Any, traffic: Traffic, slot: Slot) -> None:
     slot.save({"status": "out of memory", "trials": trials})
 
 
+def measure_one_batch(model: Any, traffic: Traffic, slot: Slot) -> None:
+    """Stock on all the rows at once, with cuDNN's attention if that is faster on lengths that it has not seen."""
+
+    def run_round(seed: str, own: Traffic = traffic) -> Run:
+        workload = own.draw(model, seed)
+        return timed(lambda: generate(model, workload, workload.prompts))
+
+    def try_briefly(cudnn: bool) -> float:
+        torch.backends.cuda.enable_cudnn_sdp(cudnn)
+        run_round("warm-up", replace(traffic, output_lengths=[2]))
+        return run_round("trial", replace(traffic, output_lengths=[min(TRIAL_TOKENS, *traffic.output_lengths)])).seconds
+
+    cudnn = min((False, True), key=try_briefly)
+    torch.backends.cuda.enable_cudnn_sdp(cudnn)
+    slot.measure(run_round, setting=f"stock, cuDNN {'on' if cudnn else 'off'}")
+
+
 def measure_generate_batch(model: Any, traffic: Traffic, slot: Slot) -> None:
     """One manager serves the warm-up and all rounds, so that setting it up is not timed."""
     with batching_manager(model, traffic.draw(model, "sizes"), traffic.output_lengths, 4096) as manager:
@@ -361,13 +390,13 @@ def run_tests(task: Task) -> None:
     if task.rehearsal:
         arguments += ["-k", "test_graphs or test_supported_layers"]
     elif importlib.util.find_spec("xdist"):  # most of the time goes to compiling kernels, on one core each
-        arguments += ["-n", str(min(8, os.cpu_count() or 1))]
+        arguments += ["-n", str(min(16, os.cpu_count() or 1))]
     if code := pytest.main(arguments, plugins=[Tally(task)]):
         raise RuntimeError(f"pytest ended with code {int(code)}")
 
 
 def run_ours(task: Task) -> None:
-    measure_each(task, measure_ours, report.enable(random_model(task, LLAMA_8B)), SHARES)
+    measure_each(task, measure_ours, report.enable(random_model(task, "Llama-8B")), SHARES)
 
 
 def run_kernel(task: Task) -> None:
@@ -381,17 +410,17 @@ def run_kernel(task: Task) -> None:
 
 
 def run_stock(task: Task) -> None:
-    measure_each(task, measure_stock, random_model(task, LLAMA_8B), SHARES)
+    measure_each(task, measure_stock, random_model(task, "Llama-8B"), SHARES)
 
 
 def run_generate_batch(task: Task) -> None:
-    measure_each(task, measure_generate_batch, random_model(task, LLAMA_8B), {"sharegpt": 0.85, "instruct": 0.8})
+    measure_each(task, measure_generate_batch, random_model(task, "Llama-8B"), {"sharegpt": 0.85, "instruct": 0.8})
 
 
 def run_compile(task: Task) -> None:
     if task.rehearsal:
         raise CannotRehearse("torch.compile needs a real GPU")
-    measure_each(task, measure_compiled, random_model(task, LLAMA_8B), {"single": 1})
+    measure_each(task, measure_compiled, random_model(task, "Llama-8B"), {"single": 1})
 
 
 def run_tiles(task: Task) -> None:
@@ -406,23 +435,22 @@ def run_setups(task: Task) -> None:
     importlib.import_module("benchmarks.gpu_setups").run_setups(task)
 
 
+def run_families(task: Task) -> None:
+    importlib.import_module("benchmarks.gpu_families").run_families(task)
+
+
 def run_small(task: Task) -> None:
     """Ours and stock take turns. The ShareGPT-like workload is last, as stock needs longer for it than for the rest."""
-    stock = random_model(task, SMOLLM2_135M)
+    stock = random_model(task, "SmolLM2-135M")
     paged = report.enable(portable(stock))  # over the same weights
     longest, *others = all_traffic(task.scale).values()
     if task.rehearsal:
         others = others[:1]
-    results: dict[str, Result] = {}
-
-    def save(workload: str, engine: str, result: Result) -> None:
-        results.setdefault(workload, {})[engine] = result
-        task.save(workload, results[workload])
-
+    pairs = Pairs(task)
     for traffic in (*others, longest):
         share = 1 / 2 if traffic is longest else 1 / 6
-        guarded(measure_ours, paged, traffic, task.portion(share, partial(save, traffic.name, "ours")))
-        guarded(measure_stock, stock, traffic, task.portion(share, partial(save, traffic.name, "stock")))
+        guarded(measure_ours, paged, traffic, pairs.slot(traffic.name, "ours", share))
+        guarded(measure_stock, stock, traffic, pairs.slot(traffic.name, "stock", share))
 
 
 class Part(NamedTuple):
@@ -431,13 +459,14 @@ class Part(NamedTuple):
 
 
 PARTS = {
-    "tests": Part(run_tests, 70),
+    "tests": Part(run_tests, 180),
     "ours": Part(run_ours, 95),
-    "setups": Part(run_setups, 60),
+    "setups": Part(run_setups, 80),
     "kernel": Part(run_kernel, 25),
-    "stock": Part(run_stock, 100),
+    "stock": Part(run_stock, 130),
     "generate_batch": Part(run_generate_batch, 70),
     "compile": Part(run_compile, 100),
     "tiles": Part(run_tiles, 35),
-    "small": Part(run_small, 35),
+    "small": Part(run_small, 90),
+    "families": Part(run_families, 200),
 }

@@ -58,7 +58,7 @@ def test_a_rehearsal_of_the_gpu_benchmarks(tmp_path, monkeypatch):
     """In two commands. The first one's part stalls, and one of stock's batch sizes runs out of memory."""
     (tmp_path / "rehearsal.py").write_text(REHEARSAL)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    done = ["ours", "setups", "kernel", "stock", "generate_batch", "small"]
+    done = ["ours", "setups", "kernel", "stock", "generate_batch", "small", "families"]
     done += ["tiles"] if (ROOT / "benchmarks/tiles.py").exists() else []
     path = tmp_path / "results.json"
     output = run_pretending("rehearsal", " ".join([*done, "compile"]), "--rehearse", "--json", str(path))
@@ -76,8 +76,8 @@ def test_a_rehearsal_of_the_gpu_benchmarks(tmp_path, monkeypatch):
         assert ours["cached_tokens"] == 0 or workload == "fewshot"
         peers = [results[peer][workload] for peer in ("stock", "generate_batch") if workload in results[peer]]
         assert len({run["tokens"] for result in (ours, *peers) for run in result["runs"]}) == 1
-    assert list(results["setups"]) == ["grpo", "mixed steps", "as a T4"]
-    for both in results["setups"].values():
+    assert list(results["setups"]) == ["grpo", "grpo with dropout", "mixed steps", "as a T4"]
+    for both in (*results["setups"].values(), *results["families"].values()):
         assert both["ours"]["backend"] == "triton"
         assert len({run["tokens"] for result in both.values() for run in result["runs"]}) == 1 < len(both)
     trials = [(t["batch_size"], t["cudnn"], t.get("status")) for t in results["stock"]["sharegpt"]["trials"]]

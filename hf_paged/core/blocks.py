@@ -363,6 +363,8 @@ class BlockTables:
 
     def extend(self, sequence: Sequence, end: int) -> bool:
         """Give a sequence blocks of its own for its tokens up to `end`, or change nothing and return False."""
+        if self._has_own_room(sequence, end):
+            return True
         counts = self.blocks_needed(sequence, end)
         if (any(counts) or self.spec.max_blocks) and not self.reserve(counts):
             return False
@@ -374,6 +376,16 @@ class BlockTables:
                     self.moves.append(Move(MoveKind.COPY, layer_group, last, table[first]))
             missing = self.spec.blocks_for(self.place(sequence, layer_group, end)) - len(table)
             table.extend(pool.allocate() for _ in range(missing))
+        return True
+
+    def _has_own_room(self, sequence: Sequence, end: int) -> bool:
+        """Whether the new tokens fit in last blocks that nobody else holds or can find, as in most decode steps."""
+        size, start = self.spec.block_size, sequence.num_computed
+        for layer_group, pool in enumerate(self.kv_pools):
+            table = sequence.tables[layer_group]
+            room = len(table) * size - self.place(sequence, layer_group, start)
+            if not 0 < end - start <= room <= size or pool.references[table[-1]] > 1 or table[-1] in pool.hash_of:
+                return False
         return True
 
     @property

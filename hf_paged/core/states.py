@@ -88,8 +88,14 @@ class StateTables(BlockTables):
         return limit if self._resumes or sequence.num_computed else sys.maxsize
 
     def blocks_needed(self, sequence: Sequence, end: int) -> list[int]:
+        return [*super().blocks_needed(sequence, end), int(self._needs_state(sequence))]
+
+    def _has_own_room(self, sequence: Sequence, end: int) -> bool:
+        return not self._needs_state(sequence) and super()._has_own_room(sequence, end)
+
+    def _needs_state(self, sequence: Sequence) -> bool:
         table = sequence.tables[-1]
-        return [*super().blocks_needed(sequence, end), int(not table or self.states.references[table[0]] > 1)]
+        return not table or self.states.references[table[0]] > 1
 
     def extend(self, sequence: Sequence, end: int) -> bool:
         if not super().extend(sequence, end):

@@ -46,7 +46,7 @@ class Products:
 
     def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
         weights = [linear.weight.read_in(step) for linear in self._linears]
-        biases = [linear.bias and linear.bias.read_in(step) for linear in self._linears]
+        biases = [linear.bias.read_in(step) if linear.bias else None for linear in self._linears]
         for tile, launcher in self._launchers.items():
             if count <= tile.rows:
                 results = [tensors[0].new_empty((count, rows.width), dtype=rows.dtype) for rows in self.outputs]
