@@ -11,7 +11,7 @@ from benchmarks import report
 from benchmarks.gpu_parts import Pairs, Task, all_traffic, guarded, measure_one_batch, measure_ours, random_model
 from hf_paged.session.pickling import portable
 
-FAMILIES = "Qwen3.5-9B", "Qwen3-30B-A3B", "DeepSeek-V2-Lite", "gpt-oss-20b", "Gemma-3-4B"
+FAMILIES = "Qwen3.5-9B", "Qwen3-30B-A3B", "DeepSeek-V2-Lite", "Gemma-3-4B"
 NF4 = "Llama-8B in NF4"
 NEW_TOKENS = 64
 

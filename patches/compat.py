@@ -62,6 +62,8 @@ STATE_CONTENT |= {"is_conv_states_initialized", "is_recurrent_states_initialized
 WINDOW_TENSOR = "_sliding_window_tensor"
 ROPE_LENGTH = "max_seq_len_cached"  # to which a dynamic RoPE has grown
 HAS_CAPTURING_HOOKS = "_output_capturing_hooks_installed"
+# On a GPU, the loop of Transformers 5.17 puts one in place of the other while it decodes. Only rounding differs.
+SAME_SETTINGS = {"batched_mm": "grouped_mm"} if hasattr(GenerationMixin, "_optimize_model_for_decode") else {}
 # To miss one of these after a renaming costs only another probe, a fusion or a cache hit.
 BOOKKEEPING = {  # attributes that Transformers leaves on modules
     ROPE_LENGTH,  # which shows in the rotary embedding's buffers
@@ -360,6 +362,8 @@ def configs_that_switch_experts(model: PreTrainedModel, view: nn.Module) -> list
     if not hasattr(model, "_optimize_model_for_decode") or model.device.type == "cpu":
         return []
     configs = {id(config): config for module in view.modules() if (config := vars(module).get("config")) is not None}
+    for module in model.modules():  # a view shares some of these, whose configs are the user's
+        configs.pop(id(vars(module).get("config")), None)
     return [config for config in configs.values() if getattr(config, "_experts_implementation", None) == "grouped_mm"]
 
 

@@ -16,7 +16,7 @@ from hf_paged.kernels.triton.pool import addresses_of, is_aligned, load_pointer
 from hf_paged.kernels.triton.runtime import ceil_div, loop_range, padded, rounded
 
 MAX_TAPS, MAX_KEY_DIM = 8, 256  # of states that stay in registers
-DELTA_TILE = 16, 1, 3
+DELTA_STATE = 4096  # numbers that one warp holds
 
 
 @triton.jit
@@ -105,7 +105,6 @@ def delta_rule_kernel(
     SCALE: tl.constexpr,
     EPS: tl.constexpr,
     TILE: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """Some columns of a head's state stay in registers from token to token. The grid is (sequences, heads, tiles)."""
     first, length, slot, has_past = _sequence(query_starts, context_lens, slots)
@@ -114,7 +113,7 @@ def delta_rule_kernel(
     stored += (head * KEY_DIM + dims[:, None]) * VALUE_DIM + columns[None, :]
     is_real = columns[None, :] < VALUE_DIM
     state = tl.load(stored, is_real & (dims[:, None] < tl.where(has_past, KEY_DIM, 0)), 0.0)
-    for index in loop_range(0, length, 1, num_stages=STAGES):
+    for index in loop_range(0, length, 1, num_stages=3):
         row = (first + index) * HEADS + head
         query = _unit(sources[0] + row // (HEADS // QUERY_HEADS) * KEY_DIM + dims, dims < KEY_DIM, EPS)
         key = _unit(sources[1] + row // (HEADS // KEY_HEADS) * KEY_DIM + dims, dims < KEY_DIM, EPS)
@@ -142,7 +141,7 @@ class Recurrence:
             )
         else:
             heads, key_dim, value_dim = operation.state_shape
-            tile, warps, stages = DELTA_TILE
+            tile = min(padded(value_dim), DELTA_STATE // padded(key_dim))
             self._weights, self._tiles = [], (heads, ceil_div(value_dim, tile))
             launcher = functools.partial(
                 Launcher,
@@ -156,8 +155,7 @@ class Recurrence:
                 SCALE=key_dim**-0.5,
                 EPS=L2_EPS,
                 TILE=tile,
-                STAGES=stages,
-                num_warps=warps,
+                num_warps=1,
             )
         self._launcher = functools.cache(lambda stride, aligned: launcher(device, block_stride=stride, ALIGNED=aligned))
         checks.check_recurrence(operation, self, device)

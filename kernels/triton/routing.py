@@ -13,7 +13,7 @@ from hf_paged.kernels.triton.linears import ProductTile
 from hf_paged.kernels.triton.products import experts_kernel, sort_kernel
 from hf_paged.kernels.triton.runtime import Gpu, ceil_div, describe_gpu, padded
 
-SORT_TILE = 1024
+SORT_TILE = 256
 
 
 class TopK:
@@ -50,7 +50,8 @@ def tiles_for(dtype: torch.dtype, gpu: Gpu) -> list[ProductTile]:
         return [ProductTile(16, 32, 32, 4, 3)]
     if dtype == torch.float32:
         return [ProductTile(16, 64, 64, 4, 3), ProductTile(64, 64, 64, 4, 3)]
-    return [ProductTile(16, 64, 128, 4, 4), ProductTile(128, 128, 64, 8, 3)]
+    many = ProductTile(128, 128, 64, 4 if gpu.capability[0] == 9 else 8, 3)
+    return [ProductTile(16, 64, 128, 4, 4), many]
 
 
 class Experts:

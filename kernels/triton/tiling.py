@@ -1,6 +1,6 @@
 """How attention is cut into programs. Only the host's memory is read, so planning never waits for the device.
 
-The tile sizes are chosen to fit in registers and shared memory. They have not been tuned by timing.
+Hopper's tiles were chosen by timing on an H100. The others are chosen to fit in registers and shared memory.
 """
 
 from collections.abc import Iterator
@@ -140,6 +140,8 @@ def _preferred_tiles(spec: LayerSpec, gpu: Gpu) -> Tiles:
         return Tiles(tile, tile)
     group = spec.num_heads // spec.num_kv_heads
     small = Tile(rows=16 if group <= 16 else 32, keys=64, warps=4, stages=3, resident=4)
+    if gpu.capability[0] == 9 and not spec.is_int8 and (width <= 256 or spec.is_latent):
+        return _hoppers_tiles(small, width)
     if width > 128:
         small = small._replace(keys=32, warps=8, resident=2)
     if width <= 64:
@@ -152,3 +154,13 @@ def _preferred_tiles(spec: LayerSpec, gpu: Gpu) -> Tiles:
     if gpu.capability[0] == 9:  # Hopper multiplies straight from shared memory, which leaves registers for more keys
         return Tiles(small, Tile(rows, keys, warps=8, stages=3, resident=1))
     return Tiles(small, Tile(rows, keys // 2, warps=8, stages=5, resident=1))
+
+
+def _hoppers_tiles(small: Tile, width: int) -> Tiles:
+    if width <= 64:
+        return Tiles(small, Tile(rows=128, keys=64, warps=4, stages=5, resident=2))
+    if width <= 128:
+        return Tiles(small, Tile(rows=64, keys=64, warps=4, stages=5, resident=1))
+    if width <= 256:
+        return Tiles(small._replace(warps=8, resident=2), Tile(rows=128, keys=32, warps=8, stages=5, resident=1))
+    return Tiles(small._replace(keys=32, resident=2), Tile(rows=32, keys=64, warps=8, stages=3, resident=1))

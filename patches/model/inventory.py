@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from hf_paged.patches.compat import BOOKKEEPING, QUANTIZER_STATE, stored
+from hf_paged.patches.compat import BOOKKEEPING, QUANTIZER_STATE, SAME_SETTINGS, stored
 from hf_paged.patches.model import foreign
 
 PLAIN = {bool, int, float, complex, str, bytes, type(None), range, torch.dtype, torch.device, torch.Size}
@@ -150,7 +150,7 @@ class Inventory:
     def add(self, value: Any, depth: int = MAX_DEPTH) -> None:
         kind = type(value)
         if kind in PLAIN:
-            self.key.append(value)
+            self.key.append(SAME_SETTINGS.get(value, value) if kind is str else value)
         elif issubclass(kind, dict | list | tuple | set | frozenset | deque):
             self._add_container(value, depth)
         elif kind is MethodType:

@@ -115,6 +115,14 @@ def test_experts_are_replayed_for_any_number_of_rows(implementation):
     assert models.count_fallbacks(paged) == 0
 
 
+def test_large_and_small_steps_of_experts_are_no_change_of_the_model(monkeypatch):
+    monkeypatch.setattr("hf_paged.engine.cuda.buckets.MAX_MIXED_TOKENS", 0)
+    stock, paged = pair(experts("grouped_mm"))
+    for seed in range(4):
+        check(stock, paged, **on_gpu(90, 80, seed=seed), max_new_tokens=2, eos_token_id=999)
+    assert hf_paged.stats(paged).probes == 1 and paged.config._experts_implementation == "grouped_mm"
+
+
 def test_the_experts_kernel_itself_is_captured(interpret):
     stock, paged = pair(
         tiny("qwen3_moe", num_hidden_layers=1, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=16)
