@@ -463,10 +463,10 @@ PARTS = {
     "ours": Part(run_ours, 95),
     "setups": Part(run_setups, 80),
     "kernel": Part(run_kernel, 25),
-    "stock": Part(run_stock, 130),
+    "stock": Part(run_stock, 200),
     "generate_batch": Part(run_generate_batch, 70),
     "compile": Part(run_compile, 100),
     "tiles": Part(run_tiles, 35),
-    "small": Part(run_small, 90),
+    "small": Part(run_small, 150),
     "families": Part(run_families, 200),
 }

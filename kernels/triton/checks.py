@@ -90,5 +90,6 @@ def _compare(actual: Tensor, expected: Tensor, name: str) -> None:
     tolerance = product_tolerance(expected.dtype, expected.device)
     actual, expected = exact(actual), exact(expected)
     sizes = expected.norm(dim=1)
-    if not (((actual - expected).norm(dim=1) <= tolerance * sizes.maximum(sizes.mean())) | ~sizes.isfinite()).all():
+    allowed = tolerance * sizes.maximum(sizes.nan_to_num(0, 0, 0).mean())
+    if not (((actual - expected).norm(dim=1) <= allowed) | ~sizes.isfinite()).all():
         raise AssertionError(f"the kernel for {name} has failed its self-check")

@@ -28,7 +28,7 @@ class ProductTile(NamedTuple):
     stages: int
 
     def depth_for(self, linear: Linear) -> int:
-        widest = max(linear.weight.dtype.itemsize, linear.output.dtype.itemsize)
+        widest = max(each.dtype.itemsize for each in (linear.x, linear.weight, linear.output))
         most = 64 if linear.output.dtype == torch.float32 else self.depth  # which takes more registers
         return min(2 * self.depth // widest, most, padded(linear.sizes[1], 16))
 

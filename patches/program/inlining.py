@@ -55,8 +55,8 @@ def can_inline(module: nn.Module, mixer: Mixer, arguments: Arguments, fusions: F
         own = inspect.unwrap(type(module).forward).__globals__.get(DELTA_FUNCTION)
         is_ours = all(kind for _, kind in specs) or _is_our_delta_rule(own)
         return is_ours and not any(tensor[:, 1:].isnan().any() for tensor in tensors_in(output))
-    except (MismatchError, RuntimeError, TypeError, ValueError, AttributeError):  # as when it reads the final state
-        return False
+    except (MismatchError, RuntimeError, TypeError, ValueError, AttributeError, AssertionError):
+        return False  # as when it reads the final state, or `fla` refuses the trial's tensors
 
 
 def _is_our_delta_rule(function: Any) -> bool:

@@ -32,7 +32,7 @@ from hf_paged.kernels.interface import Batch, LayerKV, LayerSpec, Scoring  # noq
 from hf_paged.kernels.triton import backend, checksum, fusions, launcher, passes, pool, sdpa, tiling  # noqa: E402
 from tests.kernels import operations  # noqa: E402
 from tests.kernels.test_recurrent import convolution, delta_rule  # noqa: E402
-from tests.support.sweeps import SLOW  # noqa: E402
+from tests.support.sweeps import SLOW, slow  # noqa: E402
 
 pytestmark = pytest.mark.xdist_group("compiler")  # one worker sets up the module's fixture
 
@@ -371,7 +371,7 @@ def test_moving_states(compiler: Compiler) -> None:
     assert len(kernels) == 4 and all(kernel["vectorized"] and not kernel["spilled"] for kernel in kernels)
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", [80, 90, pytest.param(86, marks=slow), pytest.param(120, marks=slow)])
 def test_the_fusions(compiler: Compiler, arch: int) -> None:
     kernels = compiler(arch, LLAMA, run_decoder_blocks, run_other_operations, run_recurrences)
     assert_all_fit(kernels, arch)
