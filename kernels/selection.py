@@ -81,7 +81,7 @@ def select_backend(
     slower = "sdpa" if name == "triton" and _obstacle("sdpa", spec, block_size, scoring) is None else "reference"
     if isinstance(obstacle, str):
         return _fall_back(slower, obstacle)
-    _warn_once(f"backend {name!r} failed its self-check, so attention uses the slower {slower!r}", spec, obstacle)
+    warn_once(f"backend {name!r} failed its self-check, so attention uses the slower {slower!r}", spec.device, obstacle)
     return load_backend(slower)
 
 
@@ -101,7 +101,7 @@ def select_fusions(wanted: str, backend: Backend, spec: LayerSpec, block_size: i
         if is_out_of_memory(error):
             raise
         if _missing_software(error) is None:  # of which the choice of attention has told
-            _warn_once(f"the fusions of backend {name!r} failed their self-check, and are off", spec, error)
+            warn_once(f"the fusions of backend {name!r} failed their self-check, and are off", spec.device, error)
         return None
     return fusions
 
@@ -183,10 +183,10 @@ def _fall_back(name: str, cause: str) -> Backend:
     return load_backend(name)
 
 
-def _warn_once(failure: str, spec: LayerSpec, error: Exception) -> None:
+def warn_once(failure: str, device: torch.device, error: Exception) -> None:
     if failure in reported:
         return
     detail = textwrap.shorten(f"{type(error).__name__}: {error}", 400)  # which also puts it on one line
     remedy = "Update PyTorch and hf_paged, and report this line if it stays"
-    warnings.warn(f"hf_paged: {failure}. {remedy}. On {spec.device}: {detail}", RuntimeWarning, stacklevel=3)
+    warnings.warn(f"hf_paged: {failure}. {remedy}. On {device}: {detail}", RuntimeWarning, stacklevel=3)
     reported.add(failure)

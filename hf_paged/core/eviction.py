@@ -1,6 +1,7 @@
 """Block tables under a lossy KV budget. Evictions happen at fixed positions, so a recomputation replays them."""
 
-from hf_paged.core.blocks import FULL, BlockPool, BlockTables, CacheSpec
+from hf_paged.core.blocks import FULL, BlockPool, CacheSpec
+from hf_paged.core.tables import BlockTables
 from hf_paged.core.types import Evict, Move, MoveKind, Prune, Sequence
 
 

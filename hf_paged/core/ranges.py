@@ -6,7 +6,8 @@ Ids are plentiful, since an id is only an address. What is scarce is the number 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
-from hf_paged.core.blocks import BlockPool, BlockTables, CacheSpec, Grow, ceil_div
+from hf_paged.core.blocks import BlockPool, CacheSpec, Grow, ceil_div
+from hf_paged.core.tables import BlockTables
 from hf_paged.core.types import NO_BLOCK, Move, MoveKind, Sequence, SequenceGroup
 
 

@@ -7,7 +7,8 @@ from itertools import chain, islice
 from weakref import WeakSet
 
 from hf_paged.core import policy
-from hf_paged.core.blocks import FULL, BlockPool, BlockTables, forget_blocks
+from hf_paged.core.blocks import FULL, BlockPool
+from hf_paged.core.tables import BlockTables, forget_blocks
 from hf_paged.core.types import Chunk, Counters, Edit, Move, MoveKind, Sequence, SequenceGroup, StepPlan
 
 

@@ -8,7 +8,8 @@ import sys
 from collections import OrderedDict
 from typing import Any
 
-from hf_paged.core.blocks import BlockPool, BlockTables, CacheSpec
+from hf_paged.core.blocks import BlockPool, CacheSpec
+from hf_paged.core.tables import BlockTables
 from hf_paged.core.types import NO_BLOCK, Chunk, Move, MoveKind, Sequence, SequenceGroup
 
 MIN_GAP = 4  # blocks between two checkpoints. Each costs a copy of the state, and ends a chunk early

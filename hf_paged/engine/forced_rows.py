@@ -31,7 +31,8 @@ class ForcedRows:
         return cls(engine, [SequenceGroup([Sequence(row, salt or os.urandom(32), len(row))]) for row in tokens])
 
     def __del__(self) -> None:
-        self.engine.drop_later(self.groups)
+        if "groups" in vars(self):  # an interrupt may have cut `__init__` short
+            self.engine.drop_later(self.groups)
 
     @property
     def sequences(self) -> list[Sequence]:

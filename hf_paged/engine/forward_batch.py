@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_paged.core.blocks import BlockTables, ceil_div
+from hf_paged.core.blocks import ceil_div
+from hf_paged.core.tables import BlockTables
 from hf_paged.core.types import NO_BLOCK, Chunk
 from hf_paged.engine.cuda.transfer import upload
 from hf_paged.engine.media import Media

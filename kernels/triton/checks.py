@@ -21,14 +21,25 @@ SEQUENCES = (1, 9), (21, 21), (2, 7)  # the new tokens of each, and all of them
 _passed: set[Hashable] = set()
 
 
-def check_products(linears: Sequence[Linear], launch: FusedSegment, count: int) -> None:
+def check_products(linears: Sequence[Linear], multiply: Callable[..., list[Tensor]], count: int) -> None:
+    """`multiply` takes linears like these, and then what a segment does."""
     if (key := (count, *map(_kind, linears))) not in _passed:
         device, step = linears[0].weight.device, Step(NotImplemented, {})
-        inputs = _random(launch.inputs, count, device)
+        linears, inputs = list(map(_with_telling_weight, linears)), _random([each.x for each in linears], count, device)
         with torch.autocast(device.type, enabled=False):
-            for linear, x, actual in zip(linears, inputs, launch(inputs, count, step), strict=True):
+            for linear, x, actual in zip(linears, inputs, multiply(linears, inputs, count, step), strict=True):
                 _compare(actual, plain_linear(linear, [x], count, step), "products")
         _passed.add(key)
+
+
+def _with_telling_weight(linear: Linear) -> Linear:
+    """The zeros of a new adapter would hide any fault, and training them brings no new check."""
+    weight = linear.weight.read()
+    low, high = weight.aminmax()
+    if low.isfinite() & high.isfinite() & (low < high):
+        return linear
+    drawn = normal(torch.Generator().manual_seed(0), *weight.shape) * linear.sizes[1] ** -0.5
+    return linear._replace(weight=Weight.at({"weight": drawn.to(weight.dtype).to(weight.device)}, "weight"))
 
 
 def check_experts(linear: Linear, project: Callable[[Tensor, Tensor, Step], list[Tensor]]) -> None:
@@ -44,7 +55,7 @@ def check_experts(linear: Linear, project: Callable[[Tensor, Tensor, Step], list
             expected = plain_linear(linear, [x, choices], count, step)
             for actual in project(x, choices, step):
                 _compare(actual, expected, "experts")
-        _passed.add(key)
+        _note_pass(key, expected)
 
 
 def check_recurrence(operation: Convolution | DeltaRule, launch: FusedSegment, device: torch.device) -> None:
@@ -66,7 +77,13 @@ def check_recurrence(operation: Convolution | DeltaRule, launch: FusedSegment, d
         results = run(lambda *given: launch(*given)[0]), run(lambda *given: plain_recurrence(operation, *given))
         for actual, expected in zip(*results, strict=True):
             _compare(actual, expected, "recurrent layers")
-    _passed.add(key)
+    _note_pass(key, results[1][0])
+
+
+def _note_pass(key: Hashable, expected: Tensor) -> None:
+    """Blank weights show nothing. The model is probed again once it has others, and this is then checked again."""
+    if expected.any() & expected.isfinite().all():
+        _passed.add(key)
 
 
 def _kind(operation: Operation) -> Hashable:

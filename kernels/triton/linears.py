@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hf_paged.errors import is_out_of_memory
 from hf_paged.kernels.fused import Linear, Rows, Step
+from hf_paged.kernels.selection import warn_once
 from hf_paged.kernels.triton import checks
 from hf_paged.kernels.triton.launcher import Launcher
 from hf_paged.kernels.triton.products import products_kernel
@@ -60,12 +62,21 @@ class Products:
         is_half = dtype.itemsize == 2 or all(rows.dtype.itemsize == 2 for rows in self.outputs)
         tiles = tiles_for(linears) if is_half and describe_gpu(device).has_tensor_cores else []
         self._launchers = {tile: self._launcher(tile, device) for tile in tiles}
-        for tile in tiles:
-            checks.check_products(linears, self, tile.rows)
+        try:
+            for tile in tiles:
+                checks.check_products(linears, self._multiply, tile.rows)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            self._launchers = {}
+            warn_once("the kernel for products failed its self-check, so PyTorch does them", device, error)
 
     def __call__(self, tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
-        weights = [linear.weight.read_in(step) for linear in self._linears]
-        biases = [linear.bias.read_in(step) if linear.bias else None for linear in self._linears]
+        return self._multiply(self._linears, tensors, count, step)
+
+    def _multiply(self, linears: Sequence[Linear], tensors: list[Tensor], count: int, step: Step) -> list[Tensor]:
+        weights = [linear.weight.read_in(step) for linear in linears]
+        biases = [linear.bias.read_in(step) if linear.bias else None for linear in linears]
         for tile, launcher in self._launchers.items():
             if count <= tile.rows:
                 results = [tensors[0].new_empty((count, rows.width), dtype=rows.dtype) for rows in self.outputs]
@@ -78,7 +89,7 @@ class Products:
                     num_rows=count,
                 )
                 return results
-        return list(map(_in_torch, self._linears, tensors, weights, biases))
+        return list(map(_in_torch, linears, tensors, weights, biases))
 
     def _launcher(self, tile: ProductTile, device: torch.device) -> Launcher:
         linears = self._linears
@@ -94,6 +105,7 @@ class Products:
             TILE_ROWS=tile.rows,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=255,  # or else the assembler may spill a few, to make room for programs that shared memory bars
         )
 
 

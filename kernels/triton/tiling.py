@@ -160,7 +160,7 @@ def _hoppers_tiles(small: Tile, width: int) -> Tiles:
     if width <= 64:
         return Tiles(small, Tile(rows=128, keys=64, warps=4, stages=5, resident=2))
     if width <= 128:
-        return Tiles(small, Tile(rows=64, keys=64, warps=4, stages=5, resident=1))
+        return Tiles(small, Tile(rows=128, keys=64, warps=8, stages=5, resident=1))
     if width <= 256:
         return Tiles(small._replace(warps=8, resident=2), Tile(rows=128, keys=32, warps=8, stages=5, resident=1))
     return Tiles(small._replace(keys=32, resident=2), Tile(rows=32, keys=64, warps=8, stages=3, resident=1))

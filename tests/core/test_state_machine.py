@@ -8,9 +8,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from hf_paged.core.blocks import BlockPool, BlockTables, CacheSpec, Recurrent, attention_kind
+from hf_paged.core.blocks import BlockPool, CacheSpec, Recurrent, attention_kind
 from hf_paged.core.scheduler import Scheduler
 from hf_paged.core.states import StateTables
+from hf_paged.core.tables import BlockTables
 from hf_paged.core.types import NO_BLOCK, MoveKind, Sequence, SequenceGroup
 from tests.support.sweeps import SLOW
 

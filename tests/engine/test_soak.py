@@ -13,8 +13,9 @@ import torch
 import hf_paged
 from benchmarks import soak
 from benchmarks.engines import stream_tokens
-from hf_paged.core.blocks import BlockPool, BlockTables, CacheSpec
+from hf_paged.core.blocks import BlockPool, CacheSpec
 from hf_paged.core.scheduler import Scheduler
+from hf_paged.core.tables import BlockTables
 from hf_paged.core.types import Sequence, SequenceGroup
 from hf_paged.engine import reclaim
 from hf_paged.engine.forward_batch import BatchKey

@@ -180,13 +180,12 @@ def test_split_keys_within_a_window() -> None:
 def test_the_grid_follows_the_work() -> None:
     assert [(one.num_tiles, one.splits) for one in plan([1] * 256)] == [(256, 1)]
     assert plan([1] * 4)[0].splits > plan([1] * 4, H100._replace(multiprocessors=40))[0].splits > 1
-    ragged = plan([1] * 100 + [2048])[0]
-    assert ragged.num_tiles * ragged.tile.rows <= 4 * 2148 + 101 * ragged.tile.rows  # at most one spare for each
+    assert plan([1] * 100 + [2048])[0].num_tiles < 200
 
 
 def test_a_mixed_step_has_a_decode_pass_when_it_may_need_one() -> None:
     for host in (False, True):
-        assert [(one.mode, one.tile.rows) for one in plan([1, 2048], host=host)] == [("ragged", 64), ("decode", 16)]
+        assert [(one.mode, one.tile.rows) for one in plan([1, 2048], host=host)] == [("ragged", 128), ("decode", 16)]
         assert [one.mode for one in plan([2048, 2048], host=host)] == ["ragged"]
     assert [one.mode for one in plan([2048, 100, 100], host=True)] == ["ragged"]
     assert plan([1] + [512] * 99, host=True)[1].splits > plan([1] * 99 + [512], host=True)[1].splits

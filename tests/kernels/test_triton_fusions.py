@@ -9,9 +9,11 @@ pytest.importorskip("triton")
 
 from hf_paged.kernels.fused import FUNCTIONS
 from hf_paged.kernels.interface import LayerSpec
+from hf_paged.kernels.triton import checks
 from hf_paged.kernels.triton.backend import TritonBackend
 from hf_paged.kernels.triton.fusions import TritonFusions
 from tests.kernels import operations
+from tests.kernels.launches import intercept, launch
 from tests.kernels.operations import DTYPES, check, check_blocks
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -51,3 +53,22 @@ def test_experts(fusions, count, transposed):
 def test_decoder_blocks(fusions, head_dim, extras):
     spec = LayerSpec(4, 2, head_dim, head_dim, fusions.dtype, DEVICE)
     check_blocks(fusions, spec, 40, 56, [(5, 7), (1, 6), (1, 1)], extras, slack=10)
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.0], ids=["trained", "a new adapter's zeros"])
+def test_a_wrong_kernel_for_products_is_found_and_leaves_them_to_pytorch(scale, monkeypatch):
+    def faulty(kernel, grid, **arguments):
+        launch(kernel, grid, **arguments)
+        arguments["outputs"][0].mul_(2)
+
+    intercept(monkeypatch, faulty)
+    monkeypatch.setattr(checks, "_passed", set())
+    monkeypatch.setattr("hf_paged.kernels.selection.reported", set())
+    make = operations.Maker(torch.float16, 3, DEVICE)
+    output = make.linear(x := make.rows(32), 48)
+    weight, trained = make.weights[0], make.weights[0].clone()
+    weight.mul_(scale)
+    with pytest.warns(RuntimeWarning, match="the kernel for products failed its self-check"):
+        run = make.compile(TritonFusions(TritonBackend(), torch.float16), output)
+    weight.copy_(trained)
+    torch.testing.assert_close(run()[0], make.inputs[x] @ trained.T)

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_paged.core.blocks import BlockPool, BlockTables, CacheSpec, attention_kind, ceil_div
+from hf_paged.core.blocks import BlockPool, CacheSpec, attention_kind, ceil_div
+from hf_paged.core.tables import BlockTables
 from hf_paged.core.types import Counters, Move, Sequence
 from hf_paged.engine.context import run_on_pools
 from hf_paged.engine.cuda.transfer import hand_over, upload

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 
-from hf_paged.core.blocks import FULL, BlockPool, BlockTables, CacheSpec
+from hf_paged.core.blocks import FULL, BlockPool, CacheSpec
 from hf_paged.core.eviction import EvictingTables
 from hf_paged.core.scheduler import Scheduler
 from hf_paged.core.states import StateTables
+from hf_paged.core.tables import BlockTables
 from hf_paged.core.types import Chunk, Edit, Evict, Move, MoveKind, Prune
 from hf_paged.engine.cuda.transfer import upload
 from hf_paged.engine.memory.budget import Account, configured_budget
