@@ -15,9 +15,9 @@ from hf_paged.kernels.triton.launcher import Launcher
 from hf_paged.kernels.triton.products import products_kernel
 from hf_paged.kernels.triton.runtime import ceil_div, describe_gpu, padded
 
-# A program goes through a product's whole depth. On an H100, so much of it takes as long as one of PyTorch's launches,
-# and each number of it as long as reading so many bytes with all programs.
-DEPTH_PER_LAUNCH, BYTES_PER_DEPTH = 3200, 4800
+# One program goes through a product's whole depth, which sets the least time of a launch. On an H100:
+DEPTH_PER_LAUNCH = 3200  # that it covers in the time of one of PyTorch's launches
+BYTES_PER_DEPTH = 4800  # that the whole GPU reads while it covers one number
 MAX_LONE_BYTES = 2**25  # PyTorch reads a larger weight at the memory's speed
 WIDE = 8192  # columns: with more, several programs share each multiprocessor
 
@@ -41,14 +41,16 @@ def tiles_for(linears: Sequence[Linear]) -> list[ProductTile]:
     depth = max(linear.sizes[1] * (4 if linear.output.dtype == torch.float32 else 1) for linear in linears)
     if depth > DEPTH_PER_LAUNCH * len(linears) + num_bytes / BYTES_PER_DEPTH:
         return []
-    is_exact = any(linear.output.dtype == torch.float32 for linear in linears)
     width = sum(linear.output.width for linear in linears)
-    few = (
-        ProductTile(16, 32, 128, 4, 3) if width > WIDE else ProductTile(16, 32 if width >= WIDE / 2 else 16, 256, 4, 4)
-    )
+    if width > WIDE:
+        few, more = ProductTile(16, 32, 128, 4, 3), ProductTile(64, 64, 64, 4, 6)
+    else:
+        has_float32 = any(linear.output.dtype == torch.float32 for linear in linears)
+        few = ProductTile(16, 32 if width >= WIDE / 2 else 16, 256, 4, 4)
+        more = ProductTile(64, 16 if has_float32 else 32, 128, 4, 4)
     if len(linears) == 1:
         return [few] if num_bytes <= MAX_LONE_BYTES else []
-    return [few, ProductTile(64, 64, 64, 4, 6) if width > WIDE else ProductTile(64, 16 if is_exact else 32, 128, 4, 4)]
+    return [few, more]
 
 
 class Products:

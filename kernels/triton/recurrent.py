@@ -132,10 +132,8 @@ class Recurrence:
         self._layer = operation.layer
         if isinstance(operation, Convolution):
             (taps, width), tile = operation.state_shape, 128
-            self._weights, self._tiles = (
-                list(filter(None, (operation.weight, operation.bias))),
-                (ceil_div(width, tile), 1),
-            )
+            self._weights = [weight for weight in (operation.weight, operation.bias) if weight]
+            self._tiles = ceil_div(width, tile), 1
             launcher = functools.partial(
                 Launcher, convolution_kernel, WIDTH=width, TAPS=taps, TILE_TOKENS=MAX_TAPS, TILE=tile
             )
