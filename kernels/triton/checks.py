@@ -53,8 +53,10 @@ def check_experts(linear: Linear, project: Callable[[Tensor, Tensor, Step], list
         choices = is_last * (linear.weight.shape[0] - 1)
         with torch.autocast(device.type, enabled=False):
             expected = plain_linear(linear, [x, choices], count, step)
+            tolerance, wanted = product_tolerance(expected.dtype, device), exact(expected)
             for actual in project(x, choices, step):
-                _compare(actual, expected, "experts")
+                if not ((exact(actual) - wanted).norm(dim=1) <= tolerance * wanted.norm(dim=1)).all():
+                    raise AssertionError("the kernel for experts has failed its self-check")
         _note_pass(key, expected)
 
 
@@ -103,7 +105,10 @@ def _random(sources: Iterable[Rows], count: int, device: torch.device) -> list[T
 
 
 def _compare(actual: Tensor, expected: Tensor, name: str) -> None:
-    """Row by row. Weights that are not finite leave nothing to compare, and the probe tells of them."""
+    """Row by row. A narrow row may be near zero by chance, so the mean size sets the least that is allowed.
+
+    Weights that are not finite leave nothing to compare, and the probe tells of them.
+    """
     tolerance = product_tolerance(expected.dtype, expected.device)
     actual, expected = exact(actual), exact(expected)
     sizes = expected.norm(dim=1)

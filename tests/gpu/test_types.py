@@ -16,4 +16,5 @@ def test_type(model_type):
     if result.route == "skipped":
         pytest.skip(result.reason)
     assert result.right, result
+    assert result.route == sweep.examine(model_type).route, "it takes another route on a CPU"
     assert result.backend == ("triton" if result.route == "continuous" else None)
