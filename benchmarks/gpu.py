@@ -30,7 +30,8 @@ import psutil
 import torch
 
 from benchmarks import report
-from benchmarks.gpu_parts import PARTS, CannotRehearse, Task
+from benchmarks.gpu_measuring import Task
+from benchmarks.gpu_parts import PARTS, CannotRehearse
 
 KERNEL_TARGET = 0.8  # of copy bandwidth
 RATIO_TARGETS = (("sharegpt", "stock", 5.0), ("sharegpt", "generate_batch", 1.5), ("single", "compile", 1.0))

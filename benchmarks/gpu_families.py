@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from benchmarks import report
-from benchmarks.gpu_parts import Pairs, Task, all_traffic, guarded, measure_one_batch, measure_ours, random_model
+from benchmarks.gpu_measuring import Pairs, Task, guarded, measure_one_batch, measure_ours, random_model
+from benchmarks.gpu_traffic import all_traffic
 from hf_paged.session.pickling import portable
 
 FAMILIES = "Qwen3.5-9B", "Qwen3-30B-A3B", "DeepSeek-V2-Lite", "Gemma-3-4B"

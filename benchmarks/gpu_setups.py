@@ -8,16 +8,8 @@ from unittest import mock
 import torch
 
 from benchmarks import report
-from benchmarks.gpu_parts import (
-    Pairs,
-    Task,
-    Traffic,
-    all_traffic,
-    guarded,
-    measure_one_batch,
-    measure_ours,
-    random_model,
-)
+from benchmarks.gpu_measuring import Pairs, Task, guarded, measure_one_batch, measure_ours, random_model
+from benchmarks.gpu_traffic import Traffic, all_traffic
 from hf_paged.engine.cuda import buckets
 from hf_paged.kernels.triton import backend, linears, runtime
 from hf_paged.session.pickling import portable
@@ -26,7 +18,7 @@ SHAPE = "Qwen2.5-1.5B"
 ROLLOUTS = {"grpo": 0.0, "grpo with dropout": 0.05}
 
 
-def as_policy(model: Any, dropout: float = 0.05) -> Any:
+def as_policy(model: Any, dropout: float) -> Any:
     """As TRL has it in a rollout: with LoRA, in train mode."""
     from peft import LoraConfig, get_peft_model
 

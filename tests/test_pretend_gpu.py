@@ -34,9 +34,9 @@ def test_gpu_tests(part):
 
 REHEARSAL = """
 import sys, time, torch
-from benchmarks import gpu, gpu_parts
+from benchmarks import gpu, gpu_measuring, gpu_parts
 
-def generate(model, workload, prompts, real=gpu_parts.generate):
+def generate(model, workload, prompts, real=gpu_measuring.generate):
     if len(prompts) == 2 and workload.name == "sharegpt":
         raise torch.OutOfMemoryError("CUDA out of memory")
     return real(model, workload, prompts)
@@ -45,7 +45,7 @@ def stall(task):
     task.save("counts", {"passed": 1})
     time.sleep(600)
 
-gpu_parts.generate = generate
+gpu_measuring.generate = generate
 gpu_parts.PARTS["tests"] = gpu_parts.Part(stall, 2)
 command = sys.argv[:]
 for parts in (["tests"], command[1].split()):
