@@ -109,8 +109,8 @@ def main() -> None:
         results[name] = {"rates": rates, "ceiling": ceiling, "runs": {e: list(map(asdict, r)) for e, r in runs.items()}}
         results[name] |= {"bytes_per_second": bandwidth, "flops_per_second": flops}
         ours = rates["hf_paged"]
-        cells = [f"{rates[peer]:.1f} ({ours / rates[peer]:.2f}x)" if peer in rates else "" for peer in PEERS]
-        rows.append([name, f"{ours:.1f}", *cells, f"{ceiling:.0f}" if ceiling else ""])
+        cells = [f"{rates[peer]:.4g} ({ours / rates[peer]:.2f}x)" if peer in rates else "" for peer in PEERS]
+        rows.append([name, f"{ours:.4g}", *cells, f"{ceiling:.4g}" if ceiling else ""])
         report.save(arguments, results)
     print(report.table(["tokens/s", "hf_paged", *PEERS, "at the floor"], rows))
 
