@@ -1,7 +1,7 @@
 # mypy: disable-error-code="empty-body"
 """Multiplies rows by a weight of 4-bit codes that lie row by row, as bitsandbytes loads them.
 
-A code is looked up in a register that holds its group's 16 numbers. Few rows meet those at once, and more meet a panel
+A code is looked up in registers that hold its 16 numbers. Few rows meet those at once, and more meet a panel
 of them. Both ways add the same products in the same order.
 """
 
@@ -53,12 +53,27 @@ MAX_GROUPS = MAX_STEPS // GROUP_STEPS
 DIRECT_ROWS = DOT_ROWS * 2 // 3  # the other registers hold the table
 INDICES = ir.VectorType(I32, LANES)
 SHIFTS = INDICES([4 * (place % 8 ^ 1) for place in CODE_ORDER])  # the first code of a byte is in its high bits
+# AVX2 holds only half of the table in a vector of floats, but all of it in four vectors of bytes.
+BY_BYTES = LANES == 8
+RUN = 4 if BY_BYTES else 1  # the vectors that one lookup gives
 
 
-def _group_words(
-    builder: ir.IRBuilder, table: list[ir.Value], address: ir.Value, scale: ir.Value
+def _words_by_bytes(
+    builder: ir.IRBuilder, planes: list[ir.Value], address: ir.Value, scale: ir.Value
 ) -> Iterator[ir.Value]:
     """Yield the vectors of words that the codes of one group stand for."""
+    for offset in range(0, GROUP_BYTES, 16):
+        source = builder.inttoptr(builder.add(address, I64(offset)), ir.VectorType(I32, 4).as_pointer())
+        bits = builder.load(source, align=1)
+        bits = builder.lshr(emit.shuffle(builder, bits, bits, [0, 1, 2, 3] * 2), INDICES([4] * 4 + [0] * 4))
+        for numbers in emit.look_up_bytes(builder, planes, builder.and_(bits, emit.constant(bits, 0x0F0F0F0F))):
+            yield builder.fmul(numbers, emit.splat(builder, scale))
+
+
+def _words_by_lanes(
+    builder: ir.IRBuilder, table: list[ir.Value], address: ir.Value, scale: ir.Value
+) -> Iterator[ir.Value]:
+    """Yield the same words, from a table of floats that is scaled first."""
     scaled = [builder.fmul(part, emit.splat(builder, scale)) for part in table]
 
     def vector(index: int) -> ir.Value:
@@ -73,10 +88,13 @@ def _group_words(
         yield emit.narrow_pairs(builder, vector(2 * step), vector(2 * step + 1)) if PAIRS else vector(step)
 
 
+_load_table, _group_words = (emit.load_byte_planes, _words_by_bytes) if BY_BYTES else (emit.load_table, _words_by_lanes)
+
+
 def _code_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
     c, a, scales = (Matrix(builder, *args[i : i + 2]) for i in (0, 2, 4))
     b, b_stride, code, num_rows, groups, add, ahead = args[6:]
-    table = emit.load_table(builder, code)
+    table = _load_table(builder, code)
     for rows in cases(builder, num_rows, range(1, DIRECT_ROWS + 1)):
         with dot_sums(builder, c, rows, add) as sums, cgutils.for_range(builder, groups) as loop:
             prefetch_step(builder, ahead, loop.index, I64(DOT_COLUMNS * GROUP_BYTES), DOT_COLUMNS * GROUP_BYTES)
@@ -90,11 +108,15 @@ def _code_tile(builder: ir.IRBuilder, *args: ir.Value) -> None:
                 )
                 for i in map(I64, range(DOT_COLUMNS))
             ]
-            for step in range(GROUP_STEPS):
-                left = [a.words_along(I64(row), builder.add(first, I64(step))) for row in range(rows)]
-                for column, right in enumerate(map(next, columns)):
-                    for row in range(rows):
-                        accumulate(builder, sums[row, column], left[row], right)
+            for run in range(0, GROUP_STEPS, RUN):
+                for column, words in enumerate(columns):
+                    for step, right in zip(range(run, run + RUN), words, strict=False):
+                        for row in range(rows):
+                            left = a.words_along(I64(row), builder.add(first, I64(step)))
+                            accumulate(builder, sums[row, column], left, right)
+                    if BY_BYTES:  # or the compiler looks up all the columns first, and runs out of registers
+                        for row in range(rows):
+                            emit.settle(builder, sums[row, column])
 
 
 @instruction(_code_tile)
@@ -121,7 +143,7 @@ def _decode(builder: ir.IRBuilder, *args: ir.Value) -> None:
         Matrix(builder, address, I64(stride)) for address, stride in zip(args, (GROUP_STEPS * LANES, 1), strict=False)
     )
     codes, code, groups = args[2:]
-    table = emit.load_table(builder, code)
+    table = _load_table(builder, code)
     with cgutils.for_range(builder, groups) as loop:
         start = builder.add(codes, builder.mul(loop.index, I64(GROUP_BYTES)))
         for step, words in enumerate(_group_words(builder, table, start, builder.load(scales.at(loop.index, I64(0))))):

@@ -78,6 +78,24 @@ def permute_function(features: list[str]) -> str:
     return str(module)
 
 
+def byte_lookup_functions(features: list[str]) -> str:
+    """Return the IR that permutes the bytes within each half of an x86 vector of 8 floats, and that settles one."""
+    module = ir.Module()
+    builder, arguments = _define(module, emit.PERMUTE_BYTES_FUNCTION, 2)
+    table, indices = (builder.bitcast(each, ir.VectorType(emit.I8, 32)) for each in arguments)
+    if "+avx2" in features:
+        result = emit.call(builder, "llvm.x86.avx2.pshuf.b", table.type, table, indices)
+    else:
+        halves = ([emit.shuffle(builder, x, x, range(i, i + 16)) for x in (table, indices)] for i in (0, 16))
+        low, high = (emit.call(builder, "llvm.x86.ssse3.pshuf.b.128", half[0].type, *half) for half in halves)
+        result = emit.shuffle(builder, low, high, range(32))
+    builder.ret(builder.bitcast(result, emit.VECTOR))
+
+    builder, arguments = _define(module, emit.SETTLE_FUNCTION, 1)
+    builder.ret(builder.asm(builder.function.ftype, "", "=x,0,~{memory}", arguments, side_effect=True))
+    return str(module)
+
+
 def pause_function(triple: str) -> str:
     name, kind, hint = ("x86.sse2.pause", "", "") if triple.startswith("x86") else ("aarch64.hint", "i32", "i32 1")
     body = f"call void @llvm.{name}({hint}) ret void"
@@ -94,6 +112,8 @@ def link(triple: str, features: list[str]) -> llvm.ModuleRef:
         program.link_in(llvm.parse_assembly(compiled.library.get_llvm_str()))
     program.link_in(llvm.parse_assembly(pairs_functions("+avx512bf16" in features and LANES == 16)))
     program.link_in(llvm.parse_assembly(permute_function(features)))
+    if LANES == 8:
+        program.link_in(llvm.parse_assembly(byte_lookup_functions(features)))
     program.link_in(llvm.parse_assembly(pause_function(triple)))
     for symbol in (*program.functions, *program.global_variables):
         if not symbol.is_declaration and not symbol.name.startswith("hf_paged_"):

@@ -24,6 +24,8 @@ FUSE = ("contract",)  # lets a product and a sum become one instruction
 PAIRS_FUNCTION = "multiply_add_pairs"
 NARROW_FUNCTION = "narrow_pairs"
 PERMUTE_FUNCTION = "permute_lanes"
+PERMUTE_BYTES_FUNCTION = "permute_bytes"
+SETTLE_FUNCTION = "settle_vector"
 PAUSE_FUNCTION = "pause_in_spin"
 
 
@@ -145,9 +147,38 @@ def look_up(builder: ir.IRBuilder, table: list[ir.Value], indices: ir.Value) -> 
     return found[0]
 
 
+def load_byte_planes(builder: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
+    """Split a table of 16 floats into four vectors. The n-th has byte n of every float, in both of its halves."""
+    table = builder.load(builder.inttoptr(address, ir.VectorType(I8, 64).as_pointer()), align=4)
+    planes = (shuffle(builder, table, table, [4 * (i % 16) + byte for i in range(4 * LANES)]) for byte in range(4))
+    return [builder.bitcast(plane, VECTOR) for plane in planes]
+
+
+def _interleave(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, element: ir.IntType) -> list[ir.Value]:
+    """Alternate the elements of two vectors within each 16 bytes: those of the low halves, and those of the high."""
+    count, half = 32 * LANES // element.width, 64 // element.width
+    first, second = (builder.bitcast(each, ir.VectorType(element, count)) for each in (first, second))
+    low = [start + i + other for start in range(0, count, 2 * half) for i in range(half) for other in (0, count)]
+    return [builder.bitcast(shuffle(builder, first, second, [i + skip for i in low]), VECTOR) for skip in (0, half)]
+
+
+def look_up_bytes(builder: ir.IRBuilder, planes: list[ir.Value], indices: ir.Value) -> list[ir.Value]:
+    """Read four vectors from a table's byte planes. Vector n is for bytes `4n:4n + 4` of each 16 bytes of indices."""
+    llvm.add_symbol(PERMUTE_BYTES_FUNCTION, 1)
+    found = [call(builder, PERMUTE_BYTES_FUNCTION, VECTOR, each, builder.bitcast(indices, VECTOR)) for each in planes]
+    halves = zip(_interleave(builder, *found[:2], I8), _interleave(builder, *found[2:], I8), strict=True)
+    return [vector for low, high in halves for vector in _interleave(builder, low, high, I16)]
+
+
 def fused_multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     """As `multiply_add`, but if `c` is a product too, the compiler has no choice of which one to round."""
     return call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, c)
+
+
+def settle(builder: ir.IRBuilder, variable: ir.Value) -> None:
+    """Make the compiler finish a vector before any later load. It costs no instruction. `build` defines it."""
+    llvm.add_symbol(SETTLE_FUNCTION, 1)
+    builder.store(call(builder, SETTLE_FUNCTION, VECTOR, builder.load(variable)), variable)
 
 
 def pause(builder: ir.IRBuilder) -> None:

@@ -14,8 +14,13 @@ from hf_paged.kernels.cpu.toolchain.pointers import FloatPtr, IntPtr, ModelDtype
 from hf_paged.kernels.cpu.toolchain.settings import LANES
 
 LANE_NUMBERS = ir.VectorType(emit.I32, LANES)(list(range(LANES)))
-# Which of consecutive 4-bit codes each lane gets. A broadcast of 64 bits gives their two halves to lanes in turn.
-CODE_ORDER = [lane % 2 * 8 + lane // 2 if LANES == 16 else lane for lane in range(LANES)]
+# Which of consecutive 4-bit codes each lane gets. With 16 lanes, a broadcast of 64 bits gives their two halves to lanes
+# in turn. With 8, the first codes of four bytes come before their second ones.
+CODE_ORDER = {
+    16: [lane % 2 * 8 + lane // 2 for lane in range(16)],
+    8: [lane % 4 * 2 + lane // 4 for lane in range(8)],
+    4: list(range(4)),
+}[LANES]
 
 
 def _load(builder: ir.IRBuilder, address: ir.Value, dtype: str) -> ir.Value:
