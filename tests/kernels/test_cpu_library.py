@@ -41,7 +41,7 @@ RUNNABLE = {
     "4 lanes": (Target(HOST.triple, "generic", "", 4, 32), torch.float32),
 }
 if "+avx2" in HOST.features.split(","):
-    RUNNABLE["avx2"] = Target(HOST.triple, "haswell", "", 8, 16), torch.bfloat16
+    RUNNABLE["avx2"] = Target(HOST.triple, "haswell", "+avx2", 8, 16), torch.bfloat16
 INT8 = dataclasses.replace(RUNNABLE["16 lanes"][0], format="int8"), torch.bfloat16
 FOREIGN = {
     "avx-512": (Target("x86_64-unknown-linux-gnu", "znver4", "+avx512bf16", 16, 32, pairs=True), torch.bfloat16),
@@ -107,6 +107,11 @@ def test_int8_with_wide_vectors() -> None:
 def test_codes_on_other_vector_units(name: str, kind: str) -> None:
     target, dtype = RUNNABLE[name]
     check_codes(native(dtype, CpuBackend(target)), kind)
+
+
+@pytest.mark.skipif("avx2" not in RUNNABLE, reason="needs x86's vectors of 8 floats")
+def test_codes_with_avx_alone() -> None:
+    check_codes(native(torch.float32, CpuBackend(Target(HOST.triple, "sandybridge", "", 8, 16))), "codes")
 
 
 @pytest.mark.parametrize("name", FOREIGN)

@@ -73,7 +73,7 @@ def host() -> Target:
     else:
         lanes, registers = 4, 32
     # Intel's cores multiply pairs no faster than float32. Only AMD's have SSE4a.
-    pairs = "+avx512bf16" in flags and "+sse4a" in flags
+    pairs = lanes == 16 and "+avx512bf16" in flags and "+sse4a" in flags
     return Target(triple, llvm.get_host_cpu_name(), features, lanes, registers, pairs)
 
 
