@@ -166,8 +166,8 @@ def look_up_bytes(builder: ir.IRBuilder, planes: list[ir.Value], indices: ir.Val
     """Read four vectors from a table's byte planes. Vector n is for bytes `4n:4n + 4` of each 16 bytes of indices."""
     llvm.add_symbol(PERMUTE_BYTES_FUNCTION, 1)
     found = [call(builder, PERMUTE_BYTES_FUNCTION, VECTOR, each, builder.bitcast(indices, VECTOR)) for each in planes]
-    halves = zip(_interleave(builder, *found[:2], I8), _interleave(builder, *found[2:], I8), strict=True)
-    return [vector for low, high in halves for vector in _interleave(builder, low, high, I16)]
+    lows, highs = (_interleave(builder, found[i], found[i + 1], I8) for i in (0, 2))
+    return [each for low, high in zip(lows, highs, strict=True) for each in _interleave(builder, low, high, I16)]
 
 
 def fused_multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
