@@ -52,7 +52,7 @@ def evaluate(model: str, tasks: Sequence[str], folder: Path, *flags: str) -> dic
 
 
 def main() -> None:
-    parser = report.parser(__doc__)
+    parser = report.parser(__doc__, dtype="float32")
     parser.add_argument("--rows", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
