@@ -215,14 +215,14 @@ class Stream:
 
         def generate() -> None:
             cache_salt.set(self._submitter.cache_salt)
-            self._by_generate(lambda deltas: loop.call_soon_threadsafe(put, deltas))
+            self._by_generate(lambda deltas: loop.call_soon_threadsafe(updates.put_nowait, deltas))
 
         def run() -> None:
             with self._driver.watched():
                 cancellable(generate, check)
 
-        put, result = updates.put_nowait, loop.run_in_executor(self._driver.loop_thread, run)
-        result.add_done_callback(lambda _: put(None))
+        result = loop.run_in_executor(self._driver.loop_thread, run)
+        result.add_done_callback(lambda _: updates.put_nowait(None))
         try:
             while (deltas := await updates.get()) is not None:
                 if deltas:

@@ -128,6 +128,19 @@ def test_logprobs_and_echo(server):
     assert all(len(each.top_logprobs) == 3 and each.top_logprobs[0].token == each.token for each in entries)
 
 
+def test_a_worker_that_outruns_the_event_loop_loses_nothing(server, monkeypatch):
+    submit, expected = ThreadPoolExecutor.submit, server.complete("a prompt", max_tokens=5).choices[0].text
+
+    def submit_and_wait(executor, *args, **kwargs):
+        future = submit(executor, *args, **kwargs)
+        if executor._thread_name_prefix == "hf_paged.loop":
+            future.exception(timeout=30)
+        return future
+
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", submit_and_wait)
+    assert server.complete("a prompt", max_tokens=5).choices[0].text == expected
+
+
 def test_bias_and_penalties(server):
     letter = TOKENIZER("a").input_ids[0]
     assert server.complete(logit_bias={str(letter): 100}).choices[0].text == "a" * 16
